@@ -1,0 +1,22 @@
+"""The one exception that callers are meant to catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or config. The message names the cause and the fix."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that leads from a mistyped name to the right one."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1, cutoff=0.7):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "Remove it."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

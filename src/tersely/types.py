@@ -1,0 +1,136 @@
+"""The values that pass between the parts of a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ExtractMode = Literal["committed", "last-number"]
+Origin = Literal["sampled", "refined"]
+Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One usable row of the data. `columns` is the row as read; `conversational` says it held messages."""
+
+    id: str
+    messages: tuple[Message, ...]
+    gold: str
+    solution: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    conversational: bool = False
+
+    @property
+    def question(self) -> str:
+        return next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "user")
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    """The grader's verdict. A time-out or an error is not correct, but is told apart from a wrong answer."""
+
+    status: Status
+    answer: str | None = None
+
+    @property
+    def correct(self) -> bool:
+        return self.status == "correct"
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One graded response. `token_ids` are the sampled ids, stop token included."""
+
+    token_ids: tuple[int, ...]
+    text: str
+    grade: Grade
+    log_probs: tuple[float, ...] | None = None
+    origin: Origin = "sampled"
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def correct(self) -> bool:
+        return self.grade.correct
+
+    @property
+    def cut_off(self) -> bool:
+        return self.grade.status == "cut_off"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The responses to one problem.
+
+    `solve_rate` is measured on the first samples, before any tighter limit or refinement.
+    `terms` holds each named reward, weighted, with one value a response.
+    """
+
+    problem: Problem
+    prompt_ids: tuple[int, ...]
+    rollouts: tuple[Rollout, ...]
+    limit: int
+    solve_rate: float
+    seed: int = 0
+    opens_thinking: bool = False
+    terms: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+
+    @property
+    def rewards(self) -> list[float]:
+        return [sum(term[row] for term in self.terms.values()) for row in range(len(self.rollouts))]
+
+    @property
+    def successes(self) -> int:
+        return sum(rollout.correct for rollout in self.rollouts)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One response as the learner and the loss see it. Tensors hold one value a response token.
+
+    `weight` multiplies the sum of the token losses. It is set over the whole update, so the split into
+    micro-batches cannot change the gradient. `old_log_probs` is None while the policy is still the one
+    that sampled.
+    """
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    advantage: float = 1.0
+    weight: float = 1.0
+    origin: Origin = "sampled"
+    sampler_log_probs: Tensor | None = None
+    old_log_probs: Tensor | None = None
+    reference_log_probs: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScores:
+    """What the policy makes of a response now, one value a token, with gradients."""
+
+    log_probs: Tensor
+    entropy: Tensor | None = None
+
+
+class Workbench(Protocol):
+    """What a refiner may ask of the run."""
+
+    def retry(self, attempts: Sequence[tuple[Group, Sequence[Message]]]) -> list[Rollout | None]:
+        """The policy's answer to each conversation, held to its group's limit and graded by its gold.
+
+        None stands for a conversation that does not fit the model's context.
+        """
+
+    def count(self, metric: str, amount: int = 1) -> None:
+        """Add to a figure of this step in metrics.jsonl."""
