@@ -1,0 +1,41 @@
+"""Grading a response against its gold."""
+
+from tersely.grading import thinking
+from tersely.grading.equivalence import equivalent
+from tersely.grading.extraction import extract_answer
+from tersely.grading.symbolic import SymbolicError, SymbolicWorker
+from tersely.types import ExtractMode, Grade, Status
+
+_SYMBOLIC_SECONDS = 2.0
+
+_worker = SymbolicWorker()
+
+
+def grade(
+    response: str, gold: str, *, extract: ExtractMode = "committed", opens_thinking: bool = False
+) -> Grade:
+    """Grade a finished response. `opens_thinking` says that the prompt ended with an open think tag."""
+    reply = thinking.reply(response, opened=opens_thinking)
+    answer = None if reply is None else extract_answer(reply, extract)
+    return Grade("no_answer") if answer is None else Grade(_compare(gold, answer), answer)
+
+
+def same_answer(first: str, second: str) -> bool:
+    return _compare(first, second) == "correct"
+
+
+def _compare(gold: str, answer: str) -> Status:
+    seconds_left = _SYMBOLIC_SECONDS
+
+    def symbolic(gold: str, answer: str) -> bool:
+        nonlocal seconds_left
+        verdict, spent = _worker.ask(gold, answer, seconds_left)
+        seconds_left -= spent
+        return verdict
+
+    try:
+        return "correct" if equivalent(gold, answer, symbolic) else "wrong"
+    except TimeoutError:
+        return "timeout"
+    except SymbolicError:
+        return "error"
