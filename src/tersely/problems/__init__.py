@@ -1,0 +1,1 @@
+"""Problems: read from users' files, or generated."""

@@ -1,0 +1,121 @@
+"""Turning a row's cells into messages and a gold."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from string import ascii_uppercase
+from typing import Any
+
+from tersely.grading import thinking
+from tersely.grading.extraction import extract_answer
+from tersely.grading.latex import closing_brace, normalise
+from tersely.types import Message
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+_PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
+_MOST_WORDS_IN_A_GOLD = 20
+_LETTERS = ascii_uppercase[:10]
+
+
+class UnusableRowError(Exception):
+    """Says why a row cannot be used."""
+
+
+def unpack(value: Any) -> Any:
+    """A list or an object that a CSV file holds as text. Bare numbers in brackets stay: [1, 2] is an interval."""
+    if isinstance(value, str) and re.match(r"""\[\s*(?:\{\s*)?["']|\{\s*["']""", value):
+        try:
+            return ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            pass
+    return value
+
+
+def read_messages(pieces: Sequence[Any]) -> list[Message]:
+    """A conversation as it is, or pieces of text joined into one user turn."""
+    if isinstance(pieces[-1], list):
+        messages = [_message(turn) for turn in pieces[-1]]
+        if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+            raise UnusableRowError("its messages have no user turn")
+        return messages
+    if not all(piece is None or isinstance(piece, str) for piece in pieces):
+        raise UnusableRowError("its question is not text")
+    texts = [piece.strip() for piece in pieces if piece and piece.strip()]
+    if not texts:
+        raise UnusableRowError("its question is empty")
+    text = " ".join(texts)
+    return [Message(role="user", content=_encodable(text))]
+
+
+def read_gold(value: Any) -> tuple[str, str | None]:
+    """The gold, and the worked solution if the cell held one around it."""
+    if isinstance(value, list):
+        return ", ".join(read_gold(item)[0] for item in value or [None]), None
+    if isinstance(value, float) and math.isfinite(value):
+        return str(int(Decimal(repr(value)))) if value.is_integer() and abs(value) < 1e16 else repr(
+            value
+        ), None
+    if not isinstance(value, str | int | Decimal):
+        missing = value is None or isinstance(value, float)
+        raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
+    text = _encodable(str(value).strip())
+    stated = extract_answer(thinking.reply(text) or "")
+    gold = stated or text
+    if gold.lower() in _PLACEHOLDERS or not normalise(gold):
+        raise UnusableRowError(
+            f"its gold is {text!r:.40}, which no response can match" if text else "its gold is missing"
+        )
+    if closing_brace(f"{{{gold}}}", 0) != len(gold) + 1:
+        raise UnusableRowError(f"its gold {gold!r:.40} has unbalanced braces")
+    if stated is None and len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", text)) > _MOST_WORDS_IN_A_GOLD:
+        raise UnusableRowError("its gold is prose with no final answer; box the answer or put it after ####")
+    return gold, text if stated else None
+
+
+def read_choices(value: Any) -> tuple[list[str], list[str]]:
+    """The choices' own labels, if they have any, and their texts."""
+    labels: Any = []
+    if isinstance(value, Mapping):
+        labels, value = (
+            (value["label"], value["text"]) if {"label", "text"} <= {*value} else (value, [*value.values()])
+        )
+    if not isinstance(value, list) or not 2 <= len(value) <= len(_LETTERS):
+        raise UnusableRowError(f"its choices are not a list of 2 to {len(_LETTERS)} entries")
+    return [str(label).upper() for label in labels], [_encodable(str(text).strip()) for text in value]
+
+
+def with_choices(question: str, texts: Sequence[str]) -> str:
+    listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
+    return f'{question}\n\n{listed}\n\nEnd with "Answer:" and the letter of the right choice.'
+
+
+def choice_letter(gold: Any, labels: Sequence[str], texts: Sequence[str], first_index: int | None) -> str:
+    """`first_index` is 0 or 1 if the file's golds are positions, and None if they are not."""
+    text = "" if gold is None else str(gold).strip().removesuffix(".0")
+    letters = list(_LETTERS[: len(texts)])
+    positions = [] if first_index is None else [str(first_index + i) for i in range(len(texts))]
+    label = text.strip("().").upper()
+    for wanted, names in ((label, labels), (text, positions), (label, letters), (text, texts)):
+        if wanted in names:
+            return letters[names.index(wanted)]
+    raise UnusableRowError(f"its gold {text!r:.40} is none of its {len(texts)} choices")
+
+
+def _message(turn: Any) -> Message:
+    if isinstance(turn, Mapping):
+        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if isinstance(content, list) and all(
+            isinstance(part, Mapping) and "text" in part for part in content
+        ):
+            content = "".join(str(part["text"]) for part in content)
+        if isinstance(role, str) and isinstance(content, str):
+            return Message(role=_ROLES.get(role.lower(), role.lower()), content=_encodable(content))
+    raise UnusableRowError("one of its messages lacks a role or a text")
+
+
+def _encodable(text: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise UnusableRowError("it holds half of a Unicode surrogate pair")
+    return text

@@ -1,0 +1,112 @@
+"""Which columns hold the question, the gold and the rest."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tersely.errors import InputError, suggest
+from tersely.options import Options
+
+# Earlier tiers win. Two names of one tier with different contents are ambiguous.
+_USUAL_NAMES = {
+    "question": (
+        ("question", "problem"),
+        ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
+        ("input", "inputs", "task", "text", "q"),
+    ),
+    "answer": (
+        ("finalanswer", "expectedanswer", "groundtruth", "gold", "goldanswer", "rewardmodel.groundtruth"),
+        ("answer", "answers", "answerkey"),
+        ("correctanswer", "target", "targets", "label", "gt", "result"),
+        ("solution", "output", "response", "completion", "a"),
+    ),
+    "solution": (("solution",), ("r1solution1",), ("rationale",), ("reasoning",), ("completion",), ("output",), ("response",)),
+    "choices": (("choices",), ("options",)),
+}  # fmt: skip
+_BEFORE_QUESTION = ("body", "context", "passage")
+
+
+class Columns(Options):
+    """Column names that override the guess. A dot reaches into an object; several questions are joined."""
+
+    question: str | tuple[str, ...] | None = None
+    answer: str | None = None
+    solution: str | None = None
+    choices: str | None = None
+
+    def recognises(self, cells: Sequence[str]) -> bool:
+        """Whether a line of a table is its header."""
+        usual = {name for tier in _USUAL_NAMES["question"] for name in tier}
+        return any(_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`answer` is None where the gold is in the last message of a conversation."""
+
+    question: tuple[str, ...]
+    answer: str | None
+    solution: str | None
+    choices: str | None
+
+
+def cell(row: Mapping[str, Any], column: str | None) -> Any:
+    if column is None:
+        return None
+    if column in row:
+        return row[column]
+    outer, _, inner = column.partition(".")
+    if inner and isinstance(row.get(outer), Mapping):
+        return cell(row[outer], inner)
+    return next((value for name, value in row.items() if _key(name) == _key(column)), None)
+
+
+def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str) -> Layout:
+    names = _names(rows)
+    questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
+    for name in (*questions, chosen.answer, chosen.solution, chosen.choices):
+        if name is not None and all(cell(row, name) is None for row in rows):
+            raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
+
+    def guess(role: str) -> str | None:
+        for tier in _USUAL_NAMES[role]:
+            found = [names[key] for key in tier if key in names and names[key] not in questions]
+            if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
+                raise InputError(
+                    f"In '{source}', the {role} could be in {' or '.join(map(repr, found))}. "
+                    f"Choose with --set columns.{role}={found[0]}."
+                )
+            if found:
+                return found[0]
+        return None
+
+    if not questions and (question := guess("question")):
+        before = [names[key] for key in _BEFORE_QUESTION if key in names]
+        after = [names["input"]] if _key(question) == "instruction" and "input" in names else []
+        questions = (*before, question, *after)
+    answer = chosen.answer or guess("answer")
+    in_messages = questions and any(isinstance(cell(row, questions[-1]), list) for row in rows)
+    if not questions or not (answer or in_messages):
+        role = "answer" if questions else "question"
+        raise InputError(
+            f"'{source}' has no column that looks like the {role}; it has {', '.join(names.values()) or 'none'}. "
+            f"Name it with --set columns.{role}=NAME."
+        )
+    return Layout(questions, answer, chosen.solution or guess("solution"), chosen.choices or guess("choices"))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def _names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The columns that hold anything, by their spelling without case and separators."""
+    names: dict[str, None] = {}
+    for row in rows:
+        for name, value in row.items():
+            if value is not None and value != "":
+                names[name] = None
+            if isinstance(value, Mapping):
+                names.update(dict.fromkeys(f"{name}.{inner}" for inner in value))
+    return {_key(name): name for name in names}

@@ -1,0 +1,184 @@
+"""Reading a file into rows that remember their line."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tersely.errors import InputError, first_line
+
+_LINES_BEFORE_HEADER = 20
+_BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NUMBER_WITH_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+(?:[eE][-+]?\d+)?")
+
+# Says whether some cells look like the names of our columns.
+IsHeader = Callable[[list[str]], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`line` counts records in formats that have no lines. `fault` says why there are no values."""
+
+    line: int
+    values: dict[str, Any]
+    fault: str | None = None
+
+
+def format_of(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in _READERS else None
+
+
+def read_rows(path: Path, is_header: IsHeader) -> list[Row]:
+    suffix = format_of(path)
+    if suffix is None:
+        raise InputError(f"Cannot tell the format of '{path}'. Use one of: {', '.join(_READERS)}.")
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.decompress(content)
+        return list(_READERS[suffix](content, is_header))
+    except (OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error) as error:
+        raise InputError(
+            f"Cannot read '{path}': {first_line(error)}. Repair it, or save it again."
+        ) from error
+
+
+def number_records(records: Iterable[Any]) -> Iterator[Row]:
+    return (_row(line, record) for line, record in enumerate(records, 1))
+
+
+def _row(line: int, record: Any) -> Row:
+    return Row(line, record) if isinstance(record, dict) else Row(line, {}, "it is not an object with fields")
+
+
+def _text(content: bytes) -> str:
+    encoding = next((name for bom, name in _BOMS.items() if content.startswith(bom)), None)
+    if encoding is None and b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        # Spreadsheets on Windows save cp1252. Damaged UTF-8, which also has good sequences, is not that.
+        if encoding is None and content.decode(errors="ignore").isascii():
+            return content.decode("cp1252")
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not valid {error.encoding.upper()}") from None
+
+
+def _json(content: bytes, _: IsHeader) -> Iterator[Row]:
+    """One object a line, or one document; files go by either name."""
+    text = _text(content)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        rows = list(_json_lines(text))
+        if rows and (text.lstrip().startswith("[") or all(row.fault for row in rows)):
+            raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
+        return iter(rows)
+    return number_records(_records(document))
+
+
+def _json_lines(text: str) -> Iterator[Row]:
+    for line, content in enumerate(io.StringIO(text, newline=None), 1):
+        if content := content.strip().lstrip("\ufeff"):
+            try:
+                yield _row(line, json.loads(content))
+            except (ValueError, RecursionError) as error:
+                yield Row(line, {}, f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
+
+
+def _records(document: Any) -> list[Any]:
+    """The records of a list, of an object that wraps one, of a table by columns, or of objects by id."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    values = list(document.values())
+    wrapped = [
+        value
+        for value in values
+        if isinstance(value, list)
+        and value
+        and isinstance(value[0], dict)
+        and not {"role", "from"} & {*value[0]}
+    ]
+    if len(wrapped) > 1:
+        raise ValueError("it holds several lists of records, and a file should hold one")
+    if wrapped:
+        return wrapped[0]
+    if values and all(isinstance(value, dict) for value in values):
+        if not all(key.isdigit() for key in values[0]):
+            return values
+        return [{name: column.get(key) for name, column in document.items()} for key in values[0]]
+    if len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, record, strict=True)) for record in zip(*values, strict=True)]
+    return [document]
+
+
+def _delimited(content: bytes, is_header: IsHeader) -> Iterator[Row]:
+    text = _text(content)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = io.StringIO(text, newline=None).readlines()
+    if not text.strip():
+        return
+    start, delimiter = _find_header(lines[:_LINES_BEFORE_HEADER], is_header)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    names = [name.strip() for name in next(reader)]
+    while not names[-1]:
+        names.pop()
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"two columns are named '{repeated[0]}'")
+    line = start + reader.line_num + 1
+    for cells in reader:
+        cells = [cell.strip() for cell in cells]
+        if any(cells[len(names) :]):
+            yield Row(line, {}, f"it has more cells than the header; quote any text that holds '{delimiter}'")
+        elif any(cells) and cells[: len(names)] != names:
+            if delimiter == ";":  # the delimiter of locales that write 2,5 for 2.5
+                cells = [_with_decimal_point(cell) for cell in cells]
+            yield Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
+        line = start + reader.line_num + 1
+
+
+def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """The first line that names our columns, below any title; failing that, the first line with text."""
+    splits = [
+        (index, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for index, line in enumerate(lines)
+        for delimiter in ",;\t|"
+        if line.strip(",;|\t\n ") and not line.lower().startswith("sep=")
+    ]
+    if not splits:
+        raise ValueError("it has no header line")
+    named = [split for split in splits if len(split[2]) > 1 and is_header(split[2])]
+    index, delimiter, _ = named[0] if named else max(splits[:4], key=lambda split: len(split[2]))
+    return index, delimiter
+
+
+def _with_decimal_point(cell: str) -> str:
+    """1,500 is left as it is: it reads as well as a number in thousands."""
+    if not _NUMBER_WITH_COMMA.fullmatch(cell) or re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
+        return cell
+    return cell.replace(".", "").replace(",", ".")
+
+
+def _parquet(content: bytes, _: IsHeader) -> Iterator[Row]:
+    from pyarrow import BufferReader, parquet
+
+    return number_records(parquet.ParquetFile(BufferReader(content)).read().to_pylist())
+
+
+_READERS: dict[str, Callable[[bytes, IsHeader], Iterator[Row]]] = {
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".csv": _delimited,
+    ".tsv": _delimited,
+    ".parquet": _parquet,
+}
