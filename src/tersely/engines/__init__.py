@@ -1,0 +1,1 @@
+"""Running models: sampling from them and updating them."""

@@ -1,0 +1,99 @@
+"""Between text and token ids: the chat template, the stop tokens and the context length."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+
+from tersely.engines.models import loading
+from tersely.errors import InputError, first_line
+from tersely.grading.thinking import is_thinking
+from tersely.types import Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    opens_thinking: bool
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """`stop_ids` starts with the token that ends an assistant's turn.
+
+    Output rows from `vocab_size` on are padding that the tokenizer cannot decode.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: tuple[int, ...]
+    vocab_size: int
+    context_length: int | None
+
+    @classmethod
+    def load(cls, name: str) -> "ChatFormat":
+        with loading(name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside it.")
+        declared = [_end_of_turn(tokenizer), tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+        with suppress(OSError):
+            declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        vocab_size = min(max(tokenizer.get_vocab().values()) + 1, config.vocab_size)
+        stop_ids = tuple(dict.fromkeys(token for token in _flatten(declared) if token < vocab_size))
+        if not stop_ids:
+            raise InputError(f"The model '{name}' declares no stop token. Set eos_token in its tokenizer.")
+        return cls(tokenizer, stop_ids, vocab_size, getattr(config, "max_position_embeddings", None))
+
+    def prompt(self, messages: Sequence[Message]) -> Prompt:
+        if self.tokenizer.chat_template:
+            text = _render(self.tokenizer, messages, add_generation_prompt=True)
+            token_ids = self.encode(text)  # the template writes the BOS itself
+        else:
+            text = "\n\n".join(message["content"] for message in messages) + "\n"
+            token_ids = tuple(self.tokenizer.encode(text))
+            if token_ids[-1] in self.stop_ids:
+                token_ids = token_ids[:-1]
+        # An instruction may mention the tag; only what follows the last message can open it.
+        after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
+        return Prompt(token_ids, is_thinking(after_messages))
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """A response's text. Special tokens stay, since think tags may be among them."""
+        if token_ids and token_ids[-1] in self.stop_ids:
+            token_ids = token_ids[:-1]
+        return cast(str, self.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:
+    try:
+        conversation = cast(list[dict[str, str]], list(messages))
+        return cast(str, tokenizer.apply_chat_template(conversation, tokenize=False, **options))
+    except TemplateError as error:
+        raise InputError(
+            f"The model's chat template refuses these messages: {first_line(error)}. "
+            "Change their roles to ones that it takes."
+        ) from error
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The special token with which the template closes a reply; base models often leave it undeclared."""
+    if not tokenizer.chat_template:
+        return None
+    reply = "\u241freply\u241f"
+    turns = [Message(role="user", content="?"), Message(role="assistant", content=reply)]
+    _, found, closing = _render(tokenizer, turns).rpartition(reply)
+    token_ids = tokenizer.encode(closing.strip(), add_special_tokens=False) if found else []
+    added = tokenizer.added_tokens_decoder.get(token_ids[0]) if token_ids else None
+    return token_ids[0] if added and added.special else None
+
+
+def _flatten(declared: Iterable[int | Sequence[int] | None]) -> Iterable[int]:
+    for entry in declared:
+        yield from [entry] if isinstance(entry, int) else entry or ()

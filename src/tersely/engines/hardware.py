@@ -1,0 +1,72 @@
+"""Choosing a device and a precision."""
+
+import ctypes
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tersely.engines.settings import HardwareSettings
+from tersely.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`dtype` is that of the matrix products."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def detect(cls, settings: HardwareSettings) -> "Hardware":
+        device = _device(settings.device)
+        bf16 = _has_bf16_unit(device) if settings.precision == "auto" else settings.precision == "bf16"
+        return cls(device, torch.bfloat16 if bf16 else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def __str__(self) -> str:
+        return f"{self.device}, {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+
+
+def detect_profile(settings: Mapping[str, Any]) -> str:
+    """The profile for this machine, or for the device that the settings ask for."""
+    hardware = settings.get("hardware")
+    wanted = HardwareSettings.parse(hardware) if isinstance(hardware, Mapping) else HardwareSettings()
+    return "gpu" if _device(wanted.device).type == "cuda" else "cpu"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, for the rest of the process.
+
+    By default it hands them back to the kernel, and every micro-batch pays to fault them in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"There is no device '{name}': torch sees {torch.cuda.device_count()} GPUs. "
+            "Use --set hardware.device=auto."
+        )
+    return device
+
+
+def _has_bf16_unit(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32, so only a real unit counts."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))

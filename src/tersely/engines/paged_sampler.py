@@ -1,0 +1,153 @@
+"""The built-in sampler: one prefill a problem, and a batch that rows join and leave as they go."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tersely.engines.cache import DecodeAttention, Pages
+from tersely.engines.decoder import Decoder
+from tersely.engines.draw import draw_tokens
+from tersely.engines.prefix_tree import PrefixTree, pack
+from tersely.engines.sampler import Completion, Request
+from tersely.engines.settings import SamplerSettings, Sampling
+from tersely.errors import InputError
+
+_PROMPT_PAGE, _RESPONSE_PAGE = 64, 32
+_PREFILL_TOKENS = 2048
+
+
+class PagedSampler:
+    def __init__(
+        self, decoder: Decoder, stop_ids: Collection[int], settings: SamplerSettings, device: torch.device
+    ) -> None:
+        self._decoder = decoder
+        self._stop_ids = frozenset(stop_ids)
+        self._settings = settings
+        self._device = device
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._decoder.load(weights)
+
+    @torch.inference_mode()
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+    ) -> list[list[Completion]]:
+        completions = [Completion.start(request) for request in requests]
+        if not requests:
+            return completions
+        batch = _Batch(self._decoder, _Capacity.plan(requests, self._decoder, self._settings), self._device)
+        batch.waiting.extend(row for rows in completions for row in rows)
+        while batch.waiting or batch.running:
+            if rows := batch.admit():
+                hidden = batch.prefill(rows)
+            else:
+                rows, hidden = batch.running, batch.decode()
+            uniforms = [row.generator.random() for row in rows]
+            tokens, log_probs = draw_tokens(self._decoder.logits(hidden), uniforms, sampling)
+            for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
+                row.add(token, log_prob, self._stop_ids)
+                if row.done:
+                    on_done()
+            batch.retire()
+        return completions
+
+
+@dataclass(frozen=True)
+class _Capacity:
+    """How many rows and prompts can run to their limits at once, so that none is ever evicted."""
+
+    rows: int
+    prompts: int
+    pages_per_row: int
+    pages_per_prompt: int
+
+    @classmethod
+    def plan(cls, requests: Sequence[Request], decoder: Decoder, settings: SamplerSettings) -> "_Capacity":
+        per_row = math.ceil(max(request.max_tokens for request in requests) / _RESPONSE_PAGE)
+        per_prompt = math.ceil(max(len(request.prompt_ids) for request in requests) / _PROMPT_PAGE)
+        group_size = min(request.samples for request in requests)
+        token_gb = 2 * decoder.layer_count * decoder.kv_heads * decoder.head_size * 4 / 1e9
+        for rows in range(min(settings.rows, sum(request.samples for request in requests)), 0, -1):
+            # Groups thin out as they finish, so more prompts are live than whole groups would need.
+            prompts = min(rows, len(requests), math.ceil(4 * rows / group_size))
+            needed = (rows * per_row * _RESPONSE_PAGE + prompts * per_prompt * _PROMPT_PAGE) * token_gb
+            if needed <= settings.cache_gb:
+                return cls(rows, prompts, per_row, per_prompt)
+        raise InputError(
+            f"One response at this token limit needs {needed:.3g} GB of cache, and sampler.cache_gb is "
+            f"{settings.cache_gb:g}. Raise it with --set, or lower --max-tokens."
+        )
+
+
+class _Batch:
+    """The rows of one `generate` call, and their cache."""
+
+    def __init__(self, decoder: Decoder, capacity: _Capacity, device: torch.device) -> None:
+        self.waiting: deque[Completion] = deque()
+        self.running: list[Completion] = []
+        self._decoder = decoder
+        self._capacity = capacity
+        self._device = device
+        self._prompts = Pages(decoder, capacity.prompts * capacity.pages_per_prompt, _PROMPT_PAGE, device)
+        self._responses = Pages(decoder, capacity.rows * capacity.pages_per_row, _RESPONSE_PAGE, device)
+        self._prompt_ends: dict[Request, Tensor] = {}
+
+    def admit(self) -> list[Completion]:
+        """Start waiting rows, once enough places are free to be worth a prefill."""
+        free = self._capacity.rows - len(self.running)
+        if free < min(self._capacity.rows / 4, len(self.waiting)):
+            return []
+        live = set(self._prompt_ends)
+        rows: list[Completion] = []
+        while self.waiting and len(rows) < free:
+            live.add(self.waiting[0].request)
+            if len(live) > self._capacity.prompts:
+                break
+            rows.append(self.waiting.popleft())
+        self.running += rows
+        return rows
+
+    def prefill(self, rows: Sequence[Completion]) -> Tensor:
+        """The hidden state at the end of each row's prompt."""
+        new = list(dict.fromkeys(row.request for row in rows if row.request not in self._prompt_ends))
+        for members in pack([request.prompt_ids for request in new], _PREFILL_TOKENS):
+            self._store_prompts([new[member] for member in members])
+        return torch.stack([self._prompt_ends[row.request] for row in rows])
+
+    def decode(self) -> Tensor:
+        """The hidden state after each running row's latest token."""
+        rows = self.running
+        latest = [(row.token_ids[-1], len(row.request.prompt_ids) + len(row.token_ids) - 1) for row in rows]
+        tokens, positions = torch.tensor(latest, device=self._device).T
+        prompts = [row.request for row in rows]
+        attention = DecodeAttention(self._prompts, self._responses, prompts, rows, self._decoder.heads)
+        return self._decoder.hidden(tokens, positions, attention)
+
+    def retire(self) -> None:
+        for row in self.running:
+            if row.done:
+                self._responses.release(row)
+        self.running = [row for row in self.running if not row.done]
+        needed = {row.request for row in self.running}
+        if self.waiting:
+            needed.add(self.waiting[0].request)
+        for request in [request for request in self._prompt_ends if request not in needed]:
+            self._prompts.release(request)
+            del self._prompt_ends[request]
+
+    def _store_prompts(self, requests: Sequence[Request]) -> None:
+        tree = PrefixTree([request.prompt_ids for request in requests], self._device)
+        slots = self._prompts.extend([request for request in requests for _ in request.prompt_ids])
+        nodes = torch.from_numpy(np.concatenate(tree.paths)).to(self._device)
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            self._prompts.write(layer, slots, keys[nodes], values[nodes])
+            return tree.attend(queries, keys, values)
+
+        hidden = self._decoder.hidden(tree.tokens, tree.positions, attend)
+        self._prompt_ends.update(zip(requests, hidden[[path[-1] for path in tree.paths]], strict=True))

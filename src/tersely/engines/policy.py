@@ -1,0 +1,74 @@
+"""A model that answers problems: prompt, sample, decode and grade."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tersely.engines.chat_format import ChatFormat, Prompt
+from tersely.engines.sampler import Completion, Request, Sampler
+from tersely.engines.settings import Sampling
+from tersely.errors import InputError
+from tersely.grading.grader import grade
+from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
+
+log = logging.getLogger(__name__)
+
+
+class Policy:
+    def __init__(self, chat: ChatFormat, sampler: Sampler, extract: ExtractMode) -> None:
+        self.chat = chat
+        self.sampler = sampler
+        self._extract = extract
+
+    def attempt(
+        self,
+        problems: Sequence[Problem],
+        seeds: Sequence[int],
+        samples: int,
+        max_tokens: int,
+        sampling: Sampling,
+        on_done: Callable[[], object] = lambda: None,
+    ) -> list[Group]:
+        prompts = [self.chat.prompt(problem.messages) for problem in problems]
+        requests = [Request(p.token_ids, samples, max_tokens, s) for p, s in zip(prompts, seeds, strict=True)]
+        answers = self.sampler.generate(requests, sampling, on_done)
+        groups = []
+        for problem, prompt, seed, completions in zip(problems, prompts, seeds, answers, strict=True):
+            rollouts = tuple(self.rollout(completion, problem, prompt) for completion in completions)
+            rate = sum(rollout.correct for rollout in rollouts) / samples
+            groups.append(
+                Group(problem, prompt.token_ids, rollouts, max_tokens, rate, seed, prompt.opens_thinking)
+            )
+        return groups
+
+    def rollout(self, completion: Completion, problem: Problem, prompt: Prompt) -> Rollout:
+        text = self.chat.decode(completion.token_ids)
+        verdict = Grade("cut_off")
+        if completion.stopped:
+            verdict = grade(text, problem.gold, extract=self._extract, opens_thinking=prompt.opens_thinking)
+        return Rollout(tuple(completion.token_ids), text, verdict, tuple(completion.log_probs))
+
+    def cut(self, group: Group, limit: int) -> Group:
+        """The group as it would be had sampling stopped at `limit`."""
+
+        def shorten(rollout: Rollout) -> Rollout:
+            token_ids = rollout.token_ids[:limit]
+            log_probs = rollout.log_probs and rollout.log_probs[:limit]
+            return Rollout(token_ids, self.chat.decode(token_ids), Grade("cut_off"), log_probs)
+
+        limit = max(1, min(limit, group.limit))
+        rollouts = tuple(shorten(r) if r.tokens > limit else r for r in group.rollouts)
+        return replace(group, rollouts=rollouts, limit=limit)
+
+
+def fitting_problems(problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str) -> list[Problem]:
+    """Problems whose prompts have at most `room` tokens. The rest are listed and left out, never cut."""
+    fits = [len(chat.prompt(problem.messages).token_ids) <= room for problem in problems]
+    if not any(fits):
+        raise InputError(f"Every prompt is longer than the {max(room, 0)} tokens that it may have. {fix}")
+    if overlong := [problem.id for problem, fit in zip(problems, fits, strict=True) if not fit]:
+        listed = ", ".join(overlong[:20]) + (", ..." if len(overlong) > 20 else "")
+        log.warning(
+            "Problems left out for a prompt over %d tokens (%d): %s. %s", room, len(overlong), listed, fix
+        )
+    return [problem for problem, fit in zip(problems, fits, strict=True) if fit]

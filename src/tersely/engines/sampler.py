@@ -1,0 +1,53 @@
+"""What every sampler takes and gives."""
+
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from tersely.engines.settings import Sampling
+from tersely.seeds import derive_seed
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt_ids: tuple[int, ...]
+    samples: int
+    max_tokens: int
+    seed: int
+
+
+@dataclass(eq=False)
+class Completion:
+    """One response, growing. `stopped` says that it ended on a stop token rather than at the limit."""
+
+    request: Request
+    generator: random.Random
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+    @classmethod
+    def start(cls, request: Request) -> list["Completion"]:
+        return [cls(request, random.Random(derive_seed(request.seed, i))) for i in range(request.samples)]
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or len(self.token_ids) == self.request.max_tokens
+
+    def add(self, token: int, log_prob: float, stop_ids: Collection[int]) -> None:
+        self.token_ids.append(token)
+        self.log_probs.append(log_prob)
+        self.stopped = token in stop_ids
+
+
+class Sampler(Protocol):
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = ...
+    ) -> list[list[Completion]]:
+        """Exactly `samples` completions for each request, in order. `on_done` hears of each one."""
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Sample from these weights from now on."""

@@ -1,0 +1,26 @@
+"""Choosing the sampler for a model."""
+
+from transformers import PreTrainedModel
+
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.decoder import Decoder
+from tersely.engines.generic_sampler import GenericSampler
+from tersely.engines.hardware import Hardware
+from tersely.engines.models import has_fast_path
+from tersely.engines.paged_sampler import PagedSampler
+from tersely.engines.sampler import Sampler
+from tersely.engines.settings import SamplerSettings
+from tersely.engines.weights import PlainWeights
+
+
+def build_sampler(
+    model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware
+) -> Sampler:
+    """The fastest sampler that can run this model, holding its present weights."""
+    if not has_fast_path(model.config):
+        return GenericSampler(model.to(hardware.device), chat, settings, hardware)  # type: ignore[arg-type]
+    sampler = PagedSampler(
+        Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware.device
+    )
+    sampler.load_weights(PlainWeights(model))
+    return sampler

@@ -1,0 +1,51 @@
+"""The engines' options. They import no torch, so a config is checked before anything heavy loads."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tersely.options import Options
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Sampling(Options):
+    """How a token is drawn. A model's own generation config is never consulted."""
+
+    temperature: NonNegativeFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
+
+
+class HardwareSettings(Options):
+    """Where products run, and in what precision. Trainable weights are fp32 regardless."""
+
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+
+
+class SamplerSettings(Options):
+    """`rows` responses are decoded at once, as far as their keys and values fit in `cache_gb`."""
+
+    rows: PositiveInt = 128
+    cache_gb: PositiveFloat = 4.0
+
+
+class LearnerSettings(Options):
+    """AdamW on all weights, or on LoRA adapters if `lora_rank` is above 0.
+
+    A response longer than `micro_batch_tokens` gets gradient checkpointing whatever the setting.
+    """
+
+    micro_batch_tokens: PositiveInt = 1024
+    gradient_checkpointing: bool = False
+    max_grad_norm: PositiveFloat = 1.0
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.0
+    lora_rank: NonNegativeInt = 0
+    lora_alpha: PositiveFloat = 32.0
