@@ -1,0 +1,1 @@
+"""Recipes, hardware profiles, and the config that they resolve to."""

@@ -1,0 +1,48 @@
+"""The shipped recipes and hardware profiles, and users' recipe files that extend them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tersely.config.layers import Layer, merge, read_layer
+from tersely.errors import InputError, suggest
+
+_RECIPES = Path(__file__).parent / "recipes"
+_PROFILES = Path(__file__).parent / "profiles"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`shipped` holds a paper's values, which a profile may scale. `own` holds a user's, which it may not."""
+
+    description: str
+    shipped: Layer
+    own: Layer
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_RECIPES.glob("*.toml"))}
+
+
+def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Recipe:
+    """A shipped recipe by its name, or a TOML file. `extends` in a file names the recipe below it."""
+    known = shipped_recipes()
+    path = known.get(name, beside / Path(name).expanduser())
+    if name not in known and path.suffix != ".toml" and not path.is_file():
+        raise InputError(f"There is no recipe '{name}'. {suggest(name, known)} A .toml file works too.")
+    if path.resolve() in seen:
+        raise InputError(f"The recipe '{name}' extends itself. Change its `extends` line.")
+    layer = read_layer(path)
+    description = str(layer.pop("description", ""))
+    base = Recipe("", {}, {})
+    if "extends" in layer:
+        base = load_recipe(str(layer.pop("extends")), beside=path.parent, seen=(*seen, path.resolve()))
+    if name in known:
+        return Recipe(description, merge(base.shipped, layer), base.own)
+    return Recipe(description, base.shipped, merge(base.own, layer))
+
+
+def load_profile(name: str) -> Layer:
+    known = {path.stem: path for path in _PROFILES.glob("*.toml")}
+    if name not in known:
+        raise InputError(f"There is no profile '{name}'. {suggest(name, known)}")
+    return read_layer(known[name])

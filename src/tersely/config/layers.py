@@ -1,0 +1,95 @@
+"""Merging layers of settings, and reading them from files and flags."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tersely.errors import InputError
+
+Layer = dict[str, Any]
+
+
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Layer:
+    """Tables merge key by key, but a table that names another `kind` replaces the old part whole."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        below = merged.get(key)
+        if isinstance(value, Mapping) and isinstance(below, str):
+            below = {"kind": below}
+        if isinstance(value, Mapping) and isinstance(below, Mapping):
+            kind = below.get("kind", key)
+            value = merge(below, value) if value.get("kind", kind) == kind else value
+        merged[key] = value
+    return merged
+
+
+def nest(settings: Mapping[str, Any]) -> Layer:
+    """Dotted keys as nested tables. The order of one part's keys does not matter."""
+    layer: Layer = {}
+    for key, value in settings.items():
+        *tables, last = key.split(".")
+        target = layer
+        for table in tables:
+            below = target.get(table)
+            target[table] = {"kind": below} if isinstance(below, str) else below
+            if not isinstance(target[table], dict):
+                target[table] = {}
+            target = target[table]
+        value = nest(value) if isinstance(value, Mapping) else value
+        if isinstance(target.get(last), dict) and isinstance(value, dict | str):
+            value = target[last] | (value if isinstance(value, dict) else {"kind": value})
+        target[last] = value
+    return layer
+
+
+def flatten(layer: Mapping[str, Any], prefix: str = "") -> Layer:
+    flat: Layer = {}
+    for key, value in layer.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def given(**flags: Any) -> Layer:
+    """The flags that were set."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def parse_assignments(assignments: Iterable[str]) -> Layer:
+    """KEY=VALUE pairs. A value is TOML or `null`; anything else is taken as a string."""
+    settings: Layer = {}
+    for assignment in assignments:
+        key, equals, text = (piece.strip() for piece in assignment.partition("="))
+        if not equals or not key:
+            raise InputError(f"'--set {assignment}' is not KEY=VALUE. Write, for example, --set loss.kl=0.")
+        words = {"null": None, "true": True, "false": False}
+        try:
+            settings[key] = words[text.lower()] if text.lower() in words else tomllib.loads(f"v={text}")["v"]
+        except tomllib.TOMLDecodeError:
+            settings[key] = text
+    return settings
+
+
+def read_layer(path: Path) -> Layer:
+    """A TOML file. The Python files that it names are looked for beside it first."""
+    try:
+        layer = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{path}' is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"'{path}' is not valid TOML: {error}. Fix that line.") from error
+    return {key: _anchor(value, path.parent) for key, value in layer.items()}
+
+
+def _anchor(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _anchor(inner, folder) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_anchor(inner, folder) for inner in value]
+    if isinstance(value, str) and ".py:" in value and "\n" not in value:
+        file, _, name = value.rpartition(":")
+        if (folder / file).is_file():
+            return f"{folder / file}:{name}"
+    return value

@@ -1,0 +1,115 @@
+"""Every setting of a run, with its default."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from tersely.engines.settings import HardwareSettings, LearnerSettings, SamplerSettings, Sampling
+from tersely.methods.advantages import Advantage, Centred
+from tersely.methods.filters import Filter, KeepAll
+from tersely.methods.limits import FixedLimit, Limit
+from tersely.methods.losses import Clipped, Loss
+from tersely.methods.part import Part, build_part
+from tersely.methods.refiners import NoRefiner, Refiner
+from tersely.methods.rewards import Correct, Reward
+from tersely.options import Options
+from tersely.problems.columns import Columns
+from tersely.types import ExtractMode
+
+_DESCRIBED = PlainSerializer(Part.describe)
+
+
+def _slot(base: type[Part]) -> BeforeValidator:
+    return BeforeValidator(partial(build_part, base))
+
+
+class EvalSettings(Sampling):
+    """`limit` takes the first problems only. `max_tokens` shrinks to what the model's context can hold."""
+
+    temperature: Annotated[float, Field(ge=0)] = 0.6
+    samples: PositiveInt = 4
+    max_tokens: PositiveInt = 32768
+    limit: PositiveInt | None = None
+
+
+class EvalConfig(Options):
+    """What an evaluation needs; a training run needs it too."""
+
+    model: str
+    data: str
+    profile: str
+    seed: int = 0
+    extract: ExtractMode = "committed"
+    columns: Columns = Columns()
+    eval: EvalSettings = EvalSettings()
+    hardware: HardwareSettings = HardwareSettings()
+    sampler: SamplerSettings = SamplerSettings()
+
+
+class RunConfig(EvalConfig):
+    """What every kind of training shares."""
+
+    recipe: str
+    eval_data: str | None = None
+    eval_every: PositiveInt | None = None
+    lr: PositiveFloat = 1e-6
+    warmup_steps: NonNegativeInt = 0
+    save_every: PositiveInt = 10
+    keep_checkpoints: PositiveInt = 2
+    learner: LearnerSettings = LearnerSettings()
+
+
+class TrainConfig(RunConfig):
+    """Reinforcement learning."""
+
+    steps: PositiveInt = 100
+    stop_after_tokens: PositiveInt | None = None
+    prompts: PositiveInt = 128
+    group_size: PositiveInt = 8
+    updates: PositiveInt = 1
+    max_tokens: PositiveInt = 4096
+    max_prompt_tokens: PositiveInt = 1024
+    max_rounds: PositiveInt = 10
+    logged_groups: NonNegativeInt = 256
+    sampling: Sampling = Sampling()
+
+    limit: Annotated[Limit, _slot(Limit), _DESCRIBED] = FixedLimit()
+    refiner: Annotated[Refiner, _slot(Refiner), _DESCRIBED] = NoRefiner()
+    rewards: dict[str, Annotated[Reward, _slot(Reward), _DESCRIBED]] = Field({"correct": Correct()})
+    filter: Annotated[Filter, _slot(Filter), _DESCRIBED] = KeepAll()
+    advantage: Annotated[Advantage, _slot(Advantage), _DESCRIBED] = Centred()
+    loss: Annotated[Loss, _slot(Loss), _DESCRIBED] = Clipped()
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _name_rewards(cls, rewards: Any) -> Any:
+        """A reward's kind defaults to its name; `false` switches one off and `true` on."""
+        if not isinstance(rewards, Mapping):
+            return rewards
+        specs = {name: {} if spec is True else spec for name, spec in rewards.items() if spec is not False}
+        if not specs:
+            raise ValueError("no reward is left. Keep one, or add your own with --reward.")
+        return {name: {"kind": name, **s} if isinstance(s, Mapping) else s for name, s in specs.items()}
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.sampling.temperature == 0:
+            raise ValueError(
+                "at temperature 0 a group's responses are all alike. Raise sampling.temperature."
+            )
+        if self.sampling.truncates and self.loss.corrects_sampler:
+            raise ValueError(
+                "top_p, top_k and min_p bias the ratio that loss.correction_cap relies on. Use one or the other."
+            )
+        return self

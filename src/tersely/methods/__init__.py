@@ -1,0 +1,1 @@
+"""The papers' formulas, as parts that fill the six slots of a training step."""

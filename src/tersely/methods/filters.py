@@ -1,0 +1,31 @@
+"""Slot 4: which groups are trained on. The step samples more problems in place of the others."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from tersely.methods.part import Part
+from tersely.types import Group
+
+
+class Filter(Part):
+    @abstractmethod
+    def keep(self, group: Group) -> bool:
+        """Called once the group has its rewards."""
+
+
+class KeepAll(Filter):
+    """Trains on every group."""
+
+    kind: ClassVar[str] = "all"
+
+    def keep(self, group: Group) -> bool:
+        return True
+
+
+class MixedOutcomes(Filter):
+    """Dynamic sampling (DAPO, DLER): drops groups that are all right or all wrong, whatever their rewards."""
+
+    kind: ClassVar[str] = "mixed"
+
+    def keep(self, group: Group) -> bool:
+        return 0 < group.successes < len(group.rollouts)

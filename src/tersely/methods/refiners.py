@@ -1,0 +1,23 @@
+"""Slot 2: replacing some of the sampled responses with better ones."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tersely.methods.part import Part
+from tersely.types import Group, Workbench
+
+
+class Refiner(Part):
+    @abstractmethod
+    def refine(self, groups: Sequence[Group], workbench: Workbench) -> Sequence[Group]:
+        """The same groups, in order and of the same size. A new response has the origin `refined`."""
+
+
+class NoRefiner(Refiner):
+    """Leaves the responses as they were sampled."""
+
+    kind: ClassVar[str] = "none"
+
+    def refine(self, groups: Sequence[Group], workbench: Workbench) -> Sequence[Group]:
+        return groups

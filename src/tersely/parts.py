@@ -1,0 +1,26 @@
+"""What you need to write a part of your own: a base class for each slot, and the values they handle."""
+
+from tersely.methods.advantages import Advantage
+from tersely.methods.filters import Filter
+from tersely.methods.limits import Limit
+from tersely.methods.losses import Loss
+from tersely.methods.refiners import Refiner
+from tersely.methods.rewards import Reward
+from tersely.types import Example, Grade, Group, Message, Problem, Rollout, TokenScores, Workbench
+
+__all__ = [
+    "Advantage",
+    "Example",
+    "Filter",
+    "Grade",
+    "Group",
+    "Limit",
+    "Loss",
+    "Message",
+    "Problem",
+    "Refiner",
+    "Reward",
+    "Rollout",
+    "TokenScores",
+    "Workbench",
+]
