@@ -1,0 +1,18 @@
+"""The `tersely` command: a thin layer over the package's functions."""
+
+import sys
+
+from tersely.cli.commands import app
+from tersely.errors import InputError
+
+
+def main() -> None:
+    """Exits with 0 when done, 2 on bad input and 1 on anything else."""
+    try:
+        app(prog_name="tersely")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (OSError, FloatingPointError) as error:  # a full disk, a diverged model: no traceback helps
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,139 @@
+"""The commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import tersely
+from tersely.cli import flags, output
+from tersely.config.layers import parse_assignments
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(tersely.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train a reasoning model to be right more often in far fewer tokens."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(help="The run folder. By default, a new one under runs/.")] = None,
+    recipe: flags.Recipe = "dler",
+    seed: flags.Seed = None,
+    stop_after_tokens: flags.StopAfterTokens = None,
+    resume: flags.Resume = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Shorten a small real model on word problems, and show it before and after."""
+    output.present(
+        lambda: tersely.demo(
+            out, recipe=recipe, seed=seed or 0, stop_after_tokens=stop_after_tokens, resume=resume
+        ),
+        output.show_demo,
+        as_json,
+    )
+
+
+@app.command()
+def train(
+    model: flags.Model,
+    data: flags.Data,
+    out: flags.Out,
+    recipe: flags.Recipe = "dler",
+    profile: flags.Profile = None,
+    eval_data: flags.EvalData = None,
+    seed: flags.Seed = None,
+    steps: flags.Steps = None,
+    stop_after_tokens: flags.StopAfterTokens = None,
+    prompts: Annotated[int | None, Option(help="Problems a step.")] = None,
+    group_size: Annotated[int | None, Option(help="Responses a problem.")] = None,
+    max_tokens: flags.MaxTokens = None,
+    lr: flags.LearningRate = None,
+    extract: flags.Extract = None,
+    reward: Annotated[
+        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Add a reward with TRL's signature.")
+    ] = None,
+    save_every: flags.SaveEvery = None,
+    resume: flags.Resume = False,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Train a model on problems with reinforcement learning. Unset flags come from the recipe."""
+    output.present(
+        lambda: tersely.train(
+            model,
+            data,
+            out,
+            recipe=recipe,
+            profile=profile,
+            eval_data=eval_data,
+            seed=seed,
+            steps=steps,
+            stop_after_tokens=stop_after_tokens,
+            prompts=prompts,
+            group_size=group_size,
+            max_tokens=max_tokens,
+            lr=lr,
+            extract=extract,
+            rewards=reward or (),
+            save_every=save_every,
+            resume=resume,
+            settings=parse_assignments(settings or ()),
+        ),
+        output.show_run,
+        as_json,
+    )
+
+
+@app.command("eval")
+def evaluate(
+    model: flags.Model,
+    data: flags.Data,
+    out: flags.Out,
+    samples: Annotated[int | None, Option(help="Responses a problem, 4 by default.")] = None,
+    max_tokens: flags.MaxTokens = None,
+    limit: Annotated[int | None, Option(help="Take only the first problems.")] = None,
+    temperature: Annotated[float | None, Option(help="0.6 by default; 0 is greedy.")] = None,
+    extract: flags.Extract = None,
+    seed: flags.Seed = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a model's accuracy and length."""
+    output.present(
+        lambda: tersely.evaluate(
+            model,
+            data,
+            out,
+            samples=samples,
+            max_tokens=max_tokens,
+            limit=limit,
+            temperature=temperature,
+            extract=extract,
+            seed=seed,
+            settings=parse_assignments(settings or ()),
+        ),
+        output.show_evaluation,
+        as_json,
+    )
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(help="A recipe whose settings to print.")] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List the recipes, or print one."""
+    show = output.show_settings if name else output.show_recipe_list
+    output.present(lambda: tersely.recipes(name), show, as_json)

@@ -1,0 +1,34 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tersely.types import ExtractMode
+
+Model = Annotated[str, Option("--model", help="A Hugging Face model's name or folder.")]
+Data = Annotated[
+    str, Option("--data", help="A JSONL, JSON, CSV or Parquet file, a folder, or a Hugging Face dataset.")
+]
+Out = Annotated[Path, Option("--out", help="The folder to write to.")]
+Recipe = Annotated[str, Option("--recipe", help="A name from `tersely recipes`, or a TOML file.")]
+Profile = Annotated[str | None, Option("--profile", help="cpu, gpu or paper. By default, this machine's.")]
+EvalData = Annotated[str | None, Option("--eval-data", help="Problems to evaluate on, before and after.")]
+Seed = Annotated[int | None, Option("--seed", help="0 by default.")]
+Steps = Annotated[int | None, Option("--steps", help="Training steps.")]
+StopAfterTokens = Annotated[
+    int | None, Option("--stop-after-tokens", help="End training once this many tokens were sampled.")
+]
+MaxTokens = Annotated[int | None, Option("--max-tokens", help="The token limit of a response.")]
+LearningRate = Annotated[float | None, Option("--lr", help="The learning rate.")]
+Extract = Annotated[
+    ExtractMode | None,
+    Option("--extract", help="committed by default; last-number suits models that follow no format."),
+]
+SaveEvery = Annotated[int | None, Option("--save-every", help="Steps between checkpoints.")]
+Resume = Annotated[bool, Option("--resume", help="Continue the run from its last checkpoint.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]

@@ -1,0 +1,96 @@
+"""Results on standard output."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from dataclasses import asdict, is_dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import tomli_w
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from tersely import Demo, Evaluation, Run
+
+T = TypeVar("T")
+
+console = Console(highlight=False, markup=False, emoji=False)
+
+
+def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None:
+    """Run a job and print its result. What the job prints, such as a user's reward, goes to standard error."""
+    try:
+        with redirect_stdout(sys.stderr):
+            result = job()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    if as_json:
+        print(json.dumps(asdict(result) if is_dataclass(result) else result, default=str))  # type: ignore[arg-type]
+    else:
+        show(result)
+
+
+def show_run(run: Run) -> None:
+    print(f"Trained {len(run.metrics)} steps. The model is in {run.model}")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_row("Problems", f"{result.problems} x {result.samples} samples")
+    for k, share in result.pass_at_k.items():
+        table.add_row(f"Pass@{k}", f"{share:.1%}")
+    table.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
+    table.add_row("Mean tokens", f"{result.mean_tokens:.1f}")
+    table.add_row("Cut off", f"{result.truncated:.1%} at {result.max_tokens} tokens")
+    if result.grader_failures:
+        table.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
+    console.print(table)
+
+
+def show_demo(result: Demo) -> None:
+    for pair in result.examples:
+        console.print(f"\n{pair[0]['problem']}", style="bold")
+        table = Table(box=box.SIMPLE_HEAD, expand=True, pad_edge=False)
+        for title, row in zip(("Before", "After"), pair, strict=True):
+            table.add_column(
+                f"{title}: {row['tokens']} tokens, {'right' if row['correct'] else 'wrong'}", ratio=1
+            )
+        table.add_row(*(str(row["response"]).strip() for row in pair))
+        console.print(table)
+
+    before, after = result.before, result.after
+    console.print(f"On {before.problems} problems in wordings that training never saw", style="bold")
+    table = Table("", "Before", "After", "Change", box=box.SIMPLE_HEAD, pad_edge=False)
+    points = 100 * (after.pass_at_1 - before.pass_at_1)
+    table.add_row("Accuracy", f"{before.pass_at_1:.1%}", f"{after.pass_at_1:.1%}", f"{points:+.1f} points")
+    table.add_row(
+        "Tokens", f"{before.mean_tokens:.1f}", f"{after.mean_tokens:.1f}", f"{-result.token_cut:+.1%}"
+    )
+    console.print(table)
+    print(f"The model is in {result.model}")
+
+
+def show_recipe_list(descriptions: Mapping[str, str]) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True, style="bold")
+    for name, description in descriptions.items():
+        table.add_row(name, description)
+    console.print(table)
+
+
+def show_settings(settings: Mapping[str, Any]) -> None:
+    print(tomli_w.dumps(_without_nulls(settings)), end="")
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has no null; an unset option is one that is left out."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return value

@@ -1,0 +1,82 @@
+"""Writes that either happen whole or leave the old state, and versioned JSON."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tersely.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in ("tersely", "torch", "transformers")}
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False)
+    draft.write_text(text + "\n", encoding="utf-8")
+    _flush(draft)
+    draft.replace(path)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        newer = record["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"'{path}' is damaged or not Tersely's. Restore it, or use another folder."
+        ) from error
+    if newer:
+        raise InputError(f"'{path}' was written by a newer Tersely. Upgrade to open it.")
+    return record
+
+
+def check_writable(folder: Path) -> None:
+    """Fail before the work rather than after it."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write to '{folder}': '{existing}' is not a writable folder. Change --out.")
+
+
+def check_unused(folder: Path) -> None:
+    check_writable(folder)
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"'{folder}' is not empty. Choose another --out, or delete it first.")
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """A draft folder that takes the place of `path` once the block has filled it."""
+    path = path.resolve()
+    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "old"))
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.rglob("*"):
+            if file.is_file():
+                _flush(file)
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+    finally:
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

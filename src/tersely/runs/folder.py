@@ -1,0 +1,104 @@
+"""The run folder: its record, its logs and its checkpoints."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tersely.errors import InputError
+from tersely.runs.files import check_writable, json_line, read_record, whole_folder, write_record
+
+log = logging.getLogger(__name__)
+
+METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    state: dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self._record = path / "run.json"
+        self._checkpoints = path / "checkpoints"
+
+    def earlier_record(self, *, resume: bool) -> dict[str, Any] | None:
+        """The record of the run to continue, if there is one. Nothing of value is ever overwritten."""
+        check_writable(self.path)
+        if not self._record.exists():
+            if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise InputError(f"'{self.path}' holds other files. Choose an empty or new folder for --out.")
+            if resume:
+                log.info("There is no run in '%s' to resume, so one is started.", self.path)
+            return None
+        record = read_record(self._record)
+        if not self._size(METRICS) and not self.model.exists():  # it failed before its first step ended
+            return None
+        if not resume:
+            raise InputError(f"'{self.path}' holds a run. Add --resume to continue it, or change --out.")
+        return record
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another process is using '{self.path}'. Wait for it, or change --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, record: Mapping[str, Any]) -> Checkpoint | None:
+        """Write the record, and wind the logs back to the last checkpoint, whose later steps run again."""
+        folders = self._checkpoint_folders()
+        saved = read_record(folders[-1] / "state.json") if folders else None
+        write_record(self._record, record)
+        for name, size in saved["log_sizes"].items() if saved else ((METRICS, 0), (ROLLOUTS, 0)):
+            if name in (METRICS, ROLLOUTS) and self._size(name) > size:
+                os.truncate(self.path / name, size)
+        return Checkpoint(folders[-1], saved["step"], saved["state"]) if saved else None
+
+    def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        if text := "".join(map(json_line, rows)):
+            with (self.path / name).open("a", encoding="utf-8", newline="\n") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / METRICS
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+    def save_checkpoint(
+        self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int
+    ) -> None:
+        with whole_folder(self._checkpoints / f"step-{step:06d}") as draft:
+            write_tensors(draft)
+            sizes = {name: self._size(name) for name in (METRICS, ROLLOUTS)}
+            write_record(draft / "state.json", {"step": step, "state": state, "log_sizes": sizes})
+        for folder in [*self._checkpoint_folders()[:-keep], *self._checkpoints.glob(".step-*")]:
+            shutil.rmtree(folder)
+
+    def _checkpoint_folders(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("step-*"))
+
+    def _size(self, name: str) -> int:
+        return (self.path / name).stat().st_size if (self.path / name).exists() else 0

@@ -1,0 +1,39 @@
+"""Warnings for a run that is not learning, each with its likely cause."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tersely.config.schema import TrainConfig
+
+_PATIENCE = 3
+
+
+def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Iterator[tuple[str, str]]:
+    """(topic, message) for the latest step. The loop does not repeat a topic at every step."""
+    latest, recent = history[-1], history[-_PATIENCE:]
+    if latest["groups_kept"] < config.prompts:
+        filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
+        yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
+    if len(recent) == _PATIENCE and not any(row["informative"] and row["grad_norm"] for row in recent):
+        stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
+        yield "stalled", f"{stalled} {_cause(latest, config)}"
+    if failures := latest["grader_timeouts"] + latest["grader_errors"]:
+        yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
+
+
+def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:
+    right, wrong, groups = metrics["groups_all_correct"], metrics["groups_all_wrong"], metrics["groups"]
+    if right > wrong:
+        return (
+            f"The problems are too easy: {right} of {groups} groups were all correct. "
+            "Lower --max-tokens, or use harder problems."
+        )
+    if not wrong:
+        return "Check the rewards and the filter."
+    if metrics["truncated"] > 0.5:
+        fix = f"{metrics['truncated']:.0%} of responses were cut off: raise --max-tokens."
+    elif metrics["no_answer"] > 0.5 and config.extract == "committed":
+        fix = "Most responses commit to no answer: try --extract last-number."
+    else:
+        fix = "Raise --group-size, or use easier problems."
+    return f"The problems are too hard: {wrong} of {groups} groups were all wrong. {fix}"

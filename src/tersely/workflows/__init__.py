@@ -1,0 +1,1 @@
+"""Whole jobs, as the package and the command offer them."""

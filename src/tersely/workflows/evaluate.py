@@ -1,0 +1,59 @@
+"""`tersely eval`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tersely.config.layers import given
+from tersely.config.resolve import resolve_eval
+from tersely.config.schema import EvalConfig
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.hardware import Hardware, detect_profile
+from tersely.engines.models import load_model
+from tersely.engines.policy import Policy
+from tersely.engines.samplers import build_sampler
+from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.statistics import Evaluation
+from tersely.problems.loading import load_problems
+from tersely.runs.files import check_unused
+from tersely.runs.progress import show_messages
+from tersely.types import ExtractMode
+from tersely.workflows.run_record import locate
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    samples: int | None = None,
+    max_tokens: int | None = None,
+    limit: int | None = None,
+    temperature: float | None = None,
+    extract: ExtractMode | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Sample `samples` responses to each problem, and write summary.json and samples.jsonl to `out`.
+
+    `limit` takes the first problems only. `settings` reaches every other setting by its dotted key, such
+    as {"eval.top_p": 0.95}. Bad input raises `InputError`.
+    """
+    show_messages()
+    flags = given(model=locate(model), data=locate(data), extract=extract, seed=seed)
+    flags["eval"] = given(samples=samples, max_tokens=max_tokens, limit=limit, temperature=temperature)
+    config = resolve_eval({**flags, **(settings or {})}, detect_profile=detect_profile)
+    check_unused(Path(out))
+    problems = load_problems(config.data, config.columns, purpose="eval")
+    chat = ChatFormat.load(config.model)
+    evaluator = Evaluator(problems, config, chat)
+    return evaluator.run(load_policy(config, chat), Path(out))
+
+
+def load_policy(config: EvalConfig, chat: ChatFormat) -> Policy:
+    """The model with the arithmetic that it has in training: fp32 weights, rounded only for the products."""
+    hardware = Hardware.detect(config.hardware)
+    sampler = build_sampler(load_model(config.model, torch.float32), chat, config.sampler, hardware)
+    return Policy(chat, sampler, config.extract)

@@ -1,0 +1,63 @@
+"""run.json: what a run was, and whether a resumed one is still the same."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tersely.config.layers import flatten
+from tersely.config.schema import RunConfig
+from tersely.errors import InputError
+from tersely.problems.loading import fingerprint
+from tersely.runs.files import versions
+from tersely.types import Problem
+
+# These say how long, how often or how fast, and not what is learnt. The data is known by its fingerprint.
+_FREE_ON_RESUME = (
+    "steps",
+    "stop_after_tokens",
+    "save_every",
+    "keep_checkpoints",
+    "logged_groups",
+    "data",
+    "recipe",
+    "profile",
+    "eval",
+    "eval_data",
+    "eval_every",
+    "hardware",
+    "sampler",
+    "learner.micro_batch_tokens",
+    "learner.gradient_checkpointing",
+)
+
+
+def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, Any]:
+    return {
+        "config": config.model_dump(mode="json"),
+        "versions": versions(),
+        "problems": len(problems),
+        "data_fingerprint": fingerprint(problems),
+    }
+
+
+def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    before, now = flatten(saved["config"]), flatten(wanted["config"])
+    differences = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not {key, key.partition(".")[0]} & {*_FREE_ON_RESUME}
+    ]
+    if saved["data_fingerprint"] != wanted["data_fingerprint"]:
+        differences.insert(0, f"the data is not that of '{before['data']}' when the run began")
+    if differences:
+        more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
+        raise InputError(
+            f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
+            "Repeat the first command with --resume, or change --out."
+        )
+
+
+def locate(source: str | Path) -> str:
+    """A local path made absolute, so that a record means the same from any folder; a hub name as it is."""
+    path = Path(source).expanduser()
+    return str(path.resolve() if str(source) and path.exists() else source)
