@@ -1,0 +1,50 @@
+import functools
+import logging
+
+import pytest
+import torch
+from hypothesis import settings
+from support import build_model, write_jsonl
+
+import tersely
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny products are slower in parallel
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _capture_messages(caplog):
+    caplog.set_level(logging.INFO, "tersely")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by architecture."""
+    return functools.cache(lambda name="llama": build_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def sums(tmp_path_factory):
+    """Ten problems with one answer, which a tiny model can learn in seconds."""
+    questions = [f"{'0+' * zeros}{pair}=?" for zeros in range(5) for pair in ("1+1", "2+0")]
+    rows = [{"question": question, "answer": 2, "topic": "sums"} for question in questions]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "sums.jsonl", rows)
+
+
+@pytest.fixture
+def train(tiny, sums, tmp_path):
+    """`tersely.train`, sized for a tiny model."""
+
+    def run(out="run", *, model=None, data=sums, **options):
+        defaults = {"steps": 2, "prompts": 4, "group_size": 8, "max_tokens": 8, "lr": 3e-3, "profile": "cpu"}
+        options = defaults | {"extract": "last-number"} | options
+        options["settings"] = {"hardware.precision": "fp32", **options.get("settings", {})}
+        return tersely.train(model or tiny(), data, tmp_path / out, **options)
+
+    return run

@@ -1,0 +1,134 @@
+"""Tiny models and hand-sized values for the tests."""
+
+import json
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.hardware import Hardware
+from tersely.engines.learner import Learner
+from tersely.engines.models import load_model
+from tersely.engines.samplers import build_sampler
+from tersely.engines.settings import LearnerSettings, SamplerSettings
+from tersely.types import Example, Grade, Group, Problem, Rollout
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+SPECIALS = ["<s>", "</s>", "<end>", "<unk>", "<think>", "</think>"]
+BOS, EOS, END = 0, 1, 2
+FEW_CHARACTERS = "0123+=?ua:\n"
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+_SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+}
+ARCHITECTURES = {
+    "llama": _SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5},
+    "qwen2": _SHAPE,
+    "qwen3": _SHAPE | {"head_dim": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
+    "gemma2": _SHAPE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def build_model(folder, architecture="llama", *, template=TEMPLATE, characters=FEW_CHARACTERS, **overrides):
+    """A random model with three spare output rows, and a tokenizer with one token a character."""
+    vocab = {token: index for index, token in enumerate([*SPECIALS, *characters])}
+    backend = Tokenizer(models.BPE(vocab, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_special_tokens(SPECIALS)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+
+    torch.manual_seed(0)
+    ids = {"vocab_size": len(vocab) + 3, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    config = AutoConfig.for_model(architecture, **ARCHITECTURES[architecture] | ids | overrides)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # norms start at one and biases at zero, which would hide a mix-up
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def build_literate_model(folder, **options):
+    return build_model(folder, characters=string.printable, **options)
+
+
+def load_sampler(folder, hardware=CPU, **settings):
+    model = load_model(folder, torch.float32)
+    return build_sampler(model, ChatFormat.load(folder), SamplerSettings(**settings), hardware)
+
+
+def load_learner(folder, hardware=CPU, temperature=1.0, reference=False, **settings):
+    model, chat = load_model(folder, torch.float32), ChatFormat.load(folder)
+    return Learner(
+        model, chat, LearnerSettings(**settings), hardware, temperature=temperature, reference=reference
+    )
+
+
+def plain_log_probs(model, prompt_ids, token_ids, vocab_size, temperature=1.0):
+    """The reference: one unpadded sequence through plain transformers."""
+    logits = model(torch.tensor([[*prompt_ids, *token_ids]])).logits[0, len(prompt_ids) - 1 : -1]
+    log_probs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
+    return log_probs[range(len(token_ids)), list(token_ids)]
+
+
+def gradients(model):
+    found = {name: w.grad.cpu().clone() for name, w in model.named_parameters() if w.grad is not None}
+    model.zero_grad()
+    assert any(gradient.any() for gradient in found.values())
+    return found
+
+
+def uneven_examples():
+    """Two groups with shared starts, a repeat, a one-token response and a cut-off one."""
+    first, second = (BOS, 6, 7, 8, 9), (BOS, 6, 7, 12, 13, 14, 15)
+    rows = [
+        (first, (7, 8, 9, EOS), 1.5),
+        (first, (7, 8, 10, 11, 6, 6, END), -0.5),
+        (first, (7, 8, 9, EOS), 0.25),
+        (first, (EOS,), -1.0),
+        (second, (9, 9, 8, 7, 6, 10, 11, 12), -2.0),
+        (second, (9, EOS), 0.75),
+    ]
+    return [Example(prompt, tokens, advantage, weight=0.1) for prompt, tokens, advantage in rows]
+
+
+def make_group(correct, tokens=None, rewards=None, limit=10_000, **fields):
+    """`correct` holds booleans, or statuses such as "cut_off"."""
+    statuses = [value if isinstance(value, str) else ("wrong", "correct")[value] for value in correct]
+    rollouts = tuple(
+        Rollout((7,) * count, "", Grade(status))
+        for status, count in zip(statuses, tokens or [3] * len(correct), strict=True)
+    )
+    rewards = rewards or [float(rollout.correct) for rollout in rollouts]
+    problem = Problem("1", ({"role": "user", "content": "1+1?"},), "2")
+    rate = statuses.count("correct") / len(statuses)
+    values = {"problem": problem, "prompt_ids": (BOS, 6), "rollouts": rollouts, "solve_rate": rate} | fields
+    return Group(**values, limit=limit, terms={"given": tuple(rewards)})
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
