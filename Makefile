@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint format benchmark pins
+
+demo: $(READY)
+	$(BIN)/tersely demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/step_speed.py $(ARGS)
+
+# The newest releases that work together, around the torch named here.
+pins:
+	$(PYTHON) -m venv --clear .venv-pins
+	.venv-pins/bin/pip install --quiet torch==2.13.0 '.[dev]'
+	.venv-pins/bin/pip list --format=freeze --exclude tersely --exclude pip | sed 's/+.*//' > constraints.txt
+	rm -r .venv-pins
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tersely needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
