@@ -24,7 +24,7 @@ console = Console(highlight=False, markup=False, emoji=False)
 
 
 def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None:
-    """Run a job and print its result. What the job prints, such as a user's reward, goes to standard error."""
+    """Run a job and print its result. What the job itself prints goes to standard error."""
     try:
         with redirect_stdout(sys.stderr):
             result = job()

@@ -97,7 +97,9 @@ class TrainConfig(RunConfig):
         """A reward's kind defaults to its name; `false` switches one off and `true` on."""
         if not isinstance(rewards, Mapping):
             return rewards
-        specs = {name: {} if spec is True else spec for name, spec in rewards.items() if spec is not False}
+        specs: dict[str, Any] = {
+            name: {} if spec is True else spec for name, spec in rewards.items() if spec is not False
+        }
         if not specs:
             raise ValueError("no reward is left. Keep one, or add your own with --reward.")
         return {name: {"kind": name, **s} if isinstance(s, Mapping) else s for name, s in specs.items()}
@@ -110,6 +112,7 @@ class TrainConfig(RunConfig):
             )
         if self.sampling.truncates and self.loss.corrects_sampler:
             raise ValueError(
-                "top_p, top_k and min_p bias the ratio that loss.correction_cap relies on. Use one or the other."
+                "top_p, top_k and min_p bias the ratio that loss.correction_cap relies on. "
+                "Use one or the other."
             )
         return self

@@ -11,30 +11,21 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tersely.engines.hardware import Hardware
+from tersely.engines.projection import Projection
 
 # (layer, queries, keys, values) to the mixed values, all [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class _Projection:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.to(self.weight.dtype)
-        return inputs @ self.weight if self.bias is None else torch.addmm(self.bias, inputs, self.weight)
-
-
-@dataclass(frozen=True)
 class _Layer:
     attention_norm: Tensor
-    qkv: _Projection
+    qkv: Projection
     qk_norm: Tensor | None
-    output: _Projection
+    output: Projection
     mlp_norm: Tensor
-    gate_up: _Projection
-    down: _Projection
+    gate_up: Projection
+    down: Projection
 
 
 class Decoder:
@@ -58,7 +49,7 @@ class Decoder:
         self._layers += (self._layer(weights, f"model.layers.{i}") for i in range(self.layer_count))
         self._embedding = self._copy(weights["model.embed_tokens.weight"])
         self._final_norm = self._copy(weights["model.norm.weight"])
-        self._head = _Projection(self._operand(weights["lm_head.weight"][: self._vocab_size]), None)
+        self._head = Projection(weights["lm_head.weight"][: self._vocab_size], None, self._hardware)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         stream = self._embedding[tokens]
@@ -85,10 +76,10 @@ class Decoder:
         return (inputs * scale).mul_(weight)
 
     def _layer(self, weights: Mapping[str, Tensor], prefix: str) -> _Layer:
-        def fuse(*names: str) -> _Projection:
-            weight = self._operand(torch.cat([weights[f"{prefix}.{name}.weight"] for name in names]))
+        def fuse(*names: str) -> Projection:
+            weight = torch.cat([weights[f"{prefix}.{name}.weight"] for name in names])
             biases = [weights[key] for name in names if (key := f"{prefix}.{name}.bias") in weights]
-            return _Projection(weight, torch.cat(biases).to(weight) if biases else None)
+            return Projection(weight, torch.cat(biases) if biases else None, self._hardware)
 
         qk_norm = None
         if f"{prefix}.self_attn.q_norm.weight" in weights:
@@ -106,8 +97,3 @@ class Decoder:
 
     def _copy(self, weight: Tensor) -> Tensor:
         return weight.to(self._hardware.device, torch.float32, copy=True)
-
-    def _operand(self, weight: Tensor) -> Tensor:
-        """The weight as [inputs, outputs]. With few rows, fp32 CPU products want it stored that way."""
-        operand = weight.to(self._hardware.device, self._hardware.dtype, copy=True).T
-        return operand.contiguous() if operand.is_cpu and operand.dtype == torch.float32 else operand

@@ -12,7 +12,7 @@ def chunked_log_probs(
     hidden: Tensor, head: Tensor, targets: Tensor, *, dtype: torch.dtype, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
     """log softmax(hidden @ head.T) at `targets`, and each row's entropy if asked. Products run in `dtype`."""
-    scores: tuple[Tensor, Tensor | None] = _ChunkedLogProbs.apply(hidden, head, targets, dtype, entropy)
+    scores: tuple[Tensor, Tensor | None] = _ChunkedLogProbs.apply(hidden, head, targets, dtype, entropy)  # type: ignore[no-untyped-call]
     return scores
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -19,9 +20,10 @@ _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """The model in evaluation mode: dropout would make the learner's policy differ from the sampler's."""
     with loading(name):
-        model, found = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+    model, found = result
     if missing := sorted(found["missing_keys"]):
         raise InputError(
             f"The model '{name}' has no weights for '{missing[0]}' ({len(missing)} tensors are missing). "

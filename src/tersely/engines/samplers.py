@@ -18,7 +18,7 @@ def build_sampler(
 ) -> Sampler:
     """The fastest sampler that can run this model, holding its present weights."""
     if not has_fast_path(model.config):
-        return GenericSampler(model.to(hardware.device), chat, settings, hardware)  # type: ignore[arg-type]
+        return GenericSampler(model.to(hardware.device), chat, settings, hardware)
     sampler = PagedSampler(
         Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware.device
     )

@@ -48,4 +48,4 @@ class LearnerSettings(Options):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
     lora_rank: NonNegativeInt = 0
-    lora_alpha: PositiveFloat = 32.0
+    lora_alpha: PositiveInt = 32

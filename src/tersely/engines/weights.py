@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -16,12 +17,12 @@ class PlainWeights(Mapping[str, Tensor]):
     """A live view under the original names. Adapters are merged in fp32, one tensor at a time."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tensors = {
+        self._tensors: dict[str, Tensor] = {
             name.replace(".base_layer.", "."): tensor
             for name, tensor in model.state_dict().items()
             if ".lora_" not in name
         }
-        self._adapted = {
+        self._adapted: dict[str, Any] = {
             f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)
         }
 
@@ -42,7 +43,7 @@ class PlainWeights(Mapping[str, Tensor]):
         return len(self._tensors)
 
 
-def add_adapters(model: PreTrainedModel, rank: int, alpha: float, seed: int) -> None:
+def add_adapters(model: PreTrainedModel, rank: int, alpha: int, seed: int) -> None:
     """Freeze the model and give each linear layer but the head a LoRA adapter."""
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", lora_dropout=0.0)
     with torch.random.fork_rng(devices=[]):

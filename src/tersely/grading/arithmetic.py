@@ -103,7 +103,7 @@ class _Parser:
 
 
 def _literal(token: str) -> Fraction:
-    if len(token) > 4000 or len(token.lower().partition("e")[2].lstrip("+-0")) > 4 and "\\" not in token:
+    if len(token) > 4000 or (len(token.lower().partition("e")[2].lstrip("+-0")) > 4 and "\\" not in token):
         raise TooLargeError
     fixed, _, repeating = token.removesuffix("}").partition(r"\overline{")
     if not repeating:

@@ -24,7 +24,7 @@ class UnusableRowError(Exception):
 
 
 def unpack(value: Any) -> Any:
-    """A list or an object that a CSV file holds as text. Bare numbers in brackets stay: [1, 2] is an interval."""
+    """A list or an object that a CSV file holds as text. [1, 2] stays text: it is an interval."""
     if isinstance(value, str) and re.match(r"""\[\s*(?:\{\s*)?["']|\{\s*["']""", value):
         try:
             return ast.literal_eval(value)

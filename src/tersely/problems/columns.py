@@ -21,9 +21,12 @@ _USUAL_NAMES = {
         ("correctanswer", "target", "targets", "label", "gt", "result"),
         ("solution", "output", "response", "completion", "a"),
     ),
-    "solution": (("solution",), ("r1solution1",), ("rationale",), ("reasoning",), ("completion",), ("output",), ("response",)),
+    "solution": tuple(
+        (name,)
+        for name in ("solution", "r1solution1", "rationale", "reasoning", "completion", "output", "response")
+    ),
     "choices": (("choices",), ("options",)),
-}  # fmt: skip
+}
 _BEFORE_QUESTION = ("body", "context", "passage")
 
 
@@ -90,7 +93,8 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
     if not questions or not (answer or in_messages):
         role = "answer" if questions else "question"
         raise InputError(
-            f"'{source}' has no column that looks like the {role}; it has {', '.join(names.values()) or 'none'}. "
+            f"'{source}' has no column that looks like the {role}; "
+            f"it has {', '.join(names.values()) or 'none'}. "
             f"Name it with --set columns.{role}=NAME."
         )
     return Layout(questions, answer, chosen.solution or guess("solution"), chosen.choices or guess("choices"))

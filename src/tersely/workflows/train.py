@@ -120,7 +120,8 @@ def reinforce(config: TrainConfig, out: Path, *, resume: bool) -> Run:
         if checkpoint:
             step.restore(checkpoint.state)
         log.info(
-            f"Training with {config.recipe} on {len(problems):,} problems ({hardware}; profile {config.profile}): "
+            f"Training with {config.recipe} on {len(problems):,} problems "
+            f"({hardware}; profile {config.profile}): "
             f"{config.prompts} x {config.group_size} responses a step, up to {config.max_tokens} tokens, "
             f"rate {config.lr:g}."
         )
@@ -131,8 +132,9 @@ def reinforce(config: TrainConfig, out: Path, *, resume: bool) -> Run:
             step,
             config.steps,
             config.stop_after_tokens,
-            evaluate=evaluator
-            and (lambda number: evaluator.run(policy, out / "eval" / f"step-{number:06d}")),
+            evaluate=(lambda number: evaluator.run(policy, out / "eval" / f"step-{number:06d}"))
+            if evaluator
+            else None,
             diagnose=partial(diagnose, config=config),
         ).run(checkpoint.step if checkpoint else 0)
     return Run(out, folder.model, folder.metrics())
