@@ -4,7 +4,7 @@ import logging
 import pytest
 import torch
 from hypothesis import settings
-from support import build_model, write_jsonl
+from support import build_model, read_jsonl, write_jsonl
 
 import tersely
 
@@ -35,6 +35,13 @@ def sums(tmp_path_factory):
     questions = [f"{'0+' * zeros}{pair}=?" for zeros in range(5) for pair in ("1+1", "2+0")]
     rows = [{"question": question, "answer": 2, "topic": "sums"} for question in questions]
     return write_jsonl(tmp_path_factory.mktemp("data") / "sums.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def worked(sums):
+    """The same problems, with a solution and a rating from 0 to 9."""
+    rows = [row | {"solution": "=2", "difficulty": index} for index, row in enumerate(read_jsonl(sums))]
+    return write_jsonl(sums.with_name("worked.jsonl"), rows)
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import json
 import string
+from itertools import groupby
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import tersely
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Learner
@@ -15,6 +17,7 @@ from tersely.engines.samplers import build_sampler
 from tersely.engines.settings import LearnerSettings, SamplerSettings
 from tersely.types import Example, Grade, Group, Problem, Rollout
 
+RECIPES = [n for n in tersely.recipes() if tersely.recipes(n).get("method") == "rl" and "paper" not in n]
 CPU = Hardware(torch.device("cpu"), torch.float32)
 SPECIALS = ["<s>", "</s>", "<end>", "<unk>", "<think>", "</think>"]
 BOS, EOS, END = 0, 1, 2
@@ -132,3 +135,8 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def groups_of(run):
+    rows = read_jsonl(run.folder / "rollouts.jsonl")
+    return [list(group) for _, group in groupby(rows, lambda row: (row["step"], row["group"]))]

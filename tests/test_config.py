@@ -4,9 +4,10 @@ import pytest
 
 import tersely
 from tersely import InputError
+from tersely.cli.output import show_settings
 from tersely.config.layers import parse_assignments
 from tersely.config.resolve import resolve_train
-from tersely.config.schema import TrainConfig
+from tersely.config.schema import Pipeline
 
 
 def resolve(*assignments, recipe="dler", machine="cpu", rewards=()):
@@ -28,8 +29,16 @@ def test_dler_holds_the_papers_values():
 @pytest.mark.parametrize("recipe", tersely.recipes())
 def test_every_shipped_config_loads_and_survives_being_stored(recipe, machine):
     config = resolve(recipe=recipe, machine=machine)
-    assert TrainConfig.parse(json.loads(config.model_dump_json())) == config
-    assert not config.sampling.truncates
+    for stage in config.stages.values() if isinstance(config, Pipeline) else [config]:
+        assert type(stage).parse(json.loads(stage.model_dump_json())) == stage
+        assert stage.method == "sft" or not stage.sampling.truncates
+
+
+@pytest.mark.parametrize("recipe", tersely.recipes())
+def test_a_printed_recipe_means_the_same(recipe, tmp_path, capsys):
+    show_settings(tersely.recipes(recipe))
+    (tmp_path / "copy.toml").write_text(capsys.readouterr().out)
+    assert tersely.recipes(str(tmp_path / "copy.toml")) == tersely.recipes(recipe)
 
 
 def test_layers_rise_from_recipe_to_profile_to_file_to_flags(tmp_path):

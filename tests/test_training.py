@@ -1,11 +1,21 @@
 import json
 import math
-from itertools import groupby
 from statistics import fmean
 
 import pytest
 import torch
-from support import CPU, TEMPLATE, build_model, gradients, load_learner, make_group, read_jsonl, write_jsonl
+from support import (
+    CPU,
+    RECIPES,
+    TEMPLATE,
+    build_model,
+    gradients,
+    groups_of,
+    load_learner,
+    make_group,
+    read_jsonl,
+    write_jsonl,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tersely
@@ -18,12 +28,7 @@ from tersely.parts import Loss
 from tersely.training.updates import run_updates
 
 
-def groups_of(run):
-    rows = read_jsonl(run.folder / "rollouts.jsonl")
-    return [list(group) for _, group in groupby(rows, lambda row: (row["step"], row["group"]))]
-
-
-@pytest.mark.parametrize("recipe", tersely.recipes())
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_learns(train, recipe):
     accuracy = [row["accuracy"] for row in train(recipe=recipe, steps=14).metrics]
     assert fmean(accuracy[-3:]) > fmean(accuracy[:3]) + 0.2

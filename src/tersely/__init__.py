@@ -11,23 +11,39 @@ if TYPE_CHECKING:
     from tersely.grading.grader import grade
     from tersely.workflows.demo import Demo, demo
     from tersely.workflows.evaluate import evaluate
+    from tersely.workflows.job import Run
+    from tersely.workflows.merge import Merge, merge
     from tersely.workflows.recipes import recipes
-    from tersely.workflows.train import Run, train
+    from tersely.workflows.train import sft, train
 
 __version__ = version("tersely")
-__all__ = ["Demo", "Evaluation", "InputError", "Run", "demo", "evaluate", "grade", "recipes", "train"]
+__all__ = [
+    "Demo",
+    "Evaluation",
+    "InputError",
+    "Merge",
+    "Run",
+    "demo",
+    "evaluate",
+    "grade",
+    "merge",
+    "recipes",
+    "sft",
+    "train",
+]
 
 # Imported on first use, because torch takes seconds to load and not every command needs it.
-_HOMES = {
-    "Demo": "workflows.demo",
-    "Evaluation": "evaluation.statistics",
-    "Run": "workflows.train",
-    "demo": "workflows.demo",
-    "evaluate": "workflows.evaluate",
-    "grade": "grading.grader",
-    "recipes": "workflows.recipes",
-    "train": "workflows.train",
+_MODULES = {
+    "evaluation.statistics": ("Evaluation",),
+    "grading.grader": ("grade",),
+    "workflows.demo": ("Demo", "demo"),
+    "workflows.evaluate": ("evaluate",),
+    "workflows.job": ("Run",),
+    "workflows.merge": ("Merge", "merge"),
+    "workflows.recipes": ("recipes",),
+    "workflows.train": ("sft", "train"),
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 if not TYPE_CHECKING:
 

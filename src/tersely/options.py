@@ -31,6 +31,11 @@ class Options(BaseModel):
             raise InputError(_describe(error.errors()[0])) from None
 
 
+def switch(value: Any) -> Any:
+    """For an optional table: `true` turns it on with its defaults, and `false` off."""
+    return {} if value is True else None if value is False else value
+
+
 def _describe(fault: Mapping[str, Any]) -> str:
     where = _dotted(fault["loc"])
     subject = f"Bad setting '{where}'" if where else "Bad config"

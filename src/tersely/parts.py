@@ -6,7 +6,7 @@ from tersely.methods.limits import Limit
 from tersely.methods.losses import Loss
 from tersely.methods.refiners import Refiner
 from tersely.methods.rewards import Reward
-from tersely.types import Example, Grade, Group, Message, Problem, Rollout, TokenScores, Workbench
+from tersely.types import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores, Workbench
 
 __all__ = [
     "Advantage",
@@ -17,6 +17,7 @@ __all__ = [
     "Limit",
     "Loss",
     "Message",
+    "Plan",
     "Problem",
     "Refiner",
     "Reward",

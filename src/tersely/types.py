@@ -123,6 +123,14 @@ class TokenScores:
     entropy: Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What a part can know of a run before any weights load."""
+
+    problems: Sequence[Problem]
+    max_tokens: int
+
+
 class Workbench(Protocol):
     """What a refiner may ask of the run."""
 

@@ -47,9 +47,9 @@ def demo(
 
 @app.command()
 def train(
-    model: flags.Model,
-    data: flags.Data,
     out: flags.Out,
+    model: Annotated[str | None, flags.MODEL] = None,
+    data: Annotated[str | None, flags.DATA] = None,
     recipe: flags.Recipe = "dler",
     profile: flags.Profile = None,
     eval_data: flags.EvalData = None,
@@ -92,6 +92,65 @@ def train(
             settings=parse_assignments(settings or ()),
         ),
         output.show_run,
+        as_json,
+    )
+
+
+@app.command()
+def sft(
+    model: flags.Model,
+    data: flags.Data,
+    out: flags.Out,
+    profile: flags.Profile = None,
+    eval_data: flags.EvalData = None,
+    seed: flags.Seed = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data, 1 by default.")] = None,
+    steps: flags.Steps = None,
+    batch_size: Annotated[int | None, Option(help="Solutions a step.")] = None,
+    lr: flags.LearningRate = None,
+    extract: flags.Extract = None,
+    save_every: flags.SaveEvery = None,
+    resume: flags.Resume = False,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Fine-tune a model on worked solutions, thinking included."""
+    output.present(
+        lambda: tersely.sft(
+            model,
+            data,
+            out,
+            profile=profile,
+            eval_data=eval_data,
+            seed=seed,
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
+            lr=lr,
+            extract=extract,
+            save_every=save_every,
+            resume=resume,
+            settings=parse_assignments(settings or ()),
+        ),
+        output.show_run,
+        as_json,
+    )
+
+
+@app.command()
+def merge(
+    base: Annotated[str, Option(help="The model that training started from.")],
+    trained: Annotated[str, Option(help="A model, a run folder or a LoRA adapter.")],
+    out: flags.Out,
+    keep: Annotated[float, Option(help="The share of the update to keep; 1 is plain interpolation.")] = 0.25,
+    scale: Annotated[float, Option(help="The factor on what is kept.")] = 0.7,
+    per_tensor: Annotated[bool, Option("--per-tensor", help="Take the share in each tensor apart.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Add the largest part of a training update to its base model, to win back lost accuracy."""
+    output.present(
+        lambda: tersely.merge(base, trained, out, keep=keep, scale=scale, per_tensor=per_tensor),
+        output.show_merge,
         as_json,
     )
 

@@ -7,10 +7,11 @@ from typer import Option
 
 from tersely.types import ExtractMode
 
-Model = Annotated[str, Option("--model", help="A Hugging Face model's name or folder.")]
-Data = Annotated[
-    str, Option("--data", help="A JSONL, JSON, CSV or Parquet file, a folder, or a Hugging Face dataset.")
-]
+MODEL = Option("--model", help="A Hugging Face model's name or folder.")
+DATA = Option("--data", help="A JSONL, JSON, CSV or Parquet file, a folder, or a Hugging Face dataset.")
+
+Model = Annotated[str, MODEL]
+Data = Annotated[str, DATA]
 Out = Annotated[Path, Option("--out", help="The folder to write to.")]
 Recipe = Annotated[str, Option("--recipe", help="A name from `tersely recipes`, or a TOML file.")]
 Profile = Annotated[str | None, Option("--profile", help="cpu, gpu or paper. By default, this machine's.")]

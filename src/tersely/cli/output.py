@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tersely import Demo, Evaluation, Run
+    from tersely import Demo, Evaluation, Merge, Run
 
 T = TypeVar("T")
 
@@ -39,6 +39,12 @@ def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> N
 
 def show_run(run: Run) -> None:
     print(f"Trained {len(run.metrics)} steps. The model is in {run.model}")
+
+
+def show_merge(result: Merge) -> None:
+    print(
+        f"Changed {result.changed / result.entries:.1%} of the base's weights. The model is in {result.model}"
+    )
 
 
 def show_evaluation(result: Evaluation) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tersely.config.layers import Layer, merge, read_layer
+from tersely.config.schema import SftConfig, TrainConfig
 from tersely.errors import InputError, suggest
 
 _RECIPES = Path(__file__).parent / "recipes"
@@ -18,9 +19,17 @@ class Recipe:
     shipped: Layer
     own: Layer
 
+    @property
+    def schema(self) -> type[SftConfig] | type[TrainConfig]:
+        return SftConfig if (self.shipped | self.own).get("method") == "sft" else TrainConfig
+
 
 def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_RECIPES.glob("*.toml"))}
+
+
+def recipe_name(source: str) -> str:
+    return Path(source).name.removesuffix(".toml")
 
 
 def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Recipe:

@@ -71,7 +71,7 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
 
 
 def read_layer(path: Path) -> Layer:
-    """A TOML file. The Python files that it names are looked for beside it first."""
+    """A TOML file. The files that it names are looked for beside it first."""
     try:
         layer = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -80,16 +80,14 @@ def read_layer(path: Path) -> Layer:
         raise InputError(f"'{path}' is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"'{path}' is not valid TOML: {error}. Fix that line.") from error
-    return {key: _anchor(value, path.parent) for key, value in layer.items()}
+    return {key: _anchor(key, value, path.parent) for key, value in layer.items()}
 
 
-def _anchor(value: Any, folder: Path) -> Any:
+def _anchor(key: str, value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
-        return {key: _anchor(inner, folder) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_anchor(inner, folder) for inner in value]
-    if isinstance(value, str) and ".py:" in value and "\n" not in value:
-        file, _, name = value.rpartition(":")
-        if (folder / file).is_file():
-            return f"{folder / file}:{name}"
-    return value
+        return {name: _anchor(name, inner, folder) for name, inner in value.items()}
+    if not isinstance(value, str) or "\n" in value or not value:
+        return value
+    file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+    names_a_path = colon or key in ("model", "data", "eval_data") or value.endswith(".toml")
+    return f"{(folder / file).resolve()}{colon}{name}" if names_a_path and (folder / file).exists() else value

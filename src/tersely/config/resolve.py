@@ -1,16 +1,18 @@
 """From recipe, profile, user file and flags, in rising order, to one validated config."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
-from tersely.config.catalogue import load_profile, load_recipe
+from tersely.config.catalogue import Recipe, load_profile, load_recipe, recipe_name
 from tersely.config.layers import Layer, merge, nest
-from tersely.config.schema import EvalConfig, TrainConfig
+from tersely.config.schema import EvalConfig, Pipeline, SftConfig, TrainConfig
+from tersely.config.stages import about_stage, split_stages
 from tersely.errors import InputError
 from tersely.methods.function_reward import FunctionReward
 
+DetectProfile = Callable[[Layer], str]
 RewardSource = str | Callable[..., Any]
 
 # Adapters want a rate about ten times that of full training.
@@ -27,28 +29,45 @@ def resolve_train(
     flags: Mapping[str, Any],
     rewards: Sequence[RewardSource] = (),
     *,
-    detect_profile: Callable[[Layer], str],
-) -> TrainConfig:
+    detect_profile: DetectProfile,
+) -> TrainConfig | SftConfig | Pipeline:
     loaded = load_recipe(recipe)
-    own = merge(loaded.own, nest(flags))
-    profile_name = own.get("profile") or loaded.shipped.get("profile") or detect_profile(own)
-    profile = load_profile(str(profile_name))
+    name, given = recipe_name(recipe), nest(flags)
+    if "stages" not in loaded.shipped | loaded.own:
+        return _resolve_one(name, replace(loaded, own=merge(loaded.own, given)), rewards, detect_profile)
+    stages = {}
+    for stage, (kind, layers) in split_stages(loaded, given).items():
+        with about_stage(stage):
+            stages[stage] = _resolve_one(kind, layers, rewards, detect_profile)
+    return Pipeline(name, stages)
 
-    values = merge(_DEFAULT_PARTS, loaded.shipped)
-    for key, ceiling in profile.get("train_at_most", {}).items():
-        values[key] = min(values.get(key, TrainConfig.model_fields[key].default), ceiling)
-    values = reduce(
-        merge, [profile.get("all", {}), profile.get("train", {}), loaded.own, nest(flags)], values
-    )
-    config = TrainConfig.parse(
-        _with_rewards(values, rewards) | {"recipe": Path(recipe).stem, "profile": profile_name}
-    )
+
+def _resolve_one(
+    name: str, recipe: Recipe, rewards: Sequence[RewardSource], detect_profile: DetectProfile
+) -> TrainConfig | SftConfig:
+    own = recipe.own
+    profile_name = own.get("profile") or recipe.shipped.get("profile") or detect_profile(own)
+    profile = load_profile(str(profile_name))
+    schema = recipe.schema
+    section = "sft" if schema is SftConfig else "train"
+
+    values = merge({} if schema is SftConfig else _DEFAULT_PARTS, recipe.shipped)
+    for key, ceiling in profile.get(f"{section}_at_most", {}).items():
+        values[key] = min(values.get(key, schema.model_fields[key].default), ceiling)
+    scaled = merge(profile.get("all", {}), profile.get(section, {}))
+    values = reduce(merge, [scaled, own], values)
+    for needed in ("model", "data"):
+        if needed not in values:
+            raise InputError(f"The recipe '{name}' names no {needed}. Give --{needed}.")
+    if schema is TrainConfig:
+        values = _with_rewards(values, rewards)
+    config = schema.parse(values | {"recipe": name, "profile": profile_name})
     if config.learner.lora_rank and "lr" not in own:
         config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
     return config
 
 
-def resolve_eval(flags: Mapping[str, Any], *, detect_profile: Callable[[Layer], str]) -> EvalConfig:
+def resolve_eval(flags: Mapping[str, Any], *, detect_profile: DetectProfile) -> EvalConfig:
     own = nest(flags)
     name = own.get("profile") or detect_profile(own)
     shared = {

@@ -1,8 +1,9 @@
 """Every setting of a run, with its default."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -25,6 +26,7 @@ from tersely.methods.refiners import NoRefiner, Refiner
 from tersely.methods.rewards import Correct, Reward
 from tersely.options import Options
 from tersely.problems.columns import Columns
+from tersely.problems.selection import Selection
 from tersely.types import ExtractMode
 
 _DESCRIBED = PlainSerializer(Part.describe)
@@ -61,6 +63,7 @@ class RunConfig(EvalConfig):
     """What every kind of training shares."""
 
     recipe: str
+    select: Selection = Selection()
     eval_data: str | None = None
     eval_every: PositiveInt | None = None
     lr: PositiveFloat = 1e-6
@@ -70,9 +73,31 @@ class RunConfig(EvalConfig):
     learner: LearnerSettings = LearnerSettings()
 
 
+class SftConfig(RunConfig):
+    """Supervised fine-tuning, for `epochs` or `steps`, whichever ends first.
+
+    A prompt and solution of more than `max_length` tokens together is left out, never cut.
+    """
+
+    method: Literal["sft"] = "sft"
+    epochs: PositiveFloat = 1.0
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    max_length: PositiveInt = 32768
+
+    @model_validator(mode="after")
+    def _check_selection(self) -> Self:
+        if self.select.measures:
+            raise ValueError(
+                "supervised fine-tuning samples nothing, so it has no solve rate. Select by rating."
+            )
+        return self
+
+
 class TrainConfig(RunConfig):
     """Reinforcement learning."""
 
+    method: Literal["rl"] = "rl"
     steps: PositiveInt = 100
     stop_after_tokens: PositiveInt | None = None
     prompts: PositiveInt = 128
@@ -90,6 +115,10 @@ class TrainConfig(RunConfig):
     filter: Annotated[Filter, _slot(Filter), _DESCRIBED] = KeepAll()
     advantage: Annotated[Advantage, _slot(Advantage), _DESCRIBED] = Centred()
     loss: Annotated[Loss, _slot(Loss), _DESCRIBED] = Clipped()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.limit, self.refiner, *self.rewards.values(), self.filter, self.advantage, self.loss]
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -116,3 +145,11 @@ class TrainConfig(RunConfig):
                 "Use one or the other."
             )
         return self
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Stages by name, in order. Each after the first starts from the model of the one before."""
+
+    recipe: str
+    stages: dict[str, SftConfig | TrainConfig]

@@ -7,12 +7,16 @@ from typing import Any, ClassVar, TypeVar
 from tersely.errors import suggest
 from tersely.methods.user_code import load_object, reference_to
 from tersely.options import Options
+from tersely.types import Plan
 
 
 class Part(Options):
     """Options and a formula. A config names a built-in part by its `kind`, and a user's as FILE.py:CLASS."""
 
     kind: ClassVar[str]
+
+    def check(self, plan: Plan) -> None:
+        """Raise `InputError` if the part cannot work in this run."""
 
     def describe(self) -> dict[str, Any]:
         """The config table that builds this part again."""

@@ -74,6 +74,23 @@ def read_gold(value: Any) -> tuple[str, str | None]:
     return gold, text if stated else None
 
 
+def with_thinking(thoughts: Any, reply: str) -> str:
+    """One text for data that holds the thinking apart from the reply."""
+    if not isinstance(thoughts, str) or not thoughts.strip() or thinking.CLOSE in reply:
+        return reply
+    thoughts = thoughts.strip().removeprefix(thinking.OPEN).removesuffix(thinking.CLOSE).strip()
+    return f"{thinking.OPEN}\n{thoughts}\n{thinking.CLOSE}\n\n{reply}"
+
+
+def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | None:
+    """The first candidate with text, after its thinking."""
+    texts = [text for text in candidates if isinstance(text, str) and text.strip()]
+    if texts:
+        return _encodable(with_thinking(thoughts, texts[0]))
+    reply = f"The answer is \\boxed{{{gold}}}."
+    return None if (whole := with_thinking(thoughts, reply)) == reply else _encodable(whole)
+
+
 def read_choices(value: Any) -> tuple[list[str], list[str]]:
     """The choices' own labels, if they have any, and their texts."""
     labels: Any = []
@@ -111,6 +128,7 @@ def _message(turn: Any) -> Message:
         ):
             content = "".join(str(part["text"]) for part in content)
         if isinstance(role, str) and isinstance(content, str):
+            content = with_thinking(turn.get("reasoning_content") or turn.get("thinking"), content)
             return Message(role=_ROLES.get(role.lower(), role.lower()), content=_encodable(content))
     raise UnusableRowError("one of its messages lacks a role or a text")
 

@@ -21,10 +21,15 @@ _USUAL_NAMES = {
         ("correctanswer", "target", "targets", "label", "gt", "result"),
         ("solution", "output", "response", "completion", "a"),
     ),
-    "solution": tuple(
-        (name,)
-        for name in ("solution", "r1solution1", "rationale", "reasoning", "completion", "output", "response")
+    "solution": (
+        ("solution",),
+        ("r1solution1",),
+        ("rationale",),
+        ("completion",),
+        ("output",),
+        ("response",),
     ),
+    "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
     "choices": (("choices",), ("options",)),
 }
 _BEFORE_QUESTION = ("body", "context", "passage")
@@ -36,6 +41,7 @@ class Columns(Options):
     question: str | tuple[str, ...] | None = None
     answer: str | None = None
     solution: str | None = None
+    thinking: str | None = None
     choices: str | None = None
 
     def recognises(self, cells: Sequence[str]) -> bool:
@@ -51,6 +57,7 @@ class Layout:
     question: tuple[str, ...]
     answer: str | None
     solution: str | None
+    thinking: str | None
     choices: str | None
 
 
@@ -68,7 +75,7 @@ def cell(row: Mapping[str, Any], column: str | None) -> Any:
 def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str) -> Layout:
     names = _names(rows)
     questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
-    for name in (*questions, chosen.answer, chosen.solution, chosen.choices):
+    for name in (*questions, chosen.answer, chosen.solution, chosen.thinking, chosen.choices):
         if name is not None and all(cell(row, name) is None for row in rows):
             raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
 
@@ -88,7 +95,7 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
         before = [names[key] for key in _BEFORE_QUESTION if key in names]
         after = [names["input"]] if _key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
-    answer = chosen.answer or guess("answer")
+    answer = chosen.answer or guess("answer") or chosen.solution
     in_messages = questions and any(isinstance(cell(row, questions[-1]), list) for row in rows)
     if not questions or not (answer or in_messages):
         role = "answer" if questions else "question"
@@ -97,7 +104,8 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
             f"it has {', '.join(names.values()) or 'none'}. "
             f"Name it with --set columns.{role}=NAME."
         )
-    return Layout(questions, answer, chosen.solution or guess("solution"), chosen.choices or guess("choices"))
+    solution, thinking = chosen.solution or guess("solution"), chosen.thinking or guess("thinking")
+    return Layout(questions, answer, solution, thinking, chosen.choices or guess("choices"))
 
 
 def _key(name: str) -> str:

@@ -31,13 +31,16 @@ class Rejection:
         return f"{self.file}, line {self.line}: {self.reason}"
 
 
-def load_problems(source: str, columns: Columns, *, purpose: Purpose) -> list[Problem]:
-    """The usable rows. The others are listed in a warning; a problem's id is its line."""
+def load_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> list[Problem]:
+    """The usable rows. The others are listed in a warning; a problem's id is its line.
+
+    Rows that will not be `graded` need no gold, and get an empty one if they lack it.
+    """
     files = read_source(source, purpose, columns.recognises)
     read = [
         entry
         for file, rows in files.items()
-        for entry in _read_file(file, rows, columns, id_prefix=f"{file}:" if len(files) > 1 else "")
+        for entry in _read_file(file, rows, columns, graded, id_prefix=f"{file}:" if len(files) > 1 else "")
     ]
     problems = [entry for entry in read if isinstance(entry, Problem)]
     rejected = [entry for entry in read if isinstance(entry, Rejection)]
@@ -53,16 +56,18 @@ def load_problems(source: str, columns: Columns, *, purpose: Purpose) -> list[Pr
     return problems
 
 
-def fingerprint(problems: Sequence[Problem]) -> str:
+def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
     """The same for the same prompts and golds in the same order, whatever file they came from."""
     digest = hashlib.sha256()
     for problem in problems:
-        digest.update(json.dumps([problem.messages, problem.gold]).encode())
+        digest.update(
+            json.dumps([problem.messages, problem.solution if solutions else problem.gold]).encode()
+        )
     return digest.hexdigest()
 
 
 def _read_file(
-    file: str, rows: Sequence[Row], columns: Columns, id_prefix: str
+    file: str, rows: Sequence[Row], columns: Columns, graded: bool, id_prefix: str
 ) -> Iterator[Problem | Rejection]:
     yield from (Rejection(file, row.line, row.fault) for row in rows if row.fault)
     if not (rows := [row for row in rows if not row.fault]):
@@ -73,12 +78,14 @@ def _read_file(
     for row in rows:
         try:
             values = row.values if len(row.values) == len(blank) else blank | row.values
-            yield _problem(f"{id_prefix}{row.line}", values, layout, first_index)
+            yield _problem(f"{id_prefix}{row.line}", values, layout, first_index, graded)
         except UnusableRowError as error:
             yield Rejection(file, row.line, str(error))
 
 
-def _problem(identifier: str, row: dict[str, object], layout: Layout, first_index: int | None) -> Problem:
+def _problem(
+    identifier: str, row: dict[str, object], layout: Layout, first_index: int | None, graded: bool
+) -> Problem:
     pieces = [cells.unpack(cell(row, column)) for column in layout.question]
     messages = cells.read_messages(pieces)
     solution = cell(row, layout.solution)
@@ -93,10 +100,15 @@ def _problem(identifier: str, row: dict[str, object], layout: Layout, first_inde
         gold = cells.choice_letter(answer, labels, texts, first_index)
         messages[-1] = Message(role="user", content=cells.with_choices(messages[-1]["content"], texts))
     else:
-        gold, worked = cells.read_gold(answer)
-    solutions = (text for text in (solution, reply, worked) if isinstance(text, str) and text.strip())
+        try:
+            gold, worked = cells.read_gold(answer)
+        except UnusableRowError:
+            if graded:
+                raise
+            gold, worked = "", answer
+    whole = cells.read_solution((solution, reply, worked), cell(row, layout.thinking), gold)
     conversational = isinstance(pieces[-1], list)
-    return Problem(identifier, tuple(messages), gold, next(solutions, None), row, conversational)
+    return Problem(identifier, tuple(messages), gold, whole, row, conversational)
 
 
 def _first_choice_index(rows: Sequence[Row], layout: Layout) -> int | None:

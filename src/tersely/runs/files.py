@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tersely.errors import InputError
 
@@ -23,11 +23,8 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False)
-    draft.write_text(text + "\n", encoding="utf-8")
-    _flush(draft)
-    draft.replace(path)
+    with whole_file(path) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -57,6 +54,19 @@ def check_unused(folder: Path) -> None:
 
 
 @contextmanager
+def whole_file(path: Path) -> Iterator[TextIO]:
+    """A draft file that takes the place of `path` once the block has filled it."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("w", encoding="utf-8", newline="\n") as file:
+            yield file
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """A draft folder that takes the place of `path` once the block has filled it."""
     path = path.resolve()
@@ -75,6 +85,19 @@ def whole_folder(path: Path) -> Iterator[Path]:
     finally:
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def link_folder(source: Path, path: Path) -> None:
+    """A copy that takes no space where the file system has hard links."""
+
+    def link(original: str, copy: str) -> None:
+        try:
+            os.link(original, copy)
+        except OSError:
+            shutil.copy2(original, copy)
+
+    with whole_folder(path) as draft:
+        shutil.copytree(source, draft, copy_function=link, dirs_exist_ok=True)
 
 
 def _flush(path: Path) -> None:

@@ -1,7 +1,6 @@
 """The run folder: its record, its logs and its checkpoints."""
 
 import json
-import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,8 +13,6 @@ from filelock import FileLock, Timeout
 
 from tersely.errors import InputError
 from tersely.runs.files import check_writable, json_line, read_record, whole_folder, write_record
-
-log = logging.getLogger(__name__)
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 _LOCK = ".lock"
@@ -32,6 +29,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.selection = path / "selection.json"
         self._record = path / "run.json"
         self._checkpoints = path / "checkpoints"
 
@@ -41,15 +39,27 @@ class RunFolder:
         if not self._record.exists():
             if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise InputError(f"'{self.path}' holds other files. Choose an empty or new folder for --out.")
-            if resume:
-                log.info("There is no run in '%s' to resume, so one is started.", self.path)
             return None
         record = read_record(self._record)
-        if not self._size(METRICS) and not self.model.exists():  # it failed before its first step ended
+        if not self.has_trained():
             return None
         if not resume:
             raise InputError(f"'{self.path}' holds a run. Add --resume to continue it, or change --out.")
         return record
+
+    def has_trained(self) -> bool:
+        """False for a run that failed before its first step ended."""
+        logs = [self.path / METRICS, *self.path.glob(f"stages/*/{METRICS}")]
+        return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        write_record(self._record, record)
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "eval" / f"step-{step:06d}"
+
+    def evaluations(self) -> dict[int, Path]:
+        return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,7 +80,7 @@ class RunFolder:
         """Write the record, and wind the logs back to the last checkpoint, whose later steps run again."""
         folders = self._checkpoint_folders()
         saved = read_record(folders[-1] / "state.json") if folders else None
-        write_record(self._record, record)
+        self.write_record(record)
         for name, size in saved["log_sizes"].items() if saved else ((METRICS, 0), (ROLLOUTS, 0)):
             if name in (METRICS, ROLLOUTS) and self._size(name) > size:
                 os.truncate(self.path / name, size)
@@ -85,7 +95,8 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / METRICS
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        return [json.loads(line) for line in lines[:-1]]  # a killed run may leave half a row at the end
 
     def save_checkpoint(
         self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int

@@ -48,6 +48,8 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
 
 def report_step(metrics: Mapping[str, Any], steps: int, seconds_left: float) -> None:
     figures = [form.format(metrics[key]) for key, form in _FIGURES.items() if metrics.get(key) is not None]
+    if metrics["accuracy"] is None:  # only a supervised loss says how training goes
+        figures.insert(0, f"loss {metrics['loss']:.3f}")
     step = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
     log.info("  ".join([step, *figures, f"{duration(seconds_left)} left"]))
 

@@ -50,11 +50,11 @@ class Loop:
     evaluate: Callable[[int], Evaluation] | None = None
     diagnose: Callable[[Sequence[Metrics]], Iterable[tuple[str, str]]] = lambda _: ()
 
-    def run(self, done: int) -> None:
+    def run(self, done: int, *, evaluate_first: bool = True) -> None:
         """Train from step `done + 1` to the end, then export the model."""
         history = self.folder.metrics()
         warned: dict[str, int] = {}
-        if done == 0:
+        if done == 0 and evaluate_first:
             self._evaluate(0)
         with deferred_interrupts() as interrupted:
             while self._steps_left(done, history) > 0:

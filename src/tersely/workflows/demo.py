@@ -6,12 +6,10 @@ from itertools import count
 from pathlib import Path
 
 from tersely.config.layers import given
-from tersely.config.resolve import resolve_train
-from tersely.engines.hardware import detect_profile
 from tersely.evaluation.evaluator import read_evaluation
 from tersely.evaluation.statistics import Evaluation
-from tersely.runs.progress import show_messages
-from tersely.workflows.train import reinforce
+from tersely.runs.folder import RunFolder
+from tersely.workflows.train import run_recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,16 +58,14 @@ def demo(
     The run goes to `out`, or to a new folder under runs/. With `stop_after_tokens`, that budget takes the
     place of the demo's number of steps.
     """
-    show_messages()
     flags = _SETTINGS | given(model=MODEL, seed=seed, stop_after_tokens=stop_after_tokens)
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
-    config = resolve_train(str(recipe), flags, detect_profile=detect_profile)
-    run = reinforce(config, Path(out) if out else _default_folder(resume), resume=resume)
+    run = run_recipe(str(recipe), flags, Path(out) if out else _default_folder(resume), resume=resume)
 
-    evaluations = sorted((run.folder / "eval").glob("step-*"))
+    evaluations = list(RunFolder(run.folder).evaluations().values())
     folders = evaluations[0], evaluations[-1]
-    before, after = (_first_responses(folder, config.eval.samples) for folder in folders)
+    before, after = (_first_responses(folder) for folder in folders)
     examples = list(zip(before, after, strict=True))
     return Demo(run.folder, run.model, read_evaluation(folders[0]), read_evaluation(folders[1]), examples)
 
@@ -85,6 +81,7 @@ def _default_folder(resume: bool) -> Path:
     return latest if resume and latest else folder
 
 
-def _first_responses(folder: Path, samples: int) -> list[dict[str, object]]:
+def _first_responses(folder: Path) -> list[dict[str, object]]:
+    samples = read_evaluation(folder).samples
     lines = (folder / "samples.jsonl").read_bytes().splitlines()
     return [json.loads(line) for line in lines[::samples][:_SHOWN_PROBLEMS]]

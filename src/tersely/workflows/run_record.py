@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.layers import flatten
-from tersely.config.schema import RunConfig
+from tersely.config.schema import RunConfig, SftConfig
 from tersely.errors import InputError
 from tersely.problems.loading import fingerprint
 from tersely.runs.files import versions
@@ -14,6 +14,7 @@ from tersely.types import Problem
 # These say how long, how often or how fast, and not what is learnt. The data is known by its fingerprint.
 _FREE_ON_RESUME = (
     "steps",
+    "epochs",
     "stop_after_tokens",
     "save_every",
     "keep_checkpoints",
@@ -36,11 +37,13 @@ def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, An
         "config": config.model_dump(mode="json"),
         "versions": versions(),
         "problems": len(problems),
-        "data_fingerprint": fingerprint(problems),
+        "data_fingerprint": fingerprint(problems, solutions=isinstance(config, SftConfig)),
     }
 
 
 def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    if "stages" in saved["config"]:
+        raise InputError("Cannot resume: the run had stages. Repeat the first command with --resume.")
     before, now = flatten(saved["config"]), flatten(wanted["config"])
     differences = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"

@@ -1,0 +1,1 @@
+"""Merging a trained model with its base, a piece at a time."""

@@ -1,0 +1,86 @@
+"""Training on only some of the problems."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from tersely.errors import InputError, suggest
+from tersely.options import Options
+from tersely.problems.columns import cell
+from tersely.types import Problem
+
+log = logging.getLogger(__name__)
+
+Rate = Annotated[float, Field(ge=0, le=1)]
+
+
+class Selection(Options):
+    """Bounds, all inclusive, on the rating in `column` and on the solve rate over `samples` responses."""
+
+    column: str = "difficulty"
+    min_difficulty: float | None = None
+    max_difficulty: float | None = None
+    keep_unrated: bool = False
+    min_solve_rate: Rate = 0.0
+    max_solve_rate: Rate = 1.0
+    samples: PositiveInt = 8
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.min_solve_rate > self.max_solve_rate or self._ratings[0] > self._ratings[1]:
+            raise ValueError("a minimum lies above its maximum. Swap them.")
+        return self
+
+    @property
+    def measures(self) -> bool:
+        return self.min_solve_rate > 0 or self.max_solve_rate < 1
+
+    def admits(self, solve_rate: float) -> bool:
+        return self.min_solve_rate <= solve_rate <= self.max_solve_rate
+
+    def by_rating(self, problems: Sequence[Problem]) -> Sequence[Problem]:
+        if self.min_difficulty is None and self.max_difficulty is None:
+            return problems
+        ratings = [_rating(cell(problem.columns, self.column)) for problem in problems]
+        rated = [rating for rating in ratings if rating is not None]
+        if not rated and not self.keep_unrated:
+            raise InputError(
+                f"The data has no column '{self.column}' with ratings. Name one with select.column. "
+                + suggest(self.column, problems[0].columns)
+            )
+        if unrated := len(ratings) - len(rated):
+            fate = "kept" if self.keep_unrated else "left out"
+            log.warning(
+                f"{unrated:,} problems have no rating in '{self.column}' (select.column) and are {fate}."
+            )
+        low, high = self._ratings
+        chosen = [
+            problem
+            for problem, rating in zip(problems, ratings, strict=True)
+            if (self.keep_unrated if rating is None else low <= rating <= high)
+        ]
+        if not chosen:
+            raise InputError(
+                f"No problem is selected: '{self.column}' runs from {min(rated):g} to {max(rated):g}. "
+                "Change select.min_difficulty or select.max_difficulty."
+            )
+        return chosen
+
+    @property
+    def _ratings(self) -> tuple[float, float]:
+        return (
+            -math.inf if self.min_difficulty is None else self.min_difficulty,
+            math.inf if self.max_difficulty is None else self.max_difficulty,
+        )
+
+
+def _rating(value: object) -> float | None:
+    """The one number in a cell such as 3, "2,5" or "Level 4"."""
+    if isinstance(value, int | float):
+        return value if math.isfinite(value) else None
+    numbers = re.findall(r"-?\d*[.,]?\d+", str(value))
+    return float(numbers[0].replace(",", ".")) if len(numbers) == 1 else None

@@ -1,0 +1,104 @@
+"""The step of supervised fine-tuning, and its targets."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from tersely.config.schema import SftConfig
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.learner import Learner
+from tersely.errors import InputError
+from tersely.grading.thinking import CLOSE, OPEN
+from tersely.problems.stream import ProblemStream
+from tersely.training.record import update_metrics
+from tersely.training.updates import TrainedBatch
+from tersely.types import Example, Problem, TokenScores
+
+log = logging.getLogger(__name__)
+
+
+class CrossEntropy:
+    needs_entropy = False
+
+    def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
+        return -scores.log_probs
+
+
+@dataclass(frozen=True)
+class SupervisedRecord:
+    batch: TrainedBatch
+
+    def metrics(self) -> dict[str, Any]:
+        figures = update_metrics([self.batch])
+        length = figures["trained_tokens"] / len(self.batch.examples)
+        return {"sampled_tokens": 0, "accuracy": None, "mean_tokens": length, "entropy": None, **figures}
+
+    def rollouts(self) -> Iterable[Mapping[str, Any]]:
+        return ()
+
+
+class SupervisedStep:
+    def __init__(self, config: SftConfig, examples: Sequence[Example], learner: Learner) -> None:
+        self._size = min(config.batch_size, len(examples))
+        self._stream = ProblemStream(examples, config.seed)
+        self._learner = learner
+
+    def __call__(self, step: int, lr: float) -> SupervisedRecord:
+        batch = self._stream.take(self._size)
+        weight = 1 / sum(len(example.token_ids) for example in batch)
+        batch = [replace(example, weight=weight) for example in batch]
+        return SupervisedRecord(TrainedBatch(batch, self._learner.update(batch, CrossEntropy(), lr)))
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self._stream.position}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._stream.position = state["position"]
+
+
+def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftConfig) -> list[Example]:
+    """Each solution as the model would have to sample it.
+
+    It never goes through the chat template, since many templates strip the thinking from a reply.
+    """
+    solved = [problem for problem in problems if problem.solution]
+    if not solved:
+        raise InputError(
+            f"'{config.data}' has no worked solutions to fine-tune on. "
+            "Name their column with --set columns.solution=NAME."
+        )
+    if len(solved) < len(problems):
+        log.warning(f"Left out {len(problems) - len(solved):,} problems that have no worked solution.")
+    room = min(config.max_length, chat.context_length or config.max_length)
+    examples, overlong = [], []
+    for problem in solved:
+        prompt = chat.prompt(problem.messages)
+        token_ids = chat.encode(_target(problem, prompt.opens_thinking))
+        if token_ids[-1] not in chat.stop_ids:
+            token_ids += chat.stop_ids[:1]
+        if len(prompt.token_ids) + len(token_ids) <= room:
+            examples.append(Example(prompt.token_ids, token_ids))
+        else:
+            overlong.append(problem.id)
+    fix = "Raise max_length." if room == config.max_length else "That is the model's whole context."
+    if not examples:
+        raise InputError(f"Every problem and solution together is longer than {room} tokens. {fix}")
+    if overlong:
+        listed = ", ".join(overlong[:20]) + (", ..." if len(overlong) > 20 else "")
+        log.warning(f"Problems left out for a length over {room} tokens ({len(overlong)}): {listed}. {fix}")
+    return examples
+
+
+def _target(problem: Problem, opens_thinking: bool) -> str:
+    """The solution, with its thinking opened exactly once between the prompt and itself, and closed."""
+    text = (problem.solution or "").strip()
+    if not opens_thinking:
+        return f"{OPEN}\n{text}" if CLOSE in text and OPEN not in text else text
+    text = text.removeprefix(OPEN).lstrip()
+    if CLOSE in text:
+        return text
+    reply = f"The answer is \\boxed{{{problem.gold}}}." if problem.gold else text.rpartition("\n")[2]
+    return f"{text}\n{CLOSE}\n\n{reply}"

@@ -1,0 +1,168 @@
+"""One run from start to end, of either method. A job is checked as it is made, before any weights load."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from tersely.config.schema import SftConfig, TrainConfig
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.hardware import Hardware
+from tersely.engines.learner import Learner
+from tersely.engines.models import load_model
+from tersely.engines.policy import Policy, fitting_problems
+from tersely.engines.samplers import build_sampler
+from tersely.errors import InputError
+from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.statistics import Evaluation
+from tersely.problems.loading import load_problems
+from tersely.runs.folder import RunFolder
+from tersely.training.diagnosis import diagnose
+from tersely.training.loop import Loop
+from tersely.training.solve_rates import select_by_solve_rate
+from tersely.training.step import ReinforcementStep
+from tersely.training.supervised import SupervisedStep, worked_examples
+from tersely.types import Plan, Problem
+from tersely.workflows.run_record import check_same_run, describe_run
+
+log = logging.getLogger(__name__)
+
+C = TypeVar("C", TrainConfig, SftConfig)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `metrics` holds the rows of its metrics.jsonl."""
+
+    folder: Path
+    model: Path
+    metrics: list[dict[str, Any]]
+
+
+class _Job(ABC, Generic[C]):
+    def __init__(self, config: C) -> None:
+        self.config: C = config
+        graded = isinstance(config, TrainConfig)
+        problems = load_problems(config.data, config.columns, purpose="train", graded=graded)
+        held_out = config.eval_data and load_problems(config.eval_data, config.columns, purpose="eval")
+        self.record = describe_run(config, problems)
+        self._hardware = Hardware.detect(config.hardware)
+        self._chat = ChatFormat.load(config.model)
+        self._evaluator = Evaluator(held_out, config, self._chat) if held_out else None
+        self._prepare(config.select.by_rating(problems))
+
+    def run(self, out: Path, *, resume: bool, start: Path | None = None) -> Run:
+        """`start` is the model of the stage before, which that stage has evaluated."""
+        folder = RunFolder(out)
+        with folder.locked():
+            if earlier := folder.earlier_record(resume=resume):
+                check_same_run(earlier, self.record)
+            learner = self._learner(str(start or self.config.model))
+            if checkpoint := folder.begin(self.record):
+                learner.restore(checkpoint.folder)
+                log.info("Resuming after step %d.", checkpoint.step)
+            loop = self._loop(folder, learner, started=checkpoint is not None)
+            if checkpoint:
+                loop.step.restore(checkpoint.state)
+            loop.run(checkpoint.step if checkpoint else 0, evaluate_first=start is None)
+        return Run(out, folder.model, folder.metrics())
+
+    @abstractmethod
+    def _prepare(self, problems: Sequence[Problem]) -> None: ...
+
+    @abstractmethod
+    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop: ...
+
+    def _learner(self, model: str, **options: Any) -> Learner:
+        config, weights = self.config, load_model(model, torch.float32)
+        return Learner(weights, self._chat, config.learner, self._hardware, seed=config.seed, **options)
+
+    def _policy(self, learner: Learner) -> Policy:
+        sampler = build_sampler(learner.model, self._chat, self.config.sampler, self._hardware)
+        return Policy(self._chat, sampler, self.config.extract)
+
+    def _announce(self, problems: int, batch: str) -> None:
+        config = self.config
+        log.info(
+            f"Training with {config.recipe} on {problems:,} problems ({self._hardware}; "
+            f"profile {config.profile}): {batch}, rate {config.lr:g}."
+        )
+
+
+class ReinforcementJob(_Job[TrainConfig]):
+    def _prepare(self, problems: Sequence[Problem]) -> None:
+        config, context = self.config, self._chat.context_length
+        if context and config.max_tokens >= context:
+            raise InputError(
+                f"A response of {config.max_tokens} tokens leaves no room for a prompt in the model's "
+                f"context of {context}. Lower --max-tokens."
+            )
+        room, fix = config.max_prompt_tokens, "Raise max_prompt_tokens with --set."
+        if context and context - config.max_tokens < room:
+            room, fix = context - config.max_tokens, "Lower --max-tokens to fit more."
+        self._problems = fitting_problems(problems, self._chat, room, fix)
+        for part in config.parts:
+            part.check(Plan(self._problems, config.max_tokens))
+
+    def _learner(self, model: str, **options: Any) -> Learner:
+        config = self.config
+        return super()._learner(
+            model, temperature=config.sampling.temperature, reference=config.loss.needs_reference
+        )
+
+    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop:
+        config, problems, policy = self.config, self._problems, self._policy(learner)
+        if config.select.measures:
+            problems = select_by_solve_rate(problems, policy, config, folder.selection, started=started)
+        self._announce(
+            len(problems),
+            f"{config.prompts} x {config.group_size} responses a step, up to {config.max_tokens} tokens",
+        )
+        evaluator = self._evaluator
+        return Loop(
+            config,
+            folder,
+            learner,
+            ReinforcementStep(config, problems, policy, learner),
+            config.steps,
+            config.stop_after_tokens,
+            evaluate=(lambda step: evaluator.run(policy, folder.evaluation(step))) if evaluator else None,
+            diagnose=partial(diagnose, config=config),
+        )
+
+
+class SupervisedJob(_Job[SftConfig]):
+    def _prepare(self, problems: Sequence[Problem]) -> None:
+        self._examples = worked_examples(problems, self._chat, self.config)
+
+    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop:
+        config, examples, evaluator = self.config, self._examples, self._evaluator
+        size = min(config.batch_size, len(examples))
+        steps = math.ceil(config.epochs * len(examples) / size)
+        self._announce(len(examples), f"{size} solutions a step")
+
+        def evaluate(step: int) -> Evaluation:
+            assert evaluator
+            return evaluator.run(self._policy(learner), folder.evaluation(step))
+
+        return Loop(
+            config,
+            folder,
+            learner,
+            SupervisedStep(config, examples, learner),
+            min(steps, config.steps or steps),
+            evaluate=evaluate if evaluator else None,
+        )
+
+
+Job = ReinforcementJob | SupervisedJob
+
+
+def prepare_job(config: TrainConfig | SftConfig) -> Job:
+    return SupervisedJob(config) if isinstance(config, SftConfig) else ReinforcementJob(config)
