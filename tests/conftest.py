@@ -3,6 +3,7 @@ import logging
 
 import pytest
 import torch
+from chat_server import ChatServer
 from hypothesis import settings
 from support import build_model, read_jsonl, write_jsonl
 
@@ -21,6 +22,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _capture_messages(caplog):
     caplog.set_level(logging.INFO, "tersely")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_no_key(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture
+def server():
+    with ChatServer() as running:
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the HTTP client would have slept."""
+    slept = []
+    monkeypatch.setattr("tersely.engines.chat_models.http.sleep", slept.append)
+    return slept
 
 
 @pytest.fixture(scope="session")

@@ -147,7 +147,9 @@ def test_hard_problems_end_in_bounded_rounds_and_say_so(train, tmp_path, caplog)
 
 
 def test_easy_problems_say_so(train, monkeypatch, caplog):
-    monkeypatch.setattr("tersely.engines.policy.grade", lambda *_, **__: tersely.parts.Grade("correct"))
+    monkeypatch.setattr(
+        "tersely.engines.policy.grade_problem", lambda *_, **__: tersely.parts.Grade("correct")
+    )
     train(steps=1, max_tokens=200)
     assert "too easy" in caplog.text
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tersely.workflows.job import Run
     from tersely.workflows.merge import Merge, merge
     from tersely.workflows.recipes import recipes
+    from tersely.workflows.rescue import Rescue, rescue
     from tersely.workflows.train import sft, train
 
 __version__ = version("tersely")
@@ -22,12 +23,14 @@ __all__ = [
     "Evaluation",
     "InputError",
     "Merge",
+    "Rescue",
     "Run",
     "demo",
     "evaluate",
     "grade",
     "merge",
     "recipes",
+    "rescue",
     "sft",
     "train",
 ]
@@ -41,6 +44,7 @@ _MODULES = {
     "workflows.job": ("Run",),
     "workflows.merge": ("Merge", "merge"),
     "workflows.recipes": ("recipes",),
+    "workflows.rescue": ("Rescue", "rescue"),
     "workflows.train": ("sft", "train"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -1,4 +1,4 @@
-"""The one exception that callers are meant to catch."""
+"""The exceptions that callers are meant to catch."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Bad input or config. The message names the cause and the fix."""
+
+
+class ServiceError(OSError):
+    """A model or a server that the run relies on keeps failing."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

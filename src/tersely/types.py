@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,10 @@ class Message(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One usable row of the data. `columns` is the row as read; `conversational` says it held messages."""
+    """One usable row of the data. `columns` is the row as read; `conversational` says it held messages.
+
+    With `choices`, the gold is a letter. A number within the share `tolerance` of the gold is right.
+    """
 
     id: str
     messages: tuple[Message, ...]
@@ -29,6 +32,8 @@ class Problem:
     solution: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     conversational: bool = False
+    choices: tuple[str, ...] = ()
+    tolerance: float = 0.0
 
     @property
     def question(self) -> str:
@@ -49,13 +54,14 @@ class Grade:
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One graded response. `token_ids` are the sampled ids, stop token included."""
+    """One graded response. `token_ids` are the sampled ids, stop token included. `notes` go to the log."""
 
     token_ids: tuple[int, ...]
     text: str
     grade: Grade
     log_probs: tuple[float, ...] | None = None
     origin: Origin = "sampled"
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -129,16 +135,3 @@ class Plan:
 
     problems: Sequence[Problem]
     max_tokens: int
-
-
-class Workbench(Protocol):
-    """What a refiner may ask of the run."""
-
-    def retry(self, attempts: Sequence[tuple[Group, Sequence[Message]]]) -> list[Rollout | None]:
-        """The policy's answer to each conversation, held to its group's limit and graded by its gold.
-
-        None stands for a conversation that does not fit the model's context.
-        """
-
-    def count(self, metric: str, amount: int = 1) -> None:
-        """Add to a figure of this step in metrics.jsonl."""

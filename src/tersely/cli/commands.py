@@ -160,10 +160,11 @@ def evaluate(
     model: flags.Model,
     data: flags.Data,
     out: flags.Out,
-    samples: Annotated[int | None, Option(help="Responses a problem, 4 by default.")] = None,
+    samples: flags.Samples = None,
     max_tokens: flags.MaxTokens = None,
-    limit: Annotated[int | None, Option(help="Take only the first problems.")] = None,
+    limit: flags.Limit = None,
     temperature: Annotated[float | None, Option(help="0.6 by default; 0 is greedy.")] = None,
+    url: Annotated[str | None, Option(help="An OpenAI-compatible server that has --model.")] = None,
     extract: flags.Extract = None,
     seed: flags.Seed = None,
     settings: flags.Settings = None,
@@ -179,11 +180,51 @@ def evaluate(
             max_tokens=max_tokens,
             limit=limit,
             temperature=temperature,
+            url=url,
             extract=extract,
             seed=seed,
             settings=parse_assignments(settings or ()),
         ),
         output.show_evaluation,
+        as_json,
+    )
+
+
+@app.command()
+def rescue(
+    model: flags.Model,
+    data: flags.Data,
+    out: flags.Out,
+    critique: Annotated[
+        list[str] | None, Option(help="indicative, ground-truth or cot. All by default.")
+    ] = None,
+    critic: Annotated[str | None, Option(help="The model for cot critiques. By default, --model.")] = None,
+    critic_url: Annotated[str | None, Option(help="An OpenAI-compatible server that has --critic.")] = None,
+    samples: flags.Samples = None,
+    max_tokens: flags.MaxTokens = None,
+    limit: flags.Limit = None,
+    extract: flags.Extract = None,
+    seed: flags.Seed = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure how many of a model's persistent failures each kind of critique rescues."""
+    output.present(
+        lambda: tersely.rescue(
+            model,
+            data,
+            out,
+            critiques=critique or (),
+            critic=critic,
+            critic_url=critic_url,
+            samples=samples,
+            max_tokens=max_tokens,
+            limit=limit,
+            extract=extract,
+            seed=seed,
+            settings=parse_assignments(settings or ()),
+        ),
+        output.show_rescue,
         as_json,
     )
 

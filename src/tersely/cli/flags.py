@@ -22,6 +22,8 @@ StopAfterTokens = Annotated[
     int | None, Option("--stop-after-tokens", help="End training once this many tokens were sampled.")
 ]
 MaxTokens = Annotated[int | None, Option("--max-tokens", help="The token limit of a response.")]
+Samples = Annotated[int | None, Option("--samples", help="Responses a problem, 4 by default.")]
+Limit = Annotated[int | None, Option("--limit", help="Take only the first problems.")]
 LearningRate = Annotated[float | None, Option("--lr", help="The learning rate.")]
 Extract = Annotated[
     ExtractMode | None,

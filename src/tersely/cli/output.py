@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tersely import Demo, Evaluation, Merge, Run
+    from tersely import Demo, Evaluation, Merge, Rescue, Run
 
 T = TypeVar("T")
 
@@ -58,6 +58,18 @@ def show_evaluation(result: Evaluation) -> None:
     if result.grader_failures:
         table.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
     console.print(table)
+
+
+def show_rescue(result: Rescue) -> None:
+    console.print(f"{result.failed} of {result.problems} problems were failed in every sample.")
+    table = Table(
+        "Critique", "Answered", "Rescued", "Critic's tokens", "Failures", box=box.SIMPLE_HEAD, pad_edge=False
+    )
+    for kind, figures in result.kinds.items():
+        shares = (f"{figures[name]:.1%}" for name in ("answered", "rescued"))
+        table.add_row(kind, *shares, f"{figures['critique_tokens']:,}", str(figures["critique_failures"]))
+    console.print(table)
+    console.print("Answered: a refinement reached the gold. Rescued: it also passed the leakage guard.")
 
 
 def show_demo(result: Demo) -> None:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from tersely.chat import Endpoint
 from tersely.engines.settings import HardwareSettings, LearnerSettings, SamplerSettings, Sampling
 from tersely.methods.advantages import Advantage, Centred
 from tersely.methods.filters import Filter, KeepAll
@@ -55,6 +56,7 @@ class EvalConfig(Options):
     extract: ExtractMode = "committed"
     columns: Columns = Columns()
     eval: EvalSettings = EvalSettings()
+    endpoint: Endpoint = Endpoint()
     hardware: HardwareSettings = HardwareSettings()
     sampler: SamplerSettings = SamplerSettings()
 
@@ -71,6 +73,13 @@ class RunConfig(EvalConfig):
     save_every: PositiveInt = 10
     keep_checkpoints: PositiveInt = 2
     learner: LearnerSettings = LearnerSettings()
+
+    @field_validator("endpoint")
+    @classmethod
+    def _refuse_served_model(cls, endpoint: Endpoint) -> Endpoint:
+        if endpoint.url:
+            raise ValueError("a model on a chat server can be evaluated but not trained. Remove its url.")
+        return endpoint
 
 
 class SftConfig(RunConfig):

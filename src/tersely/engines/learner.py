@@ -61,6 +61,7 @@ class Learner:
         if hardware.device.type == "cpu":
             keep_freed_memory()
         self.model = model
+        self.updates = 0
         self._chat = chat
         self._settings = settings
         self.hardware = hardware
@@ -110,6 +111,7 @@ class Learner:
         if applied:
             self._optimizer.param_groups[0]["lr"] = lr
             self._optimizer.step()
+            self.updates += 1
         self._optimizer.zero_grad()
         return Update(loss, norm, applied, log_probs)
 

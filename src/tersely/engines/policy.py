@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from tersely.engines.chat_format import ChatFormat, Prompt
 from tersely.engines.sampler import Completion, Request, Sampler
 from tersely.engines.settings import Sampling
 from tersely.errors import InputError
-from tersely.grading.grader import grade
+from tersely.grading.grader import grade_problem
+from tersely.grading.thinking import continuing
 from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
 
 log = logging.getLogger(__name__)
@@ -45,8 +47,20 @@ class Policy:
         text = self.chat.decode(completion.token_ids)
         verdict = Grade("cut_off")
         if completion.stopped:
-            verdict = grade(text, problem.gold, extract=self._extract, opens_thinking=prompt.opens_thinking)
+            verdict = grade_problem(text, problem, self._extract, opens_thinking=prompt.opens_thinking)
         return Rollout(tuple(completion.token_ids), text, verdict, tuple(completion.log_probs))
+
+    def adopt(self, text: str, group: Group, *, finished: bool) -> Rollout:
+        """Another model's response, in the tokens that this one would have had to sample for it."""
+        token_ids = self.chat.encode(continuing(text, opened=group.opens_thinking))
+        token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
+        stopped = (finished or not token_ids) and len(token_ids) < group.limit
+        token_ids = token_ids + self.chat.stop_ids[:1] if stopped else token_ids[: group.limit]
+        text = self.chat.decode(token_ids)
+        verdict = Grade("cut_off")
+        if stopped:
+            verdict = grade_problem(text, group.problem, self._extract, opens_thinking=group.opens_thinking)
+        return Rollout(token_ids, text, verdict)
 
     def cut(self, group: Group, limit: int) -> Group:
         """The group as it would be had sampling stopped at `limit`."""

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from tersely.config.schema import EvalConfig
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.chat_models.served_policy import ServedPolicy
 from tersely.engines.policy import Policy, fitting_problems
 from tersely.evaluation.statistics import Evaluation, summarise
 from tersely.problems.loading import fingerprint
 from tersely.runs.files import json_line, read_record, versions, whole_folder, write_record
 from tersely.runs.progress import progress_bar
 from tersely.seeds import derive_seed
-from tersely.types import Problem
+from tersely.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +22,11 @@ log = logging.getLogger(__name__)
 class Evaluator:
     """Fixes the problems, the limit and the seeds, so that every model it measures meets the same test."""
 
-    def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat) -> None:
+    def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat | None) -> None:
         self._config = config
         self._problems = problems[: config.eval.limit]
         self._max_tokens = config.eval.max_tokens
-        if context := chat.context_length:
+        if chat and (context := chat.context_length):
             room = context - min(self._max_tokens, context // 2)
             self._problems = fitting_problems(
                 self._problems, chat, room, "Lower the token limit to fit more."
@@ -35,13 +36,16 @@ class Evaluator:
                 self._max_tokens = context - longest
                 log.warning("The model's context holds responses of only %d tokens.", self._max_tokens)
 
-    def run(self, policy: Policy, out: Path) -> Evaluation:
+    def sample(self, policy: Policy | ServedPolicy) -> list[Group]:
         settings = self._config.eval
         seeds = [derive_seed(self._config.seed, "eval", index) for index in range(len(self._problems))]
         with progress_bar("Evaluating", len(self._problems) * settings.samples) as advance:
-            groups = policy.attempt(
+            return policy.attempt(
                 self._problems, seeds, settings.samples, self._max_tokens, settings, advance
             )
+
+    def run(self, policy: Policy | ServedPolicy, out: Path) -> Evaluation:
+        groups = self.sample(policy)
         evaluation = summarise(groups)
         if evaluation.no_answer > 0.5 and self._config.extract == "committed":
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")

@@ -22,19 +22,32 @@ _LONGEST_ANSWER = 1000
 _ROUNDED_DIGITS = 6
 
 
-def equivalent(gold: str, answer: str, symbolic: Symbolic) -> bool:
+def equivalent(gold: str, answer: str, symbolic: Symbolic, tolerance: float = 0.0) -> bool:
     if gold.strip() == answer.strip():
         return True
     if max(len(gold), len(answer)) > _LONGEST_ANSWER:
         return False
     try:
-        return _Comparison(symbolic).same(normalise(gold), normalise(answer))
+        return _Comparison(symbolic, tolerance).same(normalise(gold), normalise(answer))
     except (TooLargeError, RecursionError):
         return False
 
 
+def letter_of(answer: str, choices: Sequence[str]) -> str | None:
+    """The letter of the one choice whose text is the answer. An answer that is a letter stays a letter."""
+
+    def key(text: str) -> str:
+        return _phrase(plain_text(normalise(text[:_LONGEST_ANSWER]))).replace(" ", "")
+
+    if not choices or re.fullmatch(r"\(?[a-j]\)?", key(answer)):
+        return None
+    letters = [chr(ord("A") + index) for index, choice in enumerate(choices) if key(choice) == key(answer)]
+    return letters[0] if len(letters) == 1 else None
+
+
 class _Comparison:
-    def __init__(self, symbolic: Symbolic) -> None:
+    def __init__(self, symbolic: Symbolic, tolerance: float) -> None:
+        self._tolerance = Fraction(tolerance)
         self._symbolic = symbolic
 
     def same(self, gold: str, answer: str) -> bool:
@@ -42,7 +55,14 @@ class _Comparison:
             return True
         if not gold or not answer:
             return False
-        for compare in (self._as_text, self._as_list, self._as_equation, self._as_range, self._as_tuple):
+        for compare in (
+            self._as_text,
+            self._as_sequence,
+            self._as_list,
+            self._as_equation,
+            self._as_range,
+            self._as_tuple,
+        ):
             if (verdict := compare(gold, answer)) is not None:
                 return verdict
         return self._as_quantity(gold, answer)
@@ -52,12 +72,27 @@ class _Comparison:
         if re.fullmatch(r"[A-J]|\([A-J]\)", gold_text):
             choice = _CHOICE.fullmatch(text.upper() if len(text) <= 3 else text)
             return choice is not None and (choice[1] or choice[2]) == gold_text.strip("()")
+        if re.fullmatch(r"\([a-j]\)", gold_text):
+            return re.fullmatch(rf"(?:option )?\(?{gold_text[1]}\)?", text.lower()) is not None
         if (gold_time := _CLOCK.fullmatch(gold_text)) and (time := _CLOCK.fullmatch(text)):
             halves = {half.lower() for half in (gold_time[2], time[2]) if half}
             return gold_time[1] == time[1] and len(halves) < 2
         if _WORDS.fullmatch(gold_text) and (len(gold_text) > 3 or "text" in gold or gold.lower() in _TRUTH):
             return _phrase(gold_text) == _phrase(text)
         return None
+
+    def _as_sequence(self, gold: str, answer: str) -> bool | None:
+        """[1, 2, 3] is no interval, so it is a list in order, whatever brackets the other side has."""
+        if not any(
+            text[0] + text[-1] == "[]" and len(_components(text) or ()) > 2 for text in (gold, answer)
+        ):
+            return None
+        if " or " in answer:
+            return False
+        golds, answers = (
+            _components(text) or split_outside_brackets(text, _LIST_SEPARATOR) for text in (gold, answer)
+        )
+        return self._all_same(golds, answers)
 
     def _as_list(self, gold: str, answer: str) -> bool | None:
         """Sets, bare lists and unions have no order."""
@@ -127,7 +162,8 @@ class _Comparison:
             100 if "%" in unit else Fraction(1, 100)
         ) == value:
             return True
-        return gold_value == value or _rounds_to(gold_value, answer) or _rounds_to(value, gold)
+        close = abs(gold_value - value) <= self._tolerance * abs(gold_value)
+        return close or _rounds_to(gold_value, answer) or _rounds_to(value, gold)
 
     def _all_same(self, golds: Sequence[str], answers: Sequence[str]) -> bool:
         return len(golds) == len(answers) and all(map(self.same, golds, answers))

@@ -13,3 +13,18 @@ def reply(response: str, *, opened: bool = False) -> str | None:
     if is_thinking(OPEN + response if opened else response):
         return None
     return response.rpartition(CLOSE)[2]
+
+
+def continuing(text: str, *, opened: bool, conclusion: str | None = None) -> str:
+    """A whole solution as the continuation of a prompt, so that its thinking is opened once, and closed.
+
+    Where the prompt `opened` the thinking and the text has none, the text becomes the thinking, and the reply
+    is the `conclusion` or the text's last line.
+    """
+    text = text.strip()
+    if not opened:
+        return f"{OPEN}\n{text}" if CLOSE in text and OPEN not in text else text
+    if text.startswith(OPEN) or CLOSE in text:
+        return text.removeprefix(OPEN).lstrip()
+    last_line = text.rpartition("\n")[2]
+    return f"{text}\n{CLOSE}\n\n{conclusion or last_line}"

@@ -44,3 +44,7 @@ def split_unit(answer: str) -> tuple[str, frozenset[str]]:
     named = words[:1] + [word for word in words[1:] if word not in ("in", "s")]
     measures = (_MEASURES.get(word) or _MEASURES.get(word.removesuffix("s")) for word in named)
     return value, frozenset(filter(None, measures))
+
+
+def is_measure(word: str) -> bool:
+    return len(word) > 2 and (word in _SCALES or word in _MEASURES or word.removesuffix("s") in _MEASURES)

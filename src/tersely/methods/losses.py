@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from tersely.methods.part import Part
 from tersely.types import Example, TokenScores
@@ -48,6 +49,9 @@ class Loss(Part):
         """True if the response has no gradient, so that its passes can be skipped."""
         return False
 
+    def needs_old_log_probs(self, example: Example) -> bool:
+        return True
+
     def weights(self, lengths: Sequence[int], max_tokens: int) -> list[float]:
         if self.average == "responses":
             return [1 / (len(lengths) * length) for length in lengths]
@@ -61,6 +65,10 @@ class Clipped(Loss):
     For A < 0, `negative_cap` bounds the first term at -negative_cap*A (DLER: 10). With d = log pi - log
     pi_ref, KL is d^2/2 (`k2`) or exp(-d) + d - 1 (`k3`). `correction_cap` multiplies the first term by
     min(pi_old/pi_sampler, correction_cap).
+
+    A refinement was not sampled under its prompt, so it has no ratio. Its first term is Critique-GRPO's
+    (arXiv 2506.03106): -refined_weight * A * p/(p + shaping), with p the token's present probability. It
+    favours tokens that the model finds unlikely. With no `shaping`, a refinement is clipped like the rest.
     """
 
     kind: ClassVar[str] = "clipped"
@@ -72,6 +80,10 @@ class Clipped(Loss):
     kl_estimator: Literal["k2", "k3"] = "k3"
     entropy_bonus: NonNegativeFloat = 0.0
     correction_cap: Annotated[float, Field(ge=1)] | None = None
+    shaping: Annotated[
+        PositiveFloat | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = 0.1
+    refined_weight: PositiveFloat = 1.0
 
     @property
     def needs_reference(self) -> bool:
@@ -88,15 +100,23 @@ class Clipped(Loss):
     def ignores(self, example: Example) -> bool:
         return example.advantage == 0 and not self.needs_reference and not self.needs_entropy
 
+    def needs_old_log_probs(self, example: Example) -> bool:
+        return example.advantage != 0 and (example.origin == "sampled" or self.shaping is None)
+
     def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
-        losses = self.policy_losses(example, scores.log_probs)
+        if example.origin == "refined" and self.shaping is not None:
+            losses = -example.advantage * (scores.log_probs - math.log(self.shaping)).sigmoid()
+        else:
+            losses = self._clipped(example, scores.log_probs)
+        if example.origin == "refined":
+            losses = self.refined_weight * losses
         if example.reference_log_probs is not None:
             losses = losses + self.kl * self._divergence(scores.log_probs - example.reference_log_probs)
         if scores.entropy is not None:
             losses = losses - self.entropy_bonus * scores.entropy
         return losses
 
-    def policy_losses(self, example: Example, log_probs: Tensor) -> Tensor:
+    def _clipped(self, example: Example, log_probs: Tensor) -> Tensor:
         old = log_probs.detach() if example.old_log_probs is None else example.old_log_probs
         log_ratio = log_probs - old
         if self.ratio == "sequence":

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
+from tersely.chat import ChatModelSettings
 from tersely.errors import suggest
 from tersely.methods.user_code import load_object, reference_to
 from tersely.options import Options
@@ -17,6 +18,10 @@ class Part(Options):
 
     def check(self, plan: Plan) -> None:
         """Raise `InputError` if the part cannot work in this run."""
+
+    def chat_models(self) -> list[ChatModelSettings]:
+        """The models that the part will ask, so that the run can try them before it starts."""
+        return [value for _, value in self if isinstance(value, ChatModelSettings)]
 
     def describe(self) -> dict[str, Any]:
         """The config table that builds this part again."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tersely.methods.part import Part
-from tersely.types import Group, Workbench
+from tersely.methods.workbench import Workbench
+from tersely.types import Group
 
 
 class Refiner(Part):

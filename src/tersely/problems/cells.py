@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from string import ascii_uppercase
 from typing import Any
 
 from tersely.grading import thinking
@@ -16,7 +15,7 @@ from tersely.types import Message
 _ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
 _MOST_WORDS_IN_A_GOLD = 20
-_LETTERS = ascii_uppercase[:10]
+_FLOAT_TOLERANCE = 0.04  # TheoremQA's own
 
 
 class UnusableRowError(Exception):
@@ -46,7 +45,7 @@ def read_messages(pieces: Sequence[Any]) -> list[Message]:
     if not texts:
         raise UnusableRowError("its question is empty")
     text = " ".join(texts)
-    return [Message(role="user", content=_encodable(text))]
+    return [Message(role="user", content=encodable(text))]
 
 
 def read_gold(value: Any) -> tuple[str, str | None]:
@@ -60,7 +59,7 @@ def read_gold(value: Any) -> tuple[str, str | None]:
     if not isinstance(value, str | int | Decimal):
         missing = value is None or isinstance(value, float)
         raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
-    text = _encodable(str(value).strip())
+    text = encodable(str(value).strip())
     stated = extract_answer(thinking.reply(text) or "")
     gold = stated or text
     if gold.lower() in _PLACEHOLDERS or not normalise(gold):
@@ -86,38 +85,22 @@ def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | 
     """The first candidate with text, after its thinking."""
     texts = [text for text in candidates if isinstance(text, str) and text.strip()]
     if texts:
-        return _encodable(with_thinking(thoughts, texts[0]))
+        return encodable(with_thinking(thoughts, texts[0]))
     reply = f"The answer is \\boxed{{{gold}}}."
-    return None if (whole := with_thinking(thoughts, reply)) == reply else _encodable(whole)
+    return None if (whole := with_thinking(thoughts, reply)) == reply else encodable(whole)
 
 
-def read_choices(value: Any) -> tuple[list[str], list[str]]:
-    """The choices' own labels, if they have any, and their texts."""
-    labels: Any = []
-    if isinstance(value, Mapping):
-        labels, value = (
-            (value["label"], value["text"]) if {"label", "text"} <= {*value} else (value, [*value.values()])
+def answer_form(kind: Any, gold: str) -> tuple[str, str, float]:
+    """For data that names the type of its answers, as TheoremQA does: the gold, a request, the tolerance."""
+    kind = kind.strip().lower() if isinstance(kind, str) else ""
+    tolerance = _FLOAT_TOLERANCE if kind in ("float", "list of float") else 0.0
+    if kind.startswith("list of"):
+        return (
+            gold if gold.startswith("[") else f"[{gold}]",
+            "Give the answer as a list, such as [1, 2].",
+            tolerance,
         )
-    if not isinstance(value, list) or not 2 <= len(value) <= len(_LETTERS):
-        raise UnusableRowError(f"its choices are not a list of 2 to {len(_LETTERS)} entries")
-    return [str(label).upper() for label in labels], [_encodable(str(text).strip()) for text in value]
-
-
-def with_choices(question: str, texts: Sequence[str]) -> str:
-    listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
-    return f'{question}\n\n{listed}\n\nEnd with "Answer:" and the letter of the right choice.'
-
-
-def choice_letter(gold: Any, labels: Sequence[str], texts: Sequence[str], first_index: int | None) -> str:
-    """`first_index` is 0 or 1 if the file's golds are positions, and None if they are not."""
-    text = "" if gold is None else str(gold).strip().removesuffix(".0")
-    letters = list(_LETTERS[: len(texts)])
-    positions = [] if first_index is None else [str(first_index + i) for i in range(len(texts))]
-    label = text.strip("().").upper()
-    for wanted, names in ((label, labels), (text, positions), (label, letters), (text, texts)):
-        if wanted in names:
-            return letters[names.index(wanted)]
-    raise UnusableRowError(f"its gold {text!r:.40} is none of its {len(texts)} choices")
+    return gold, "Give the answer as True or False." if kind == "bool" else "", tolerance
 
 
 def _message(turn: Any) -> Message:
@@ -129,11 +112,11 @@ def _message(turn: Any) -> Message:
             content = "".join(str(part["text"]) for part in content)
         if isinstance(role, str) and isinstance(content, str):
             content = with_thinking(turn.get("reasoning_content") or turn.get("thinking"), content)
-            return Message(role=_ROLES.get(role.lower(), role.lower()), content=_encodable(content))
+            return Message(role=_ROLES.get(role.lower(), role.lower()), content=encodable(content))
     raise UnusableRowError("one of its messages lacks a role or a text")
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise UnusableRowError("it holds half of a Unicode surrogate pair")
     return text

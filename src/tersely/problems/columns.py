@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from tersely.errors import InputError, suggest
@@ -32,6 +33,7 @@ _USUAL_NAMES = {
     "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
     "choices": (("choices",), ("options",)),
 }
+_DISTRACTOR = re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d+")
 _BEFORE_QUESTION = ("body", "context", "passage")
 
 
@@ -52,13 +54,19 @@ class Columns(Options):
 
 @dataclass(frozen=True)
 class Layout:
-    """`answer` is None where the gold is in the last message of a conversation."""
+    """`answer` is None where the gold is in the last message of a conversation.
+
+    `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
+    """
 
     question: tuple[str, ...]
     answer: str | None
     solution: str | None
     thinking: str | None
-    choices: str | None
+    choices: tuple[str, ...]
+    distractors: tuple[str, ...]
+    answer_type: str | None
+    picture: str | None
 
 
 def cell(row: Mapping[str, Any], column: str | None) -> Any:
@@ -105,7 +113,28 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
             f"Name it with --set columns.{role}=NAME."
         )
     solution, thinking = chosen.solution or guess("solution"), chosen.thinking or guess("thinking")
-    return Layout(questions, answer, solution, thinking, chosen.choices or guess("choices"))
+    listed = chosen.choices or guess("choices")
+    return Layout(
+        questions,
+        answer,
+        solution,
+        thinking,
+        choices=(listed,) if listed else _lettered(names, (*questions, answer)),
+        distractors=tuple(name for key, name in names.items() if _DISTRACTOR.fullmatch(key)),
+        answer_type=names.get("answertype"),
+        picture=names.get("picture"),
+    )
+
+
+def _lettered(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:
+    """Columns such as A, B, C or option_a, option_b."""
+    for prefix, fewest in (("option", 2), ("choice", 2), ("", 3)):
+        keys = takewhile(
+            lambda key: key in names and names[key] not in taken, (prefix + x for x in "abcdefghij")
+        )
+        if len(found := tuple(names[key] for key in keys)) >= fewest:
+            return found
+    return ()
 
 
 def _key(name: str) -> str:

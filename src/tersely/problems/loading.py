@@ -3,13 +3,11 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from tersely.errors import InputError
-from tersely.problems import cells
+from tersely.problems import cells, choices
 from tersely.problems.cells import UnusableRowError
 from tersely.problems.columns import Columns, Layout, cell, find_layout
 from tersely.problems.rows import Row
@@ -73,7 +71,7 @@ def _read_file(
     if not (rows := [row for row in rows if not row.fault]):
         return
     layout = find_layout([row.values for row in rows], columns, file)
-    first_index = _first_choice_index(rows, layout)
+    first_index = choices.first_index([row.values for row in rows], layout)
     blank = dict.fromkeys(name for row in rows for name in row.values)
     for row in rows:
         try:
@@ -94,11 +92,14 @@ def _problem(
     reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
     answer = cells.unpack(cell(row, layout.answer)) if layout.answer else reply
 
-    worked = None
-    if choices := cells.unpack(cell(row, layout.choices)):
-        labels, texts = cells.read_choices(choices)
-        gold = cells.choice_letter(answer, labels, texts, first_index)
-        messages[-1] = Message(role="user", content=cells.with_choices(messages[-1]["content"], texts))
+    if layout.picture and str(cell(row, layout.picture) or "none").lower() != "none":
+        raise UnusableRowError("it needs a picture")
+
+    texts: list[str] = []
+    worked, tolerance = None, 0.0
+    if listed := choices.read_choices(row, layout, first_index):
+        texts, gold = listed
+        messages[-1] = Message(role="user", content=choices.with_choices(messages[-1]["content"], texts))
     else:
         try:
             gold, worked = cells.read_gold(answer)
@@ -106,24 +107,9 @@ def _problem(
             if graded:
                 raise
             gold, worked = "", answer
+        gold, request, tolerance = cells.answer_form(cell(row, layout.answer_type), gold)
+        if request:
+            messages[-1] = Message(role="user", content=f"{messages[-1]['content']}\n\n{request}")
     whole = cells.read_solution((solution, reply, worked), cell(row, layout.thinking), gold)
     conversational = isinstance(pieces[-1], list)
-    return Problem(identifier, tuple(messages), gold, whole, row, conversational)
-
-
-def _first_choice_index(rows: Sequence[Row], layout: Layout) -> int | None:
-    """Numeric golds are positions from 0, unless the whole file shows that they count from 1 or are texts."""
-    numbered = []
-    for row in rows if layout.choices else ():
-        gold = str(cell(row.values, layout.answer)).strip().removesuffix(".0")
-        with suppress(UnusableRowError):
-            if re.fullmatch("[0-9]{1,9}", gold):
-                numbered.append((gold, cells.read_choices(cells.unpack(cell(row.values, layout.choices)))[1]))
-    if all(gold in texts for gold, texts in numbered) and any(
-        int(gold) > len(texts) for gold, texts in numbered
-    ):
-        return None
-    from_one = all(int(gold) > 0 for gold, _ in numbered) and any(
-        int(g) == len(texts) for g, texts in numbered
-    )
-    return int(from_one)
+    return Problem(identifier, tuple(messages), gold, whole, row, conversational, tuple(texts), tolerance)

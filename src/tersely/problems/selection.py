@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import re
 from collections.abc import Sequence
 from typing import Annotated, Self
@@ -11,6 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from tersely.errors import InputError, suggest
 from tersely.options import Options
 from tersely.problems.columns import cell
+from tersely.seeds import derive_seed
 from tersely.types import Problem
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,10 @@ Rate = Annotated[float, Field(ge=0, le=1)]
 
 
 class Selection(Options):
-    """Bounds, all inclusive, on the rating in `column` and on the solve rate over `samples` responses."""
+    """Bounds, all inclusive, on the rating in `column` and on the solve rate over `samples` responses.
+
+    `limit` takes a seeded sample of the problems whose rating passes.
+    """
 
     column: str = "difficulty"
     min_difficulty: float | None = None
@@ -28,6 +33,7 @@ class Selection(Options):
     min_solve_rate: Rate = 0.0
     max_solve_rate: Rate = 1.0
     samples: PositiveInt = 8
+    limit: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -42,7 +48,13 @@ class Selection(Options):
     def admits(self, solve_rate: float) -> bool:
         return self.min_solve_rate <= solve_rate <= self.max_solve_rate
 
-    def by_rating(self, problems: Sequence[Problem]) -> Sequence[Problem]:
+    def before_measuring(self, problems: Sequence[Problem], seed: int) -> Sequence[Problem]:
+        problems = self._by_rating(problems)
+        if self.limit is None or self.limit >= len(problems):
+            return problems
+        return random.Random(derive_seed(seed, "sample")).sample(problems, self.limit)
+
+    def _by_rating(self, problems: Sequence[Problem]) -> Sequence[Problem]:
         if self.min_difficulty is None and self.max_difficulty is None:
             return problems
         ratings = [_rating(cell(problem.columns, self.column)) for problem in problems]

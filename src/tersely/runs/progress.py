@@ -16,6 +16,7 @@ _FIGURES = {
     "mean_tokens": "length {:5.1f}",
     "entropy": "entropy {:.2f}",
     "informative": "informative {:4.0%}",
+    "groups_rescued": "rescued {}",
     "grad_norm": "grad {:5.2f}",
 }
 

@@ -11,7 +11,8 @@ _PATIENCE = 3
 def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Iterator[tuple[str, str]]:
     """(topic, message) for the latest step. The loop does not repeat a topic at every step."""
     latest, recent = history[-1], history[-_PATIENCE:]
-    if latest["groups_kept"] < config.prompts:
+    # One short batch is usual at the start, before the model has found the limit.
+    if not latest["groups_kept"] or sum(row["groups_kept"] < config.prompts for row in recent) == _PATIENCE:
         filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
         yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
     if len(recent) == _PATIENCE and not any(row["informative"] and row["grad_norm"] for row in recent):
@@ -19,6 +20,22 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
         yield "stalled", f"{stalled} {_cause(latest, config)}"
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
+    if shortened := latest.get("critique_prompts_shortened"):
+        yield (
+            "shortened",
+            (
+                f"{shortened} prompts for a critique or a refinement did not fit the context, "
+                "and lost the middle of the earlier response, or then of the critique."
+            ),
+        )
+    if failures := latest.get("critique_failures"):
+        yield (
+            "critic",
+            (
+                f"{failures} responses got no refinement: a model failed, the critic contradicted the "
+                "grader, or the problem alone filled the context."
+            ),
+        )
 
 
 def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:

@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
 from tersely.config.schema import RunConfig
 from tersely.engines.learner import Learner
+from tersely.errors import InputError, ServiceError
 from tersely.evaluation.statistics import Evaluation
 from tersely.runs.files import whole_folder
 from tersely.runs.folder import METRICS, ROLLOUTS, RunFolder
@@ -58,29 +60,48 @@ class Loop:
             self._evaluate(0)
         with deferred_interrupts() as interrupted:
             while self._steps_left(done, history) > 0:
+                with self._saving_on_failure(done):
+                    record, seconds = self._take_step(done + 1)
                 done += 1
-                history.append(self._take_step(done, history))
+                history.append(self._log(done, record, seconds, history))
                 left = self._steps_left(done, history)
                 pace = fmean(row["seconds"] for row in history[-5:])
                 report_step(history[-1], done + math.ceil(left), left * pace)
                 self._warn(history, warned)
                 stop = interrupted.is_set()
                 if left <= 0 or stop or done % self.config.save_every == 0:
-                    state, keep = self.step.state(), self.config.keep_checkpoints
-                    self.folder.save_checkpoint(done, state, self.learner.save, keep)
+                    self._save(done, self.step.state())
                 if stop:
                     log.info("Step %d is saved. Run the same command with --resume to go on.", done)
                     raise KeyboardInterrupt
         with whole_folder(self.folder.model) as draft:
             self.learner.export(draft)
 
-    def _take_step(self, number: int, history: Sequence[Metrics]) -> dict[str, Any]:
-        lr = self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))
+    def _rate(self, number: int) -> float:
+        return self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))
+
+    def _take_step(self, number: int) -> tuple[Record, float]:
         start = time.perf_counter()
-        record = self.step(number, lr)
-        figures = record.metrics()
+        record = self.step(number, self._rate(number))
         self.folder.append(ROLLOUTS, record.rollouts())
-        metrics = {"step": number, "seconds": time.perf_counter() - start, "lr": lr, **figures}
+        return record, time.perf_counter() - start
+
+    def _save(self, done: int, state: Mapping[str, Any]) -> None:
+        self.folder.save_checkpoint(done, state, self.learner.save, self.config.keep_checkpoints)
+
+    @contextmanager
+    def _saving_on_failure(self, done: int) -> Iterator[None]:
+        """A reward or a critic that fails before any update costs none of the steps before."""
+        state, updates = self.step.state(), self.learner.updates
+        try:
+            yield
+        except (InputError, ServiceError):
+            if done and self.learner.updates == updates:
+                self._save(done, state)
+            raise
+
+    def _log(self, number: int, record: Record, seconds: float, history: Sequence[Metrics]) -> dict[str, Any]:
+        metrics = {"step": number, "seconds": seconds, "lr": self._rate(number), **record.metrics()}
         every = self.config.eval_every
         if self._steps_left(number, [*history, metrics]) <= 0 or (every and number % every == 0):
             metrics |= self._evaluate(number)

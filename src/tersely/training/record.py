@@ -104,6 +104,7 @@ class StepRecord:
                     "reward": reward,
                     "kept": kept,
                     "advantage": None if values is None else float(values[row]),
+                    **rollout.notes,
                 }
 
     def _drift(self) -> dict[str, float | None]:

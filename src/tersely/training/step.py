@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tersely.config.schema import TrainConfig
+from tersely.engines.chat_models.chat_model import ChatModels
 from tersely.engines.learner import Learner
 from tersely.engines.policy import Policy
 from tersely.methods.rewards import score_group
@@ -25,18 +26,20 @@ class ReinforcementStep:
         self._stream = ProblemStream(problems, config.seed)
         self._policy = policy
         self._learner = learner
+        self._chat_models = ChatModels(learner.hardware, config.sampler, policy)
         self._keep_rate = 1.0
 
     def __call__(self, step: int, lr: float) -> StepRecord:
         config = self._config
         record = StepRecord(step, config)
+        workbench = StepWorkbench(self._policy, self._chat_models, config.sampling, record.counts)
         for _ in range(config.max_rounds):
             with record.timing("sampling"):
                 groups = self._sample(step, self._round_size(config.prompts - len(record.kept)))
                 record.add_sampled(groups)
             with record.timing("refining"):
                 groups = [self._policy.cut(group, config.limit.tokens(group)) for group in groups]
-                groups = config.refiner.refine(groups, StepWorkbench(self._policy, config, record))
+                groups = config.refiner.refine(groups, workbench)
             with record.timing("scoring"):
                 groups = [score_group(group, config.rewards) for group in groups]
                 passed = [config.filter.keep(group) for group in groups]

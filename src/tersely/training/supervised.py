@@ -11,7 +11,7 @@ from tersely.config.schema import SftConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.learner import Learner
 from tersely.errors import InputError
-from tersely.grading.thinking import CLOSE, OPEN
+from tersely.grading.thinking import continuing
 from tersely.problems.stream import ProblemStream
 from tersely.training.record import update_metrics
 from tersely.training.updates import TrainedBatch
@@ -76,7 +76,9 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     examples, overlong = [], []
     for problem in solved:
         prompt = chat.prompt(problem.messages)
-        token_ids = chat.encode(_target(problem, prompt.opens_thinking))
+        conclusion = problem.gold and f"The answer is \\boxed{{{problem.gold}}}."
+        text = continuing(problem.solution or "", opened=prompt.opens_thinking, conclusion=conclusion)
+        token_ids = chat.encode(text)
         if token_ids[-1] not in chat.stop_ids:
             token_ids += chat.stop_ids[:1]
         if len(prompt.token_ids) + len(token_ids) <= room:
@@ -90,15 +92,3 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
         listed = ", ".join(overlong[:20]) + (", ..." if len(overlong) > 20 else "")
         log.warning(f"Problems left out for a length over {room} tokens ({len(overlong)}): {listed}. {fix}")
     return examples
-
-
-def _target(problem: Problem, opens_thinking: bool) -> str:
-    """The solution, with its thinking opened exactly once between the prompt and itself, and closed."""
-    text = (problem.solution or "").strip()
-    if not opens_thinking:
-        return f"{OPEN}\n{text}" if CLOSE in text and OPEN not in text else text
-    text = text.removeprefix(OPEN).lstrip()
-    if CLOSE in text:
-        return text
-    reply = f"The answer is \\boxed{{{problem.gold}}}." if problem.gold else text.rpartition("\n")[2]
-    return f"{text}\n{CLOSE}\n\n{reply}"

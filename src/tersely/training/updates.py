@@ -8,6 +8,7 @@ import torch
 
 from tersely.config.schema import TrainConfig
 from tersely.engines.learner import Learner, Update
+from tersely.methods.losses import Loss
 from tersely.types import Example, Group
 
 
@@ -29,7 +30,7 @@ def run_updates(
     dealt = (scored[start :: config.updates] for start in range(min(config.updates, len(scored))))
     batches = [examples for share in dealt if (examples := _examples(share, config, learner.hardware.device))]
     # The first update starts from the policy that sampled; the others need to be told what that was.
-    batches[1:] = [_with_old_log_probs(learner, batch) for batch in batches[1:]]
+    batches[1:] = [_with_old_log_probs(learner, batch, config.loss) for batch in batches[1:]]
     if config.loss.needs_reference:
         batches = [_with_reference_log_probs(learner, batch) for batch in batches]
     return [TrainedBatch(batch, learner.update(batch, config.loss, lr)) for batch in batches]
@@ -59,15 +60,13 @@ def _examples(
     return [example for example in examples if not config.loss.ignores(example)]
 
 
-def _with_old_log_probs(learner: Learner, examples: Sequence[Example]) -> list[Example]:
+def _with_old_log_probs(learner: Learner, examples: Sequence[Example], loss: Loss) -> list[Example]:
     """In fp32 the sampler's log-probs are the learner's, which saves a pass. In bf16 they are too noisy."""
     exact = learner.hardware.dtype == torch.float32
-    known = [example.sampler_log_probs if exact else None for example in examples]
-    computed = iter(learner.log_probs([e for e, old in zip(examples, known, strict=True) if old is None]))
-    return [
-        replace(example, old_log_probs=next(computed) if old is None else old)
-        for example, old in zip(examples, known, strict=True)
-    ]
+    known = {i: example.sampler_log_probs if exact else None for i, example in enumerate(examples)}
+    missing = [i for i, old in known.items() if old is None and loss.needs_old_log_probs(examples[i])]
+    known |= zip(missing, learner.log_probs([examples[index] for index in missing]), strict=True)
+    return [replace(example, old_log_probs=known[index]) for index, example in enumerate(examples)]
 
 
 def _with_reference_log_probs(learner: Learner, examples: Sequence[Example]) -> list[Example]:

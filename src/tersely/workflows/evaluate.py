@@ -10,6 +10,8 @@ from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
 from tersely.config.schema import EvalConfig
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.chat_models.backends import ServerBackend
+from tersely.engines.chat_models.served_policy import ServedPolicy
 from tersely.engines.hardware import Hardware, detect_profile
 from tersely.engines.models import load_model
 from tersely.engines.policy import Policy
@@ -34,19 +36,30 @@ def evaluate(
     temperature: float | None = None,
     extract: ExtractMode | None = None,
     seed: int | None = None,
+    url: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Sample `samples` responses to each problem, and write summary.json and samples.jsonl to `out`.
 
+    With `url`, `model` is a name on that OpenAI-compatible server.
     `limit` takes the first problems only. `settings` reaches every other setting by its dotted key, such
     as {"eval.top_p": 0.95}. Bad input raises `InputError`.
     """
     show_messages()
-    flags = given(model=locate(model), data=locate(data), extract=extract, seed=seed)
+    flags = given(
+        model=str(model) if url else locate(model),
+        endpoint=url and {"url": url},
+        data=locate(data),
+        extract=extract,
+        seed=seed,
+    )
     flags["eval"] = given(samples=samples, max_tokens=max_tokens, limit=limit, temperature=temperature)
     config = resolve_eval({**flags, **(settings or {})}, detect_profile=detect_profile)
     check_unused(Path(out))
     problems = load_problems(config.data, config.columns, purpose="eval")
+    if config.endpoint.url:
+        served = ServedPolicy(ServerBackend(config.model, config.endpoint), config.extract)
+        return Evaluator(problems, config, None).run(served, Path(out))
     chat = ChatFormat.load(config.model)
     evaluator = Evaluator(problems, config, chat)
     return evaluator.run(load_policy(config, chat), Path(out))

@@ -13,6 +13,7 @@ import torch
 
 from tersely.config.schema import SftConfig, TrainConfig
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.chat_models.chat_model import check_chat_model
 from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Learner
 from tersely.engines.models import load_model
@@ -55,7 +56,7 @@ class _Job(ABC, Generic[C]):
         self._hardware = Hardware.detect(config.hardware)
         self._chat = ChatFormat.load(config.model)
         self._evaluator = Evaluator(held_out, config, self._chat) if held_out else None
-        self._prepare(config.select.by_rating(problems))
+        self._prepare(config.select.before_measuring(problems, config.seed))
 
     def run(self, out: Path, *, resume: bool, start: Path | None = None) -> Run:
         """`start` is the model of the stage before, which that stage has evaluated."""
@@ -109,6 +110,8 @@ class ReinforcementJob(_Job[TrainConfig]):
         self._problems = fitting_problems(problems, self._chat, room, fix)
         for part in config.parts:
             part.check(Plan(self._problems, config.max_tokens))
+            for model in part.chat_models():
+                check_chat_model(model)
 
     def _learner(self, model: str, **options: Any) -> Learner:
         config = self.config

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tersely.chat import Endpoint
 from tersely.config.layers import flatten
 from tersely.config.schema import RunConfig, SftConfig
 from tersely.errors import InputError
@@ -48,7 +49,7 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     differences = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in before | now
-        if before.get(key) != now.get(key) and not {key, key.partition(".")[0]} & {*_FREE_ON_RESUME}
+        if before.get(key) != now.get(key) and not _is_free(key)
     ]
     if saved["data_fingerprint"] != wanted["data_fingerprint"]:
         differences.insert(0, f"the data is not that of '{before['data']}' when the run began")
@@ -58,6 +59,11 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
             f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
             "Repeat the first command with --resume, or change --out."
         )
+
+
+def _is_free(key: str) -> bool:
+    how_a_model_is_called = key.rpartition(".")[2] in (*Endpoint.model_fields, "max_failures", "cache")
+    return how_a_model_is_called or key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME
 
 
 def locate(source: str | Path) -> str:

@@ -1,0 +1,53 @@
+"""A model on a server, in the place of a policy that is evaluated."""
+
+from collections.abc import Callable, Sequence
+
+from tersely.chat import Question, Reply
+from tersely.engines.chat_models.backends import Backend
+from tersely.engines.settings import Sampling
+from tersely.errors import ServiceError
+from tersely.grading.grader import grade_problem
+from tersely.seeds import derive_seed
+from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
+
+_UNKNOWN_TOKEN = -1
+
+
+class ServedPolicy:
+    """A chat server tells how many tokens it sampled but not which, so these groups cannot be trained on."""
+
+    def __init__(self, backend: Backend, extract: ExtractMode) -> None:
+        self._backend = backend
+        self._extract = extract
+
+    def attempt(
+        self,
+        problems: Sequence[Problem],
+        seeds: Sequence[int],
+        samples: int,
+        max_tokens: int,
+        sampling: Sampling,
+        on_done: Callable[[], object] = lambda: None,
+    ) -> list[Group]:
+        pairs = list(zip(problems, seeds, strict=True))
+        questions = [Question(p.messages, derive_seed(seed, i)) for p, seed in pairs for i in range(samples)]
+        found = {}
+        for index, reply in self._backend.complete(questions, max_tokens, sampling):
+            found[index] = self._rollout(reply, problems[index // samples])
+            on_done()
+        groups = []
+        for index, (problem, seed) in enumerate(pairs):
+            rollouts = tuple(found[index * samples + sample] for sample in range(samples))
+            rate = sum(rollout.correct for rollout in rollouts) / samples
+            groups.append(Group(problem, (), rollouts, max_tokens, rate, seed))
+        return groups
+
+    def _rollout(self, reply: Reply, problem: Problem) -> Rollout:
+        if reply.fault or (reply.text and not reply.tokens):
+            raise ServiceError(
+                f"The server gave no usable response to problem {problem.id}: "
+                f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
+                "Check the server, or raise endpoint.retries or endpoint.timeout."
+            )
+        verdict = grade_problem(reply.text, problem, self._extract) if reply.finished else Grade("cut_off")
+        return Rollout((_UNKNOWN_TOKEN,) * reply.tokens, reply.text, verdict)

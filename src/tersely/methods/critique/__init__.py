@@ -1,0 +1,1 @@
+"""Critique-GRPO: its refiner, its prompts, and the guard against leaked answers."""
