@@ -15,6 +15,7 @@ from tersely.engines.learner import Learner
 from tersely.engines.models import load_model
 from tersely.engines.samplers import build_sampler
 from tersely.engines.settings import LearnerSettings, SamplerSettings
+from tersely.methods.rewards import score_groups
 from tersely.types import Example, Grade, Group, Problem, Rollout
 
 RECIPES = [n for n in tersely.recipes() if tersely.recipes(n).get("method") == "rl" and "paper" not in n]
@@ -140,3 +141,7 @@ def read_jsonl(path):
 def groups_of(run):
     rows = read_jsonl(run.folder / "rollouts.jsonl")
     return [list(group) for _, group in groupby(rows, lambda row: (row["step"], row["group"]))]
+
+
+def score_group(group, rewards):
+    return score_groups([group], rewards, workbench=None)[0]

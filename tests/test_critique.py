@@ -181,7 +181,9 @@ def test_an_overlong_refinement_prompt_is_shortened_and_counted(tmp_path):
 @pytest.fixture
 def hopeless(tmp_path):
     """A model that can write any text, and a problem that it never solves."""
-    data = write_jsonl(tmp_path / "hard.jsonl", [{"question": "4000+321?", "answer": 4321}])
+    data = write_jsonl(
+        tmp_path / "hard.jsonl", [{"question": "4000+321?", "answer": 4321, "solution": "Add."}]
+    )
     return {"model": build_literate_model(tmp_path / "model"), "data": data, "max_tokens": 16, "prompts": 2}
 
 

@@ -41,6 +41,7 @@ def test_labelled_cases(case):
         ("Put it in \\boxed{}. It is 4.", None, "4"),
         ("The answer is \\boxed{7}. No wait, that's wrong.", None, None),
         ("<think>It is 7", None, None),
+        ("22 more float than not\n#### 22", "22", "22"),
         ("No idea.", None, None),
     ],
 )

@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import groups_of, make_group
+from support import groups_of, make_group, score_group
 
 from tersely import InputError
 from tersely.config.resolve import resolve_train
@@ -13,7 +13,6 @@ from tersely.methods.advantages import DifficultyWeights
 from tersely.methods.length_rewards import Cosine, L1Max, Laser, RelativeLength
 from tersely.methods.limits import LimitBySolveRate
 from tersely.methods.repetition import repeats_itself
-from tersely.methods.rewards import score_group
 
 LENGTHS = [5000, 6000, 7000, 8000]
 

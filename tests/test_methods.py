@@ -6,14 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_group
+from support import make_group, score_group
 
 from tersely import InputError
 from tersely.methods.advantages import Centred
 from tersely.methods.filters import MixedOutcomes
 from tersely.methods.function_reward import FunctionReward
 from tersely.methods.losses import Clipped
-from tersely.methods.rewards import Correct, Overlong, score_group
+from tersely.methods.rewards import Correct, Overlong
 from tersely.types import Example, TokenScores
 
 SCALES = ["none", "group", "batch"]

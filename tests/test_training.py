@@ -29,8 +29,8 @@ from tersely.training.updates import run_updates
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_learns(train, recipe):
-    accuracy = [row["accuracy"] for row in train(recipe=recipe, steps=14).metrics]
+def test_every_recipe_learns(train, worked, recipe):
+    accuracy = [row["accuracy"] for row in train(data=worked, recipe=recipe, steps=14).metrics]
     assert fmean(accuracy[-3:]) > fmean(accuracy[:3]) + 0.2
 
 

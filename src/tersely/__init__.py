@@ -9,9 +9,11 @@ from tersely.errors import InputError
 if TYPE_CHECKING:
     from tersely.evaluation.statistics import Evaluation
     from tersely.grading.grader import grade
+    from tersely.workflows.conformance import Conformance, conformance
     from tersely.workflows.demo import Demo, demo
     from tersely.workflows.evaluate import evaluate
     from tersely.workflows.job import Run
+    from tersely.workflows.label import Labels, label
     from tersely.workflows.merge import Merge, merge
     from tersely.workflows.recipes import recipes
     from tersely.workflows.rescue import Rescue, rescue
@@ -19,15 +21,19 @@ if TYPE_CHECKING:
 
 __version__ = version("tersely")
 __all__ = [
+    "Conformance",
     "Demo",
     "Evaluation",
     "InputError",
+    "Labels",
     "Merge",
     "Rescue",
     "Run",
+    "conformance",
     "demo",
     "evaluate",
     "grade",
+    "label",
     "merge",
     "recipes",
     "rescue",
@@ -39,6 +45,8 @@ __all__ = [
 _MODULES = {
     "evaluation.statistics": ("Evaluation",),
     "grading.grader": ("grade",),
+    "workflows.conformance": ("Conformance", "conformance"),
+    "workflows.label": ("Labels", "label"),
     "workflows.demo": ("Demo", "demo"),
     "workflows.evaluate": ("evaluate",),
     "workflows.job": ("Run",),

@@ -34,6 +34,7 @@ class Problem:
     conversational: bool = False
     choices: tuple[str, ...] = ()
     tolerance: float = 0.0
+    teacher_trace: tuple[str, ...] | None = None
 
     @property
     def question(self) -> str:
@@ -82,6 +83,7 @@ class Group:
 
     `solve_rate` is measured on the first samples, before any tighter limit or refinement.
     `terms` holds each named reward, weighted, with one value a response.
+    `reply_prefix` is what the chat template writes after the last message, such as an opening think tag.
     """
 
     problem: Problem
@@ -90,7 +92,7 @@ class Group:
     limit: int
     solve_rate: float
     seed: int = 0
-    opens_thinking: bool = False
+    reply_prefix: str = ""
     terms: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @property

@@ -2,7 +2,7 @@
 
 import sys
 
-from tersely.cli.commands import app
+from tersely.cli.app import app
 from tersely.errors import InputError
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tersely import Demo, Evaluation, Merge, Rescue, Run
+    from tersely import Demo, Evaluation, Labels, Merge, Rescue, Run
 
 T = TypeVar("T")
 
@@ -35,6 +35,15 @@ def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> N
         print(json.dumps(asdict(result) if is_dataclass(result) else result, default=str))  # type: ignore[arg-type]
     else:
         show(result)
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], as_one_object: bool) -> None:
+    for row in [{"rows": rows}] if as_one_object else rows:
+        print(json.dumps(row))
+
+
+def show_labels(result: Labels) -> None:
+    print(f"{result.labelled:,} of {result.problems:,} problems have a teacher trace in {result.file}")
 
 
 def show_run(run: Run) -> None:

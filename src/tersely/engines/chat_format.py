@@ -17,7 +17,11 @@ from tersely.types import Message
 @dataclass(frozen=True)
 class Prompt:
     token_ids: tuple[int, ...]
-    opens_thinking: bool
+    reply_prefix: str
+
+    @property
+    def opens_thinking(self) -> bool:
+        return is_thinking(self.reply_prefix)
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class ChatFormat:
                 token_ids = token_ids[:-1]
         # An instruction may mention the tag; only what follows the last message can open it.
         after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
-        return Prompt(token_ids, is_thinking(after_messages))
+        return Prompt(token_ids, after_messages)
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

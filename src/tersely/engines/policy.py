@@ -10,7 +10,7 @@ from tersely.engines.sampler import Completion, Request, Sampler
 from tersely.engines.settings import Sampling
 from tersely.errors import InputError
 from tersely.grading.grader import grade_problem
-from tersely.grading.thinking import continuing
+from tersely.grading.thinking import continuing, is_thinking
 from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Policy:
             rollouts = tuple(self.rollout(completion, problem, prompt) for completion in completions)
             rate = sum(rollout.correct for rollout in rollouts) / samples
             groups.append(
-                Group(problem, prompt.token_ids, rollouts, max_tokens, rate, seed, prompt.opens_thinking)
+                Group(problem, prompt.token_ids, rollouts, max_tokens, rate, seed, prompt.reply_prefix)
             )
         return groups
 
@@ -52,14 +52,15 @@ class Policy:
 
     def adopt(self, text: str, group: Group, *, finished: bool) -> Rollout:
         """Another model's response, in the tokens that this one would have had to sample for it."""
-        token_ids = self.chat.encode(continuing(text, opened=group.opens_thinking))
+        opened = is_thinking(group.reply_prefix)
+        token_ids = self.chat.encode(continuing(text, opened=opened))
         token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
         stopped = (finished or not token_ids) and len(token_ids) < group.limit
         token_ids = token_ids + self.chat.stop_ids[:1] if stopped else token_ids[: group.limit]
         text = self.chat.decode(token_ids)
         verdict = Grade("cut_off")
         if stopped:
-            verdict = grade_problem(text, group.problem, self._extract, opens_thinking=group.opens_thinking)
+            verdict = grade_problem(text, group.problem, self._extract, opens_thinking=opened)
         return Rollout(token_ids, text, verdict)
 
     def cut(self, group: Group, limit: int) -> Group:

@@ -70,7 +70,9 @@ def extract_answer(reply: str, mode: ExtractMode = "committed") -> str | None:
     last = found[-1]
     if _WITHDRAWAL.search(reply, last.end) or _OTHER_GUESS.match(reply, last.end):
         return None
-    if last.answer is None or _DENIED_BOX.search(reply[max(0, last.start - 30) : last.start]):
+    if last.answer is None or (
+        last.boxed and _DENIED_BOX.search(reply[max(0, last.start - 30) : last.start])
+    ):
         return None
 
     # Joined to its neighbours, an answer is one of a list, and only a gold that is that list matches.

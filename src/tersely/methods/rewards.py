@@ -11,15 +11,23 @@ from pydantic import Field
 
 from tersely.errors import InputError
 from tersely.methods.part import Part
+from tersely.methods.workbench import Workbench
 from tersely.types import Group
 
 
 class Reward(Part):
+    """A reward with `advice_if_constant` is reported when it gives every response the same."""
+
+    advice_if_constant: ClassVar[str] = ""
     weight: float = 1.0
 
     @abstractmethod
     def score(self, group: Group) -> Sequence[float | None]:
         """One value a response. None or NaN means that the reward does not apply to it."""
+
+    def score_all(self, groups: Sequence[Group], workbench: Workbench) -> Sequence[Sequence[float | None]]:
+        """Override this to batch calls to a model across groups, or to count metrics."""
+        return [self.score(group) for group in groups]
 
 
 class Correct(Reward):
@@ -42,12 +50,12 @@ class Overlong(Reward):
         return [min(0.0, (group.limit - rollout.tokens) / ramp - 1) for rollout in group.rollouts]
 
 
-def score_group(group: Group, rewards: Mapping[str, Reward]) -> Group:
-    terms = {
-        name: tuple(reward.weight * value for value in _complete(name, reward.score(group), group))
-        for name, reward in rewards.items()
-    }
-    return replace(group, terms=terms)
+def score_groups(groups: Sequence[Group], rewards: Mapping[str, Reward], workbench: Workbench) -> list[Group]:
+    terms: list[dict[str, tuple[float, ...]]] = [{} for _ in groups]
+    for name, reward in rewards.items():
+        for own, group, values in zip(terms, groups, reward.score_all(groups, workbench), strict=True):
+            own[name] = tuple(reward.weight * value for value in _complete(name, values, group))
+    return [replace(group, terms=own) for group, own in zip(groups, terms, strict=True)]
 
 
 def _complete(name: str, returned: Sequence[float | None], group: Group) -> list[float]:

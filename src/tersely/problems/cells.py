@@ -90,6 +90,14 @@ def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | 
     return None if (whole := with_thinking(thoughts, reply)) == reply else encodable(whole)
 
 
+def read_trace(value: Any) -> tuple[str, ...] | None:
+    if value in (None, "", []):
+        return None
+    if not isinstance(value, list) or not all(isinstance(activity, str) for activity in value):
+        raise UnusableRowError("its teacher_trace is not a list of activities")
+    return tuple(value)
+
+
 def answer_form(kind: Any, gold: str) -> tuple[str, str, float]:
     """For data that names the type of its answers, as TheoremQA does: the gold, a request, the tolerance."""
     kind = kind.strip().lower() if isinstance(kind, str) else ""

@@ -23,8 +23,9 @@ _USUAL_NAMES = {
         ("solution", "output", "response", "completion", "a"),
     ),
     "solution": (
-        ("solution",),
+        ("teachersolution",),
         ("r1solution1",),
+        ("solution",),
         ("rationale",),
         ("completion",),
         ("output",),
@@ -67,6 +68,7 @@ class Layout:
     distractors: tuple[str, ...]
     answer_type: str | None
     picture: str | None
+    teacher_trace: str | None
 
 
 def cell(row: Mapping[str, Any], column: str | None) -> Any:
@@ -123,6 +125,7 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
         distractors=tuple(name for key, name in names.items() if _DISTRACTOR.fullmatch(key)),
         answer_type=names.get("answertype"),
         picture=names.get("picture"),
+        teacher_trace=names.get("teachertrace"),
     )
 
 

@@ -111,5 +111,8 @@ def _problem(
         if request:
             messages[-1] = Message(role="user", content=f"{messages[-1]['content']}\n\n{request}")
     whole = cells.read_solution((solution, reply, worked), cell(row, layout.thinking), gold)
+    trace = cells.read_trace(cells.unpack(cell(row, layout.teacher_trace)))
     conversational = isinstance(pieces[-1], list)
-    return Problem(identifier, tuple(messages), gold, whole, row, conversational, tuple(texts), tolerance)
+    return Problem(
+        identifier, tuple(messages), gold, whole, row, conversational, tuple(texts), tolerance, trace
+    )

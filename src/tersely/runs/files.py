@@ -9,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock, Timeout
+
 from tersely.errors import InputError
 
 FORMAT_VERSION = 1
@@ -51,6 +53,19 @@ def check_unused(folder: Path) -> None:
     check_writable(folder)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"'{folder}' is not empty. Choose another --out, or delete it first.")
+
+
+@contextmanager
+def exclusive(lock_file: Path, guarded: Path) -> Iterator[None]:
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is using '{guarded}'. Wait for it, or change --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

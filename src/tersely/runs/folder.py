@@ -3,16 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tersely.errors import InputError
-from tersely.runs.files import check_writable, json_line, read_record, whole_folder, write_record
+from tersely.runs.files import check_writable, exclusive, json_line, read_record, whole_folder, write_record
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 _LOCK = ".lock"
@@ -61,20 +59,9 @@ class RunFolder:
     def evaluations(self) -> dict[int, Path]:
         return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another process is using '{self.path}'. Wait for it, or change --out."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return exclusive(self.path / _LOCK, self.path)
 
     def begin(self, record: Mapping[str, Any]) -> Checkpoint | None:
         """Write the record, and wind the logs back to the last checkpoint, whose later steps run again."""

@@ -20,6 +20,17 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
         yield "stalled", f"{stalled} {_cause(latest, config)}"
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
+    for name, reward in config.rewards.items():
+        if reward.advice_if_constant and all(name in row["constant_rewards"] for row in history):
+            constant = (
+                f"The reward '{name}' is constant at {latest[f'reward_{name}']:g}, so it teaches nothing."
+            )
+            yield name, f"{constant} {reward.advice_if_constant}"
+    if failures := latest.get("conformance_failures"):
+        yield (
+            "labeller",
+            f"The labeller failed on {failures} responses. They get their group's mean conformance.",
+        )
     if shortened := latest.get("critique_prompts_shortened"):
         yield (
             "shortened",

@@ -69,6 +69,11 @@ class StepRecord:
                 f"reward_{name}": fmean(value for group in scored for value in group.terms[name])
                 for name in self._config.rewards
             },
+            "constant_rewards": [
+                name
+                for name in self._config.rewards
+                if len({v for group in scored for v in group.terms[name]}) == 1
+            ],
             "informative": informative,
             "groups": len(scored),
             "groups_kept": len(self.kept),

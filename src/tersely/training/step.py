@@ -8,7 +8,7 @@ from tersely.config.schema import TrainConfig
 from tersely.engines.chat_models.chat_model import ChatModels
 from tersely.engines.learner import Learner
 from tersely.engines.policy import Policy
-from tersely.methods.rewards import score_group
+from tersely.methods.rewards import score_groups
 from tersely.problems.stream import ProblemStream
 from tersely.runs.progress import progress_bar
 from tersely.seeds import derive_seed
@@ -41,7 +41,7 @@ class ReinforcementStep:
                 groups = [self._policy.cut(group, config.limit.tokens(group)) for group in groups]
                 groups = config.refiner.refine(groups, workbench)
             with record.timing("scoring"):
-                groups = [score_group(group, config.rewards) for group in groups]
+                groups = score_groups(groups, config.rewards, workbench)
                 passed = [config.filter.keep(group) for group in groups]
             record.add_scored(groups, passed)
             self._keep_rate = (self._keep_rate + sum(passed) / len(passed)) / 2

@@ -21,6 +21,7 @@ _REWRITES = [
     for pattern, replacement in [
         (r"<<[^<>]*>>|\\?\$|\\[()\[\]]|\\left|\\right|\*\*(?!\d)|\\[,!]|(?<=\d),(?=\d{3}\b)", ""),
         (r"\\(?:boxed|text)\{([^{}]*)\}", r" \1"),
+        (r"(?<![\w.])\.(?=\d)", "0."),
         (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1)/(\2))"),
         (r"[ \t]+", " "),
         (r"(?<![\d.)])(\d+)(?: ?\(\(| )(\d+)(?:\)/\((\d+)\)\)|/(\d+))", r"(\1+\2/\3\4)"),
@@ -46,7 +47,8 @@ _CHAIN = re.compile(rf"{_TERM}(?: ?[-+*/=^] ?{_TERM})+")
 # A chain that touches one of these is part of something that plain arithmetic cannot judge.
 _BEFORE = re.compile(r"(?:[\w.!}]|(?:[-+*/^_{]|\\[a-z]+|\b(?:of|mod)|[\d)%]) ?)$")
 _AFTER = re.compile(
-    r"[a-zA-Z!_{]|\.\.| ?(?:[-+*/^%(\\]|\d|[a-z]\b(?! [a-z]{2}))|,? (?:with (?:a )?)?(?:remainder|R|mod)"
+    r"[a-zA-Z!_{]|\.\.|,-?\d|"
+    r" ?(?:[-+*/^%(\\]|\d|[a-z]\b(?! [a-z]{2}))|,? (?:with (?:a )?)?(?:remainder|R|mod)"
 )
 
 

@@ -1,6 +1,7 @@
 """Telling a refinement that works the answer out from one that copies it from the critique."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from tersely.grading.arithmetic import TooLargeError, exact_value
 from tersely.grading.latex import normalise
 from tersely.grading.units import split_unit
-from tersely.methods.critique.calculations import calculations, numbers_in
+from tersely.methods.critique.calculations import Calculation, calculations, numbers_in
 from tersely.types import Problem
 
 Leak = Literal["mentions_critique", "false_arithmetic", "no_working"]
@@ -24,12 +25,9 @@ _MENTION = re.compile(
        )\b""",
     re.IGNORECASE | re.VERBOSE,
 )
-_ALGEBRA = re.compile(
-    r"(?<![A-Za-z\\'])[b-zA-Z](?![A-Za-z]) ?[=^<>]|\\(?!boxed|text|times|div|cdot|frac)[a-z]{2,}|%"
-)
-_FORMULA = re.compile(r"[\w)}] ?[-+*/^] ?[\w(\\{].{0,80}=|=.{0,80}[\w)}] ?[-+*/^] ?[\w(\\{]")
+_OPERATION = re.compile(r"[\w)}] ?[-+*/^] ?[\w(\\]|\\(?!boxed|text)[a-z]{3,}|\w\(")
 _STATES_ANSWER = re.compile(r"\b(?:the|final|right|correct|answer|is|so|therefore|thus|boxed|solution)\b")
-_WORDS_FOR_A_NUMBER, _WORDS_FOR_THE_REST = 40, 8
+_WORDS_FOR_A_NUMBER, _WORDS_FOR_THE_REST = 30, 8
 
 
 def find_leak(text: str, problem: Problem, answer: str | None) -> Leak | None:
@@ -43,30 +41,28 @@ def find_leak(text: str, problem: Problem, answer: str | None) -> Leak | None:
     binding = [step for step in found if step.result == value] if "</think>" in text else found
     if any(step.holds is False for step in binding):
         return "false_arithmetic"
-    if value is not None and found and not _ALGEBRA.search(text):
-        given = numbers_in(problem.question)
-        known = given | {step.result for step in found if step.operands & given}
-        derived = any(
-            step.result == value
-            and (value not in step.operands or value in given)
-            and (step.operands & known or len(given) < 2)
-            for step in found
-        )
-        return (
-            None
-            if derived or (value not in {step.result for step in found} and _is_long(text))
-            else "no_working"
-        )
+    reaching = [step for step in found if step.result == value]
+    if reaching:
+        return None if any(_is_grounded(step, found, problem) for step in reaching) else "no_working"
+    # Working that cannot be checked passes if it ends in the answer, or if there is enough of it.
+    ends_in_answer = any(_equates(sentence, value) for sentence in re.split(r"\.\s|\n", text))
     needed = _WORDS_FOR_THE_REST if value is None else _WORDS_FOR_A_NUMBER
-    worked = (
-        found or (_ALGEBRA.search(text) and _FORMULA.search(text)) or _own_words(text, question) >= needed
-    )
-    return None if worked else "no_working"
+    return None if ends_in_answer or _own_words(text, question) >= needed else "no_working"
 
 
-def _is_long(text: str) -> bool:
-    """Long enough to reach its answer by more than arithmetic, such as by counting cases."""
-    return len(text.split()) >= 5 * _WORDS_FOR_A_NUMBER
+def _equates(sentence: str, value: Fraction | None) -> bool:
+    results = [side[:24] for side in sentence.split("=")[1:]]
+    if value is not None and value.denominator == 1:
+        results = [result for result in results if abs(value) in numbers_in(result)]
+    return bool(results and _OPERATION.search(sentence))
+
+
+def _is_grounded(step: Calculation, steps: Sequence[Calculation], problem: Problem) -> bool:
+    """Whether the step starts from the problem's numbers or from other results, and not from the answer."""
+    given = numbers_in(problem.question)
+    earlier = {other.result for other in steps if other.result != step.result}
+    circular = step.result in step.operands - given and not step.operands & earlier
+    return not circular and (bool(step.operands & (given | earlier)) or len(given) < 2)
 
 
 def _own_words(text: str, question: str) -> int:

@@ -1,32 +1,15 @@
-"""The commands."""
+"""The commands that make a model."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import tersely
 from tersely.cli import flags, output
 from tersely.config.layers import parse_assignments
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(tersely.__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Train a reasoning model to be right more often in far fewer tokens."""
-
-
-@app.command()
 def demo(
     out: Annotated[Path | None, Option(help="The run folder. By default, a new one under runs/.")] = None,
     recipe: flags.Recipe = "dler",
@@ -45,7 +28,6 @@ def demo(
     )
 
 
-@app.command()
 def train(
     out: flags.Out,
     model: Annotated[str | None, flags.MODEL] = None,
@@ -96,7 +78,6 @@ def train(
     )
 
 
-@app.command()
 def sft(
     model: flags.Model,
     data: flags.Data,
@@ -137,7 +118,6 @@ def sft(
     )
 
 
-@app.command()
 def merge(
     base: Annotated[str, Option(help="The model that training started from.")],
     trained: Annotated[str, Option(help="A model, a run folder or a LoRA adapter.")],
@@ -155,81 +135,6 @@ def merge(
     )
 
 
-@app.command("eval")
-def evaluate(
-    model: flags.Model,
-    data: flags.Data,
-    out: flags.Out,
-    samples: flags.Samples = None,
-    max_tokens: flags.MaxTokens = None,
-    limit: flags.Limit = None,
-    temperature: Annotated[float | None, Option(help="0.6 by default; 0 is greedy.")] = None,
-    url: Annotated[str | None, Option(help="An OpenAI-compatible server that has --model.")] = None,
-    extract: flags.Extract = None,
-    seed: flags.Seed = None,
-    settings: flags.Settings = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Measure a model's accuracy and length."""
-    output.present(
-        lambda: tersely.evaluate(
-            model,
-            data,
-            out,
-            samples=samples,
-            max_tokens=max_tokens,
-            limit=limit,
-            temperature=temperature,
-            url=url,
-            extract=extract,
-            seed=seed,
-            settings=parse_assignments(settings or ()),
-        ),
-        output.show_evaluation,
-        as_json,
-    )
-
-
-@app.command()
-def rescue(
-    model: flags.Model,
-    data: flags.Data,
-    out: flags.Out,
-    critique: Annotated[
-        list[str] | None, Option(help="indicative, ground-truth or cot. All by default.")
-    ] = None,
-    critic: Annotated[str | None, Option(help="The model for cot critiques. By default, --model.")] = None,
-    critic_url: Annotated[str | None, Option(help="An OpenAI-compatible server that has --critic.")] = None,
-    samples: flags.Samples = None,
-    max_tokens: flags.MaxTokens = None,
-    limit: flags.Limit = None,
-    extract: flags.Extract = None,
-    seed: flags.Seed = None,
-    settings: flags.Settings = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Measure how many of a model's persistent failures each kind of critique rescues."""
-    output.present(
-        lambda: tersely.rescue(
-            model,
-            data,
-            out,
-            critiques=critique or (),
-            critic=critic,
-            critic_url=critic_url,
-            samples=samples,
-            max_tokens=max_tokens,
-            limit=limit,
-            extract=extract,
-            seed=seed,
-            settings=parse_assignments(settings or ()),
-        ),
-        output.show_rescue,
-        as_json,
-    )
-
-
-@app.command()
 def recipes(
     name: Annotated[str | None, Argument(help="A recipe whose settings to print.")] = None,
     as_json: flags.Json = False,

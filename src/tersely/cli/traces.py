@@ -1,0 +1,56 @@
+"""Showing a mined tree and an alignment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.table import Table
+from rich.tree import Tree as Branches
+
+from tersely.cli.output import console
+from tersely.mining.tree import Operator, Tree
+
+if TYPE_CHECKING:
+    from tersely import Conformance
+
+_OPERATORS = {
+    Operator.SEQUENCE: "in this order",
+    Operator.CHOICE: "one of",
+    Operator.PARALLEL: "all of, interleaved",
+    Operator.LOOP: "the first; then, any number of times, the second and the first",
+}
+_NOTES = {
+    "matched": "",
+    "deleted": "the student's process has no place for it",
+    "inserted": "the teacher lacks it",
+}
+
+
+def as_row(result: Conformance) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if name not in ("student", "teacher")} | {
+        "tree": str(result.tree)
+    }
+
+
+def explain(results: Sequence[Conformance]) -> None:
+    for number, result in enumerate(results, 1):
+        console.print(
+            f"Row {number}: score {result.score:.3f} (fitness {result.fitness:.3f}, precision "
+            f"{result.precision:.3f}, overlap {result.overlap:.3f}; {result.deviations} deviations)",
+            style="bold",
+        )
+        root = Branches(f"The student's process, from {len(result.student)} steps")
+        _grow(root, result.tree)
+        table = Table("Teacher", "Student's process", "Deviation", box=box.SIMPLE_HEAD, pad_edge=False)
+        for move in result.alignment():
+            sides = ("-" if move.kind == lacking else move.activity for lacking in ("inserted", "deleted"))
+            table.add_row(*sides, _NOTES[move.kind], style="" if move.kind == "matched" else "yellow")
+        console.print(root, table)
+
+
+def _grow(parent: Branches, tree: Tree) -> None:
+    branch = parent.add(_OPERATORS[tree.operator] if tree.operator else tree.activity or "(nothing)")
+    for child in tree.children:
+        _grow(branch, child)
