@@ -70,7 +70,10 @@ def main() -> None:
     show("100 random events", hundred := timed(random_pairs(100, 50)))
     show(f"{MOST_EVENTS} random events, the bound", timed(random_pairs(MOST_EVENTS, 2)))
     if arguments.responses:
-        show("Long responses and their solutions, labelling included", timed(read_responses(arguments.responses)))
+        show(
+            "Long responses and their solutions, labelling included",
+            timed(read_responses(arguments.responses)),
+        )
     missed = max(hundred) > 0.25
     if arguments.pm4py_python:
         command = [arguments.pm4py_python, "-c", PEER]

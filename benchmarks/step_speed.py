@@ -6,26 +6,30 @@ trainer runs two steps in a process of its own, and the second is timed. Keep th
 """
 
 import argparse
-import json
-import multiprocessing
-import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+from common import (
+    GROUP_SIZE,
+    LR,
+    MAX_TOKENS,
+    MODEL,
+    PROMPTS,
+    in_own_process,
+    last_step,
+    parity,
+    peak_gb,
+    read_rows,
+)
 
-import tersely
 from tersely.engines.hardware import Hardware
+from tersely.engines.models import load_model
+from tersely.engines.projection import Projection
 from tersely.engines.settings import HardwareSettings
-from tersely.problems.columns import Columns
-from tersely.problems.loading import load_problems
-
-PROMPTS, GROUP_SIZE, MAX_TOKENS, LR = 8, 8, 192, 1e-6
 
 
 @dataclass(frozen=True)
@@ -39,36 +43,36 @@ class Timing:
         return self.tokens / self.seconds
 
 
-def parity(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids) % 2) for ids in completion_ids]
-
-
-def time_tersely(model: str, rows: list[dict[str, Any]]) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "problems.jsonl")
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        run = tersely.train(
-            model,
-            data,
-            Path(folder, "run"),
-            recipe="grpo",
-            steps=2,
-            prompts=PROMPTS,
-            group_size=GROUP_SIZE,
-            max_tokens=MAX_TOKENS,
-            lr=LR,
-            rewards=[parity],
-            settings={"loss.kl": 0, "loss.average": "tokens", "rewards.correct": False},
-        )
-    step = run.metrics[1]
+def time_tersely(model: str, rows: list[dict[str, Any]]) -> tuple[Timing, float, float]:
+    """The whole step, and the tokens per second of sampling and of the update."""
+    step = last_step(model, rows, 2, MAX_TOKENS)
+    tokens = step["sampled_tokens"]
     # A group whose parities happen to be all alike is skipped. TRL cannot do that, so the time is added back.
-    learning = step["seconds_learning"] * step["sampled_tokens"] / step["trained_tokens"]
-    print(
-        f"Tersely: sampling {step['sampled_tokens'] / step['seconds_sampling']:.0f} tokens/s, "
-        f"update {step['sampled_tokens'] / learning:.0f} tokens/s",
-        file=sys.stderr,
-    )
-    return Timing(step["sampled_tokens"], step["seconds"] - step["seconds_learning"] + learning, _peak_gb())
+    learning = step["seconds_learning"] * tokens / step["trained_tokens"]
+    whole = Timing(tokens, step["seconds"] - step["seconds_learning"] + learning, step["peak_gb"])
+    return whole, tokens / step["seconds_sampling"], tokens / learning
+
+
+def product_limit(model: str) -> tuple[float, float]:
+    """Tokens per second of sampling and of the update, were there nothing but responses' matrix products."""
+    hardware = Hardware.detect(HardwareSettings())
+    layers = [
+        layer for layer in load_model(model, torch.float32).modules() if isinstance(layer, torch.nn.Linear)
+    ]
+    products = [Projection(layer.weight.detach(), None, hardware) for layer in layers]
+
+    def rate(rows: int) -> float:
+        inputs = [
+            torch.randn(rows, layer.in_features).to(hardware.device, hardware.dtype) for layer in layers
+        ]
+        seconds = []
+        for _ in range(4):
+            start = time.perf_counter()
+            float(sum(product(x)[0, 0] for product, x in zip(products, inputs, strict=True)))
+            seconds.append(time.perf_counter() - start)
+        return rows / min(seconds)
+
+    return rate(PROMPTS * GROUP_SIZE), rate(512) / 3  # the backward pass has two products for each one
 
 
 def time_trl(model: str, rows: list[dict[str, Any]], micro_batch: int) -> Timing:
@@ -108,33 +112,25 @@ def time_trl(model: str, rows: list[dict[str, Any]], micro_batch: int) -> Timing
         )
         data = Dataset.from_list(rows)
         GRPOTrainer(model, counted_parity, config, data, callbacks=[Clock()]).train()
-    return Timing(tokens[1], step_ends[1] - step_ends[0], _peak_gb())
-
-
-def _peak_gb() -> float:
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    )
+    return Timing(tokens[1], step_ends[1] - step_ends[0], peak_gb())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a hub name or a file")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--trl-micro-batches", type=int, nargs="*", default=[2, 4, 8])
-    parser.add_argument("--target", type=float, default=2.0, help="exit with 1 below this ratio")
+    parser.add_argument("--target", type=float, default=4.0, help="exit with 1 below this ratio")
     arguments = parser.parse_args()
 
     # With exactly one batch of problems, both trainers meet the same ones in the timed step.
-    problems = load_problems(arguments.data, Columns(), purpose="train")[:PROMPTS]
-    rows = [{"prompt": list(problem.messages), "answer": problem.gold} for problem in problems]
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        ours = pool.submit(time_tersely, arguments.model, rows).result()
-        peers = {
-            f"TRL, micro-batch {size}": pool.submit(time_trl, arguments.model, rows, size).result()
-            for size in arguments.trl_micro_batches
-        }
+    rows = read_rows(arguments.data, PROMPTS)
+    ours, sampling, update = in_own_process(time_tersely, arguments.model, rows)
+    limits = in_own_process(product_limit, arguments.model)
+    peers = {
+        f"TRL, micro-batch {size}": in_own_process(time_trl, arguments.model, rows, size)
+        for size in arguments.trl_micro_batches
+    }
 
     print(f"{Hardware.detect(HardwareSettings())}, {torch.get_num_threads()} threads")
     print("| Trainer | Tokens | Seconds | Tokens/s | Peak GB |\n|---|---|---|---|---|")
@@ -142,6 +138,14 @@ def main() -> None:
         print(
             f"| {name} | {timing.tokens} | {timing.seconds:.1f} | {timing.rate:.1f} | {timing.peak_gb:.1f} |"
         )
+    ceiling = 1 / sum(1 / limit for limit in limits)
+    phases = (
+        ("Sampling", sampling, limits[0]),
+        ("Update", update, limits[1]),
+        ("Whole step", ours.rate, ceiling),
+    )
+    for name, rate, limit in phases:
+        print(f"{name}: {rate:.0f} tokens/s, {rate / limit:.0%} of the matrix-product limit of {limit:.0f}.")
     if peers:
         ratio = ours.rate / max(timing.rate for timing in peers.values())
         print(f"Tersely reaches {ratio:.2f}x TRL's best setting.")

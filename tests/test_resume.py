@@ -36,6 +36,7 @@ def crash():
     "options",
     [
         {"recipe": "dler"},
+        {"recipe": "dler", "settings": {"rest_after": 1}},
         {"recipe": "grpo", "prompts": 5},  # stops exactly at the end of an epoch
         {"recipe": "dler", "settings": {"learner.lora_rank": 2, "warmup_steps": 3}},
     ],

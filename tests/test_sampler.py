@@ -1,5 +1,9 @@
 import math
+import shutil
+import sys
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,12 +27,16 @@ from transformers import (
 )
 
 from tersely import InputError
+from tersely.engines import attention_kernel
+from tersely.engines.attention_kernel import KernelAttention, load_kernel
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.decoder import Decoder
 from tersely.engines.draw import draw_tokens
 from tersely.engines.generic_sampler import GenericSampler
 from tersely.engines.hardware import Hardware
 from tersely.engines.paged_sampler import PagedSampler
+from tersely.engines.pages import Pages
+from tersely.engines.plain_attention import PlainAttention
 from tersely.engines.sampler import Request
 from tersely.engines.settings import Sampling
 from tersely.methods.losses import Clipped
@@ -60,9 +68,10 @@ def test_log_probs_match_transformers(tiny, architecture):
     assert_log_probs_match(tiny(architecture), sampler.generate(requests(), Sampling(temperature=0.6)), 0.6)
 
 
+@pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("architecture", FAST)
-def test_long_responses_match_while_rows_join_and_leave(tiny, architecture):
-    sampler = load_sampler(tiny(architecture), rows=5)
+def test_long_responses_match_while_rows_join_and_leave(tiny, architecture, compiled):
+    sampler = load_sampler(tiny(architecture), rows=5, compiled_attention=compiled)
     sampler._stop_ids = frozenset()
     asked = [Request(r.prompt_ids, 3, 20 + 23 * (r.seed % 4), r.seed) for r in requests()]
     groups = sampler.generate(asked, Sampling())
@@ -171,3 +180,37 @@ def test_temperature_zero_is_greedy():
 def test_logits_that_are_not_finite_stop_sampling():
     with pytest.raises(FloatingPointError):
         draw_tokens(torch.tensor([[0.0, math.nan]]), [0.5], Sampling())
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs gcc")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (12, 2, 128), (7, 1, 12)])
+def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
+    shape = SimpleNamespace(layer_count=2, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    prompts, rows = ["p", "p", "q", "q"], [0, 1, 2, 3]
+
+    def attend(attention, page_dtype):
+        torch.manual_seed(0)
+
+        def draw(count, heads):
+            return (3 * torch.randn(count, heads, head_size)).to(dtype).float()
+
+        pools = [Pages(shape, 12, torch.device("cpu"), page_dtype) for _ in range(2)]
+        for pool, owners in zip(pools, (["p"] * 70 + ["q"], [1] * 31 + [2] * 32 + [3] * 100), strict=True):
+            pool.write(1, pool.extend(owners), draw(len(owners), kv_heads), draw(len(owners), kv_heads))
+        return attention(*pools, prompts, rows)(1, draw(4, heads), draw(4, kv_heads), draw(4, kv_heads))
+
+    compiled = attend(partial(KernelAttention, load_kernel(shape, dtype)), dtype)
+    torch.testing.assert_close(
+        compiled, attend(partial(PlainAttention, heads=heads), torch.float32), atol=1e-4, rtol=0
+    )
+
+
+def test_with_no_compiler_and_no_packed_weights_the_plain_path_gives_the_same(tiny, monkeypatch):
+    fast = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(attention_kernel, "_build", attention_kernel._build.__wrapped__)
+    monkeypatch.setattr("tersely.engines.projection._can_pack", lambda _: False)
+    plain = load_sampler(tiny())
+    assert plain._attention.func is PlainAttention
+    assert tokens_of(plain.generate(requests(), Sampling())) == fast

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -25,6 +26,7 @@ from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Learner, Update
 from tersely.methods.losses import Clipped
 from tersely.parts import Loss
+from tersely.training.feed import Feed
 from tersely.training.updates import run_updates
 
 
@@ -230,3 +232,32 @@ loss = "mine.py:Reinforce"
         assert [row["origin"] for row in group] == ["sampled"] * 7 + ["refined"]
         assert all(row["advantage"] == row["correct"] + 10 - row["tokens"] for row in group)
         assert max(row["tokens"] for row in group) <= 5
+
+
+def test_a_refill_is_sized_by_the_keep_rate():
+    feed = Feed([make_group([1]).problem], config_for("dler", prompts=16))
+    assert len(feed.take(1, 6)[0]) == 6
+    for _ in range(20):
+        feed.observe([], [True, False, False, False])
+    assert [len(feed.take(1, missing)[0]) for missing in (6, 16)] == [24, 32]
+
+
+def test_problems_that_stay_all_right_or_all_wrong_rest_and_return():
+    outcomes = {"easy": [1, 1], "hard": [0, 0], "mixed": [1, 0]}
+    problems = [replace(make_group([1]).problem, id=name) for name in outcomes]
+    feed, seen = Feed(problems, config_for("dler", rest_after=2, rest_epochs=3)), []
+    for step in range(12):
+        (problem,), _ = feed.take(step, 1)
+        feed.observe([make_group(outcomes[problem.id], problem=problem)], [True])
+        seen.append(problem.id)
+    assert sorted(seen[:6]) == sorted([*outcomes] * 2)
+    assert (seen[6:9], set(seen[9:])) == (["mixed"] * 3, set(outcomes))
+
+
+def test_the_phases_account_for_the_step(train):
+    (metrics,) = train(steps=1).metrics
+    phases = {name: value for name, value in metrics.items() if name.startswith("seconds_")}
+    assert set(phases) == {
+        f"seconds_{name}" for name in ("sampling", "refining", "scoring", "learning", "syncing")
+    }
+    assert 0 < sum(phases.values()) <= metrics["seconds"]

@@ -104,7 +104,10 @@ class SftConfig(RunConfig):
 
 
 class TrainConfig(RunConfig):
-    """Reinforcement learning."""
+    """Reinforcement learning.
+
+    A problem that comes out all right, or all wrong, `rest_after` times in a row sits out `rest_epochs`.
+    """
 
     method: Literal["rl"] = "rl"
     steps: PositiveInt = 100
@@ -115,6 +118,8 @@ class TrainConfig(RunConfig):
     max_tokens: PositiveInt = 4096
     max_prompt_tokens: PositiveInt = 1024
     max_rounds: PositiveInt = 10
+    rest_after: PositiveInt | None = None
+    rest_epochs: PositiveInt = 2
     logged_groups: NonNegativeInt = 256
     sampling: Sampling = Sampling()
 

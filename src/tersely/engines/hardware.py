@@ -41,12 +41,12 @@ def detect_profile(settings: Mapping[str, Any]) -> str:
     return "gpu" if _device(wanted.device).type == "cuda" else "cpu"
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(hardware: Hardware) -> None:
     """Have glibc reuse large blocks, for the rest of the process.
 
     By default it hands them back to the kernel, and every micro-batch pays to fault them in again.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if hardware.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -58,8 +58,7 @@ class Learner:
             torch.nn.Module.to(model, hardware.device)
             return Scorer(model, chat.vocab_size, temperature, settings, hardware)
 
-        if hardware.device.type == "cpu":
-            keep_freed_memory()
+        keep_freed_memory(hardware)
         self.model = model
         self.updates = 0
         self._chat = chat

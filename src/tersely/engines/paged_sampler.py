@@ -4,31 +4,43 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tersely.engines.cache import DecodeAttention, Pages
-from tersely.engines.decoder import Decoder
+from tersely.engines.attention_kernel import KernelAttention, load_kernel
+from tersely.engines.decoder import Attend, Decoder
 from tersely.engines.draw import draw_tokens
+from tersely.engines.hardware import Hardware
+from tersely.engines.pages import PAGE, Pages
+from tersely.engines.plain_attention import PlainAttention
 from tersely.engines.prefix_tree import PrefixTree, pack
 from tersely.engines.sampler import Completion, Request
 from tersely.engines.settings import SamplerSettings, Sampling
 from tersely.errors import InputError
 
-_PROMPT_PAGE, _RESPONSE_PAGE = 64, 32
 _PREFILL_TOKENS = 2048
+
+_Attention = Callable[[Pages, Pages, Sequence[Request], Sequence[Completion]], Attend]
 
 
 class PagedSampler:
     def __init__(
-        self, decoder: Decoder, stop_ids: Collection[int], settings: SamplerSettings, device: torch.device
+        self, decoder: Decoder, stop_ids: Collection[int], settings: SamplerSettings, hardware: Hardware
     ) -> None:
         self._decoder = decoder
         self._stop_ids = frozenset(stop_ids)
         self._settings = settings
-        self._device = device
+        self._device = hardware.device
+        compiles = settings.compiled_attention and hardware.device.type == "cpu"
+        kernel = load_kernel(decoder, hardware.dtype) if compiles else None
+        self._attention: _Attention = (
+            partial(KernelAttention, kernel) if kernel else partial(PlainAttention, heads=decoder.heads)
+        )
+        # The plain path's products would round their scores too, so its pages stay fp32.
+        self._page_dtype = hardware.dtype if kernel else torch.float32
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._decoder.load(weights)
@@ -40,7 +52,7 @@ class PagedSampler:
         completions = [Completion.start(request) for request in requests]
         if not requests:
             return completions
-        batch = _Batch(self._decoder, _Capacity.plan(requests, self._decoder, self._settings), self._device)
+        batch = self._new_batch(requests)
         batch.waiting.extend(row for rows in completions for row in rows)
         while batch.waiting or batch.running:
             if rows := batch.admit():
@@ -56,6 +68,14 @@ class PagedSampler:
             batch.retire()
         return completions
 
+    def _new_batch(self, requests: Sequence[Request]) -> "_Batch":
+        decoder, dtype = self._decoder, self._page_dtype
+        page_gb = 2 * decoder.layer_count * decoder.kv_heads * decoder.head_size * PAGE * dtype.itemsize / 1e9
+        capacity = _Capacity.plan(requests, page_gb, self._settings)
+        prompts = Pages(decoder, capacity.prompts * capacity.pages_per_prompt, self._device, dtype)
+        responses = Pages(decoder, capacity.rows * capacity.pages_per_row, self._device, dtype)
+        return _Batch(decoder, capacity, prompts, responses, self._attention)
+
 
 @dataclass(frozen=True)
 class _Capacity:
@@ -67,15 +87,14 @@ class _Capacity:
     pages_per_prompt: int
 
     @classmethod
-    def plan(cls, requests: Sequence[Request], decoder: Decoder, settings: SamplerSettings) -> "_Capacity":
-        per_row = math.ceil(max(request.max_tokens for request in requests) / _RESPONSE_PAGE)
-        per_prompt = math.ceil(max(len(request.prompt_ids) for request in requests) / _PROMPT_PAGE)
+    def plan(cls, requests: Sequence[Request], page_gb: float, settings: SamplerSettings) -> "_Capacity":
+        per_row = math.ceil(max(request.max_tokens for request in requests) / PAGE)
+        per_prompt = math.ceil(max(len(request.prompt_ids) for request in requests) / PAGE)
         group_size = min(request.samples for request in requests)
-        token_gb = 2 * decoder.layer_count * decoder.kv_heads * decoder.head_size * 4 / 1e9
         for rows in range(min(settings.rows, sum(request.samples for request in requests)), 0, -1):
             # Groups thin out as they finish, so more prompts are live than whole groups would need.
             prompts = min(rows, len(requests), math.ceil(4 * rows / group_size))
-            needed = (rows * per_row * _RESPONSE_PAGE + prompts * per_prompt * _PROMPT_PAGE) * token_gb
+            needed = (rows * per_row + prompts * per_prompt) * page_gb
             if needed <= settings.cache_gb:
                 return cls(rows, prompts, per_row, per_prompt)
         raise InputError(
@@ -87,14 +106,16 @@ class _Capacity:
 class _Batch:
     """The rows of one `generate` call, and their cache."""
 
-    def __init__(self, decoder: Decoder, capacity: _Capacity, device: torch.device) -> None:
+    def __init__(
+        self, decoder: Decoder, capacity: _Capacity, prompts: Pages, responses: Pages, attention: _Attention
+    ) -> None:
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
         self._decoder = decoder
         self._capacity = capacity
-        self._device = device
-        self._prompts = Pages(decoder, capacity.prompts * capacity.pages_per_prompt, _PROMPT_PAGE, device)
-        self._responses = Pages(decoder, capacity.rows * capacity.pages_per_row, _RESPONSE_PAGE, device)
+        self._device = prompts.memory.device
+        self._prompts, self._responses = prompts, responses
+        self._attention = attention
         self._prompt_ends: dict[Request, Tensor] = {}
 
     def admit(self) -> list[Completion]:
@@ -125,7 +146,7 @@ class _Batch:
         latest = [(row.token_ids[-1], len(row.request.prompt_ids) + len(row.token_ids) - 1) for row in rows]
         tokens, positions = torch.tensor(latest, device=self._device).T
         prompts = [row.request for row in rows]
-        attention = DecodeAttention(self._prompts, self._responses, prompts, rows, self._decoder.heads)
+        attention = self._attention(self._prompts, self._responses, prompts, rows)
         return self._decoder.hidden(tokens, positions, attention)
 
     def retire(self) -> None:

@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.decoder import Decoder
 from tersely.engines.generic_sampler import GenericSampler
-from tersely.engines.hardware import Hardware
+from tersely.engines.hardware import Hardware, keep_freed_memory
 from tersely.engines.models import has_fast_path
 from tersely.engines.paged_sampler import PagedSampler
 from tersely.engines.sampler import Sampler
@@ -17,10 +17,9 @@ def build_sampler(
     model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware
 ) -> Sampler:
     """The fastest sampler that can run this model, holding its present weights."""
+    keep_freed_memory(hardware)
     if not has_fast_path(model.config):
         return GenericSampler(model.to(hardware.device), chat, settings, hardware)
-    sampler = PagedSampler(
-        Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware.device
-    )
+    sampler = PagedSampler(Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware)
     sampler.load_weights(PlainWeights(model))
     return sampler

@@ -30,10 +30,14 @@ class HardwareSettings(Options):
 
 
 class SamplerSettings(Options):
-    """`rows` responses are decoded at once, as far as their keys and values fit in `cache_gb`."""
+    """`rows` responses are decoded at once, as far as their keys and values fit in `cache_gb`.
+
+    `compiled_attention` builds a kernel for the CPU, where there is a C compiler.
+    """
 
     rows: PositiveInt = 128
     cache_gb: PositiveFloat = 4.0
+    compiled_attention: bool = True
 
 
 class LearnerSettings(Options):

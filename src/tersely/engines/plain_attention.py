@@ -1,8 +1,7 @@
-"""The sampler's keys and values, in pages, and one decoding step's attention over them.
+"""One decoding step's attention over the pages, in plain torch, for any device.
 
-A prompt's pages are stored once and read by its whole group. Each page is attended on its own, in one
-batched product, and a row's pages are then merged by their log-sum-exp. So rows of any lengths share a
-batch, and only the unfilled end of a last page is read in vain.
+Each page is attended on its own, in one batched product, and a row's pages are then merged by their
+log-sum-exp. So rows of any lengths share a batch, and only the unfilled end of a last page is read in vain.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -13,51 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tersely.engines.decoder import Decoder
-
-
-class Pages:
-    """A pool of pages. Those in use are always the first ones, so attention reads one dense slice."""
-
-    def __init__(self, decoder: Decoder, count: int, size: int, device: torch.device) -> None:
-        shape = (2, decoder.layer_count, count, decoder.kv_heads, size, decoder.head_size)
-        self.memory = torch.empty(shape, dtype=torch.float32, device=device)
-        # Keys are stored transposed, which makes the CPU's small products three times faster.
-        self.keys = self.memory[0].view(*shape[1:-2], decoder.head_size, size).mT
-        self.values = self.memory[1]
-        self.size = size
-        self.owners: list[Hashable] = []
-        self.filled: list[int] = []
-        self._pages: dict[Hashable, list[int]] = {}
-
-    def extend(self, owners: Sequence[Hashable]) -> tuple[Tensor, Tensor]:
-        """Room for one more token for each entry of `owners`: its page, and its place in that page."""
-        slots = []
-        first_new = len(self.owners)
-        for owner in owners:
-            pages = self._pages.setdefault(owner, [])
-            if not pages or self.filled[pages[-1]] == self.size:
-                pages.append(len(self.owners))
-                self.owners.append(owner)
-                self.filled.append(0)
-            slots.append((pages[-1], self.filled[pages[-1]]))
-            self.filled[pages[-1]] += 1
-        self.memory[:, :, first_new : len(self.owners)] = 0  # a stale NaN would survive the mask
-        page, place = torch.tensor(slots, device=self.memory.device).T
-        return page, place
-
-    def write(self, layer: int, slots: tuple[Tensor, Tensor], keys: Tensor, values: Tensor) -> None:
-        page, place = slots
-        self.keys[layer][page, :, place] = keys
-        self.values[layer][page, :, place] = values
-
-    def release(self, owner: Hashable) -> None:
-        for hole in sorted(self._pages.pop(owner, ()), reverse=True):
-            moved, filled = self.owners.pop(), self.filled.pop()
-            if hole < (last := len(self.owners)):
-                self.memory[:, :, hole] = self.memory[:, :, last]
-                self.owners[hole], self.filled[hole] = moved, filled
-                self._pages[moved][self._pages[moved].index(last)] = hole
+from tersely.engines.pages import PAGE, Pages
 
 
 class _PageReader:
@@ -76,7 +31,7 @@ class _PageReader:
         reader = rows[:, None, :, None]
         self.targets: NDArray[np.int64] = np.where(reader < 0, -1, reader * heads + head).ravel()
         self._queries = torch.from_numpy(self.targets.clip(min=0)).to(device)
-        unfilled = np.arange(pages.size) >= np.repeat(pages.filled, kv_heads)[:, None, None]
+        unfilled = np.arange(PAGE) >= np.repeat(pages.filled, kv_heads)[:, None, None]
         self._mask = torch.from_numpy(np.where(unfilled, -np.inf, 0).astype(np.float32)).to(device)
 
     def attend(self, layer: int, queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,7 +45,7 @@ class _PageReader:
         return torch.bmm(weights, values).flatten(0, 1), log_sum.flatten()
 
 
-class DecodeAttention:
+class PlainAttention:
     """Attention for one new token a row. Row i owns pages as `rows[i]` and reads those of `prompts[i]`."""
 
     def __init__(
