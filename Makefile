@@ -3,13 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format benchmark pins
+.PHONY: demo test test-gpu test-vllm lint format benchmark pins
 
 demo: $(READY)
 	$(BIN)/tersely demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python benchmarks/gpu_step.py
+
+test-vllm: $(READY)
+	@test -n "$(VLLM_PYTHON)" || { echo "Name a Python that has vLLM: make test-vllm VLLM_PYTHON=PATH"; exit 2; }
+	VLLM_PYTHON="$(VLLM_PYTHON)" $(BIN)/pytest -m vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

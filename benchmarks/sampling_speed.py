@@ -31,12 +31,12 @@ PEER = """
 import json, sys, time
 from vllm import LLM, SamplingParams
 
-model, dtype, group_size, workloads = json.loads(sys.argv[1])
+model, dtype, size, workloads = json.loads(sys.argv[1])
 engine = LLM(model, dtype=dtype, max_model_len=2048, enforce_eager=True, logprobs_mode="processed_logprobs")
 rates = []
 for prompts, limit, stops in workloads:
     engine.reset_prefix_cache()
-    options = SamplingParams(n=group_size, max_tokens=limit, ignore_eos=not stops, logprobs=0, detokenize=False)
+    options = SamplingParams(n=size, max_tokens=limit, ignore_eos=not stops, logprobs=0, detokenize=False)
     start = time.perf_counter()
     results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], options, use_tqdm=False)
     tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
@@ -97,7 +97,8 @@ def main() -> None:
     print("| Responses | Tersely, tokens/s | vLLM, tokens/s | Ratio |\n|---|---|---|---|")
     for (own, limit, _), our, their in zip(workloads[1:], ours, theirs, strict=True):
         print(
-            f"| {len(own) * GROUP_SIZE} of up to {limit} tokens | {our:.0f} | {their:.0f} | {our / their:.2f} |"
+            f"| {len(own) * GROUP_SIZE} of up to {limit} tokens | {our:.0f} | {their:.0f} | "
+            f"{our / their:.2f} |"
         )
     sys.exit(ours[0] < 1.25 * theirs[0] or ours[1] < theirs[1])
 

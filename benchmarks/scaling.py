@@ -47,7 +47,8 @@ def main() -> None:
     )
     slower, larger = (large[figure] / small[figure] for figure in ("seconds", "peak_gb"))
     print(
-        f"Ten times the problems: {slower:.1f}x the time, and {larger:.2f}x the memory ({large['peak_gb']:.1f} GB)."
+        f"Ten times the problems: {slower:.1f}x the time, and {larger:.2f}x the memory "
+        f"({large['peak_gb']:.1f} GB)."
     )
     sys.exit(peak > 3 or slower > 11 or larger > 1.3)
 

@@ -42,7 +42,7 @@ def server():
 def waits(monkeypatch):
     """The seconds that the HTTP client would have slept."""
     slept = []
-    monkeypatch.setattr("tersely.engines.chat_models.http.sleep", slept.append)
+    monkeypatch.setattr("tersely.engines.http.sleep", slept.append)
     return slept
 
 

@@ -25,7 +25,7 @@ def test_dler_holds_the_papers_values():
     assert (config.filter.kind, config.advantage.scale) == ("mixed", "batch")
 
 
-@pytest.mark.parametrize("machine", ["cpu", "gpu", "paper"])
+@pytest.mark.parametrize("machine", ["cpu", "gpu", "node", "cluster", "paper"])
 @pytest.mark.parametrize("recipe", tersely.recipes())
 def test_every_shipped_config_loads_and_survives_being_stored(recipe, machine):
     config = resolve(recipe=recipe, machine=machine)

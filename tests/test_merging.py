@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tersely
 from tersely import InputError
-from tersely.merging import checkpoint, writer
+from tersely.engines import checkpoint
+from tersely.merging import writer
 from tersely.merging.selective import Cutoff
 
 

@@ -95,7 +95,7 @@ def test_a_constant_format_term_is_reported(train, worked, caplog):
 def test_data_with_no_teacher_is_refused_before_a_model_loads(train, monkeypatch, caplog):
     train("optional", recipe="pm4grpo", settings={"rewards.conformance.optional": True})
     assert "conformance is left out" in caplog.text
-    monkeypatch.setattr("tersely.workflows.job.load_model", None)
+    monkeypatch.setattr("tersely.workflows.engines.load_model", None)
     with pytest.raises(InputError, match="tersely label --teacher"):
         train(recipe="pm4grpo")
 

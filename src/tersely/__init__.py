@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tersely.errors import InputError
 
 if TYPE_CHECKING:
+    from tersely.engines.memory import Memory
     from tersely.evaluation.statistics import Evaluation
     from tersely.grading.grader import grade
     from tersely.workflows.conformance import Conformance, conformance
     from tersely.workflows.demo import Demo, demo
+    from tersely.workflows.estimate import estimate
     from tersely.workflows.evaluate import evaluate
     from tersely.workflows.job import Run
     from tersely.workflows.label import Labels, label
@@ -26,11 +28,13 @@ __all__ = [
     "Evaluation",
     "InputError",
     "Labels",
+    "Memory",
     "Merge",
     "Rescue",
     "Run",
     "conformance",
     "demo",
+    "estimate",
     "evaluate",
     "grade",
     "label",
@@ -47,6 +51,8 @@ _MODULES = {
     "grading.grader": ("grade",),
     "workflows.conformance": ("Conformance", "conformance"),
     "workflows.label": ("Labels", "label"),
+    "engines.memory": ("Memory",),
+    "workflows.estimate": ("estimate",),
     "workflows.demo": ("Demo", "demo"),
     "workflows.evaluate": ("evaluate",),
     "workflows.job": ("Run",),

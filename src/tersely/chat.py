@@ -20,6 +20,15 @@ from tersely.options import Options
 from tersely.types import Message
 
 
+def checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it is not an address. Write it as http://HOST:PORT/v1.")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("it would be stored with the run. Put a key in the environment, not in the address.")
+    return url.rstrip("/")
+
+
 class Endpoint(Options):
     """How to call an OpenAI-compatible server. The environment variable `key_variable` holds the key."""
 
@@ -33,16 +42,7 @@ class Endpoint(Options):
     @field_validator("url")
     @classmethod
     def _check_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("it is not an address. Write it as http://HOST:PORT/v1.")
-        if parts.username or parts.password or parts.query or parts.fragment:
-            raise ValueError(
-                "it would be stored with the run. Put the key in OPENAI_API_KEY, not in the address."
-            )
-        return url.rstrip("/").removesuffix("/chat/completions")
+        return url and checked_url(url).removesuffix("/chat/completions")
 
     @field_validator("key_variable")
     @classmethod

@@ -1,6 +1,8 @@
 """The `tersely` command: a thin layer over the package's functions."""
 
+import os
 import sys
+import time
 
 from tersely.cli.app import app
 from tersely.errors import InputError
@@ -11,7 +13,10 @@ def main() -> None:
     try:
         app(prog_name="tersely")
     except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # under torchrun, once a node
+            print(f"Error: {error}", file=sys.stderr)
+        else:
+            time.sleep(1)  # or torchrun could end that rank before it has spoken
         sys.exit(2)
     except (OSError, FloatingPointError) as error:  # a full disk, a diverged model: no traceback helps
         print(f"Error: {error}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tersely
-from tersely.cli import data, measuring, training
+from tersely.cli import data, measuring, scaling, training
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -16,6 +16,8 @@ app.command()(training.merge)
 app.command()(training.recipes)
 app.command("eval")(measuring.evaluate)
 app.command()(measuring.rescue)
+app.command()(scaling.estimate)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(scaling.serve)
 app.command()(data.label)
 app.command()(data.conformance)
 

@@ -14,7 +14,9 @@ Model = Annotated[str, MODEL]
 Data = Annotated[str, DATA]
 Out = Annotated[Path, Option("--out", help="The folder to write to.")]
 Recipe = Annotated[str, Option("--recipe", help="A name from `tersely recipes`, or a TOML file.")]
-Profile = Annotated[str | None, Option("--profile", help="cpu, gpu or paper. By default, this machine's.")]
+Profile = Annotated[
+    str | None, Option("--profile", help="cpu, gpu, node, cluster or paper. By default, what fits.")
+]
 EvalData = Annotated[str | None, Option("--eval-data", help="Problems to evaluate on, before and after.")]
 Seed = Annotated[int | None, Option("--seed", help="0 by default.")]
 Steps = Annotated[int | None, Option("--steps", help="Training steps.")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -16,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tersely import Demo, Evaluation, Labels, Merge, Rescue, Run
+    from tersely import Demo, Evaluation, Labels, Memory, Merge, Rescue, Run
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> N
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise typer.Exit(1) from None
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+        return
     if as_json:
         print(json.dumps(asdict(result) if is_dataclass(result) else result, default=str))  # type: ignore[arg-type]
     else:
@@ -44,6 +47,17 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_one_object: bool) -> None:
 
 def show_labels(result: Labels) -> None:
     print(f"{result.labelled:,} of {result.problems:,} problems have a teacher trace in {result.file}")
+
+
+def show_memory(memory: Memory) -> None:
+    table = Table("On each rank", "GB", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("weights", "optimiser", "reference", "sampler", "cache", "activations"):
+        table.add_row(name.capitalize(), f"{getattr(memory, name):.1f}")
+    console.print(table)
+    print(
+        f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it "
+        f"{'fits' if memory.fits else 'does not fit'}."
+    )
 
 
 def show_run(run: Run) -> None:

@@ -11,12 +11,14 @@ from tersely.config.schema import EvalConfig, Pipeline, SftConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
 from tersely.errors import InputError
 from tersely.methods.function_reward import FunctionReward
+from tersely.methods.losses import Clipped
 
 DetectProfile = Callable[[Layer], str]
 RewardSource = str | Callable[..., Any]
 
 # Adapters want a rate about ten times that of full training.
 _LORA_LR_FACTOR = 10
+_CORRECTION_CAP = 2.0
 
 _DEFAULT_PARTS: Layer = {
     slot: TrainConfig.model_fields[slot].default.kind
@@ -64,7 +66,20 @@ def _resolve_one(
     config = schema.parse(values | {"recipe": name, "profile": profile_name})
     if config.learner.lora_rank and "lr" not in own:
         config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
+    if isinstance(config, TrainConfig) and config.samples_elsewhere and isinstance(config.loss, Clipped):
+        config = _with_correction(config, config.loss)
     return config
+
+
+def _with_correction(config: TrainConfig, loss: Clipped) -> TrainConfig:
+    if "correction_cap" in loss.model_fields_set:
+        return config
+    if config.sampling.truncates:
+        raise InputError(
+            "top_p, top_k and min_p bias the correction for vLLM or overlap. Drop them, or do without it by "
+            "--set loss.correction_cap=null."
+        )
+    return config.model_copy(update={"loss": loss.model_copy(update={"correction_cap": _CORRECTION_CAP})})
 
 
 def resolve_eval(flags: Mapping[str, Any], *, detect_profile: DetectProfile) -> EvalConfig:

@@ -81,6 +81,12 @@ class RunConfig(EvalConfig):
             raise ValueError("a model on a chat server can be evaluated but not trained. Remove its url.")
         return endpoint
 
+    @model_validator(mode="after")
+    def _check_sync(self) -> Self:
+        if self.sampler.sync == "lora" and not self.learner.lora_rank:
+            raise ValueError("sampler.sync=lora needs adapters. Set learner.lora_rank, or use `folder`.")
+        return self
+
 
 class SftConfig(RunConfig):
     """Supervised fine-tuning, for `epochs` or `steps`, whichever ends first.
@@ -107,6 +113,7 @@ class TrainConfig(RunConfig):
     """Reinforcement learning.
 
     A problem that comes out all right, or all wrong, `rest_after` times in a row sits out `rest_epochs`.
+    With `overlap`, the next batch is sampled while the learner updates, so it is one step stale.
     """
 
     method: Literal["rl"] = "rl"
@@ -120,6 +127,7 @@ class TrainConfig(RunConfig):
     max_rounds: PositiveInt = 10
     rest_after: PositiveInt | None = None
     rest_epochs: PositiveInt = 2
+    overlap: bool = False
     logged_groups: NonNegativeInt = 256
     sampling: Sampling = Sampling()
 
@@ -129,6 +137,11 @@ class TrainConfig(RunConfig):
     filter: Annotated[Filter, _slot(Filter), _DESCRIBED] = KeepAll()
     advantage: Annotated[Advantage, _slot(Advantage), _DESCRIBED] = Centred()
     loss: Annotated[Loss, _slot(Loss), _DESCRIBED] = Clipped()
+
+    @property
+    def samples_elsewhere(self) -> bool:
+        """Whether responses come from another engine, or from older weights, than the learner's."""
+        return bool(self.sampler.servers) or self.overlap
 
     @property
     def parts(self) -> list[Part]:

@@ -114,7 +114,9 @@ static inline void read_page(
 }
 
 /* `queries` and `out` are [row, head, HEAD]. There are two pools: the prompts', and the responses'. */
-void attend(const float *queries, float *out, const Pool *pools, int layer, int rows, float scale, int threads) {
+void attend(
+    const float *queries, float *out, const Pool *pools, int layer, int rows, float scale, int threads
+) {
     /* Rows are the inner index, so that a group's prompt is still in the cache for its next row. */
 #pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
     for (int task = 0; task < rows * KV_HEADS * GROUP / SHARING; task++) {
@@ -126,7 +128,8 @@ void attend(const float *queries, float *out, const Pool *pools, int layer, int 
             for (int i = pool->starts[row]; i < pool->starts[row + 1]; i++) {
                 int64_t page = pool->pages[i];
                 int64_t from = layer * pool->layer_size + (page * KV_HEADS + head / GROUP) * PAGE * HEAD;
-                read_page(queries + at, pool->keys + from, pool->values + from, pool->filled[page], scale, running);
+                const stored *keys = pool->keys + from, *values = pool->values + from;
+                read_page(queries + at, keys, values, pool->filled[page], scale, running);
             }
         }
         EACH(h, SHARING) {

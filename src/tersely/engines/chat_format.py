@@ -34,6 +34,7 @@ class ChatFormat:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: tuple[int, ...]
     vocab_size: int
+    output_rows: int
     context_length: int | None
 
     @classmethod
@@ -50,7 +51,13 @@ class ChatFormat:
         stop_ids = tuple(dict.fromkeys(token for token in _flatten(declared) if token < vocab_size))
         if not stop_ids:
             raise InputError(f"The model '{name}' declares no stop token. Set eos_token in its tokenizer.")
-        return cls(tokenizer, stop_ids, vocab_size, getattr(config, "max_position_embeddings", None))
+        return cls(
+            tokenizer,
+            stop_ids,
+            vocab_size,
+            config.vocab_size,
+            getattr(config, "max_position_embeddings", None),
+        )
 
     def prompt(self, messages: Sequence[Message]) -> Prompt:
         if self.tokenizer.chat_template:

@@ -16,15 +16,23 @@ from tersely.engines.settings import SamplerSettings, Sampling
 
 class GenericSampler:
     def __init__(
-        self, model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware
+        self,
+        model: PreTrainedModel,
+        chat: ChatFormat,
+        settings: SamplerSettings,
+        hardware: Hardware,
+        own_copy: bool,
     ) -> None:
         self._model: Any = model
+        self._own_copy = own_copy
         self._chat = chat
         self._settings = settings
         self._hardware = hardware
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Nothing to copy: this sampler runs the very model that the learner updates."""
+        """Where this sampler runs the very model that the learner updates, there is nothing to copy."""
+        for name, own in self._model.state_dict().items() if self._own_copy else ():
+            own.copy_(weights[name])
 
     @torch.no_grad()
     def generate(

@@ -1,6 +1,7 @@
 """Choosing a device and a precision."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +39,15 @@ def detect_profile(settings: Mapping[str, Any]) -> str:
     """The profile for this machine, or for the device that the settings ask for."""
     hardware = settings.get("hardware")
     wanted = HardwareSettings.parse(hardware) if isinstance(hardware, Mapping) else HardwareSettings()
-    return "gpu" if _device(wanted.device).type == "cuda" else "cpu"
+    if _device(wanted.device).type == "cpu":
+        return "cpu"
+    ranks, on_this_node = rank_counts()
+    return "gpu" if ranks == 1 else "node" if ranks == on_this_node else "cluster"
+
+
+def rank_counts() -> tuple[int, int]:
+    """How many processes torchrun started in all, and on this node."""
+    return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def keep_freed_memory(hardware: Hardware) -> None:
@@ -54,12 +63,12 @@ def keep_freed_memory(hardware: Hardware) -> None:
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"There is no device '{name}': torch sees {torch.cuda.device_count()} GPUs. "
-            "Use --set hardware.device=auto."
+            f"There is no device '{device}': torch sees {torch.cuda.device_count()} GPUs. "
+            "Use --set hardware.device=auto, and no more ranks a node than it has GPUs."
         )
     return device
 

@@ -2,23 +2,30 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.export import export_model
 from tersely.engines.hardware import Hardware, keep_freed_memory
-from tersely.engines.models import without_progress_bars
 from tersely.engines.scorer import Scorer
 from tersely.engines.settings import LearnerSettings
-from tersely.engines.weights import PlainWeights, add_adapters, narrow_frozen_weights, without_adapters
+from tersely.engines.training_state import restore_state, save_state
+from tersely.engines.weights import (
+    PlainWeights,
+    adapter_tensors,
+    add_adapters,
+    narrow_frozen_weights,
+    whole,
+    without_adapters,
+)
 from tersely.types import Example, TokenScores
 
 
@@ -37,10 +44,36 @@ class Update:
     grad_norm: float
     applied: bool
     log_probs: list[Tensor]
+    rank_tokens: tuple[int, ...] = ()
+
+
+class Trainable(Protocol):
+    """A learner in this process, or spread over ranks. Examples and log-probs are on the CPU."""
+
+    hardware: Hardware
+    model: PreTrainedModel
+    updates: int
+    ranks: int
+
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]: ...
+
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update: ...
+
+    def weights(self) -> Mapping[str, Tensor]: ...
+
+    def adapters(self) -> dict[str, Tensor]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None: ...
 
 
 class Learner:
     """Takes an fp32 model over. With `reference`, it also keeps the model as it was at the start."""
+
+    rank, ranks = 0, 1
 
     def __init__(
         self,
@@ -53,23 +86,20 @@ class Learner:
         reference: bool = False,
         seed: int = 0,
     ) -> None:
-        def prepare(model: PreTrainedModel) -> Scorer:
-            narrow_frozen_weights(model, hardware.dtype)
-            torch.nn.Module.to(model, hardware.device)
-            return Scorer(model, chat.vocab_size, temperature, settings, hardware)
-
         keep_freed_memory(hardware)
         self.model = model
+        self.hardware = hardware
         self.updates = 0
         self._chat = chat
         self._settings = settings
-        self.hardware = hardware
+        self._temperature = temperature
+        self._seed = seed
         self._frozen = None
         if settings.lora_rank:  # the reference is then the model without its adapters
             add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
         elif reference:
-            self._frozen = prepare(copy.deepcopy(model).requires_grad_(False))
-        self._scorer = prepare(model)
+            self._frozen = self._prepare(copy.deepcopy(model).requires_grad_(False))
+        self._scorer = self._prepare(model)
         self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trainable.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
@@ -80,32 +110,32 @@ class Learner:
         scorer = self._frozen if reference and self._frozen else self._scorer
         found: dict[int, Tensor] = {}
         with without_adapters(self.model) if reference else nullcontext():
-            for members in scorer.micro_batches(examples):
-                scores = scorer.score([examples[member] for member in members])
-                found.update(zip(members, (score.log_probs for score in scores), strict=True))
+            for members, scores in self._score(scorer, examples, entropy=False):
+                found.update(zip(members, (score.log_probs.cpu() for score in scores), strict=True))
         return [found[index] for index in range(len(examples))]
 
     def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[float, list[Tensor]]:
         """Accumulate the gradient of the weighted token losses. Returns the loss and the log-probs."""
         total = torch.zeros((), device=self.hardware.device)
         found: dict[int, Tensor] = {}
-        for members in self._scorer.micro_batches(examples):
-            batch = [examples[member] for member in members]
-            scores = self._scorer.score(batch, entropy=objective.needs_entropy)
+        for members, scores in self._score(self._scorer, examples, entropy=objective.needs_entropy):
+            batch = [_moved(examples[member], self.hardware.device) for member in members]
             losses = [
                 example.weight * objective.token_losses(example, score).sum()
                 for example, score in zip(batch, scores, strict=True)
             ]
             loss = torch.stack(losses).sum()
-            loss.backward()
+            (loss * self.ranks).backward()  # FSDP averages the ranks' gradients, and they should add up
             total += loss.detach()
-            found.update(zip(members, (score.log_probs.detach() for score in scores), strict=True))
-        return total.item(), [found[index] for index in range(len(examples))]
+            found.update(zip(members, (score.log_probs.detach().cpu() for score in scores), strict=True))
+        return self._sum_over_ranks(total), [found[index] for index in range(len(examples))]
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
         """One optimiser step."""
         loss, log_probs = self.backward(examples, objective)
-        norm = torch.nn.utils.clip_grad_norm_(self._trainable.values(), self._settings.max_grad_norm).item()
+        norm = whole(
+            torch.nn.utils.clip_grad_norm_(self._trainable.values(), self._settings.max_grad_norm)
+        ).item()
         applied = math.isfinite(norm) and math.isfinite(loss)
         if applied:
             self._optimizer.param_groups[0]["lr"] = lr
@@ -117,48 +147,36 @@ class Learner:
     def weights(self) -> PlainWeights:
         return PlainWeights(self.model)
 
-    def save(self, folder: Path) -> None:
-        """Write all that `restore` needs, without pickle."""
-        moments = {
-            f"{name}/{key}": value
-            for name, weight in self._trainable.items()
-            for key, value in self._optimizer.state.get(weight, {}).items()
-        }
-        weights = {name: weight.detach().contiguous() for name, weight in self._trainable.items()}
-        save_file(weights, folder / "weights.safetensors")
-        save_file(moments, folder / "optimizer.safetensors")
+    def adapters(self) -> dict[str, Tensor]:
+        return adapter_tensors(self.model)
 
-    @torch.no_grad()
+    def save(self, folder: Path) -> None:
+        save_state(self._trainable, self._optimizer, folder, self.rank)
+
     def restore(self, folder: Path) -> None:
-        for name, saved in load_file(folder / "weights.safetensors").items():
-            self._trainable[name].copy_(saved)
-        for entry, saved in load_file(folder / "optimizer.safetensors").items():
-            name, key = entry.rsplit("/", 1)
-            self._optimizer.state[self._trainable[name]][key] = saved.to(self.hardware.device, copy=True)
+        restore_state(self._trainable, self._optimizer, folder)
 
     def export(self, folder: Path) -> None:
-        """Write a plain Hugging Face model. It is fp32, because small updates vanish in bf16."""
-        every_name = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
-        tied = every_name - {name for name, _ in self.model.named_parameters()}
-        tensors = {
-            name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
-            for name, tensor in self.weights().items()
-            if name not in tied
-        }
-        save_model(self.model, tensors, self._chat, folder)
+        export_model(self.model, self.weights(), self._chat, folder)
+
+    def _prepare(self, model: PreTrainedModel) -> Scorer:
+        narrow_frozen_weights(model, self.hardware.dtype)
+        torch.nn.Module.to(model, self.hardware.device)
+        return Scorer(model, self._chat.vocab_size, self._temperature, self._settings, self.hardware)
+
+    def _score(
+        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
+    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
+        for members in scorer.micro_batches(examples):
+            yield members, scorer.score([examples[member] for member in members], entropy=entropy)
+
+    def _sum_over_ranks(self, value: Tensor) -> float:
+        return value.item()
 
 
-def save_model(model: PreTrainedModel, tensors: dict[str, Tensor], chat: ChatFormat, folder: Path) -> None:
-    """The saved model declares every stop token, so other engines end a response where training did."""
-    generation = model.generation_config
-    stop_ids = list(chat.stop_ids)
-    generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
-    # Transformers loads sampling options without `do_sample`, but refuses to save them.
-    model.generation_config = type(generation)()
-    try:
-        with without_progress_bars():
-            model.save_pretrained(folder, state_dict=tensors)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
-    chat.tokenizer.save_pretrained(folder)
+def _moved(example: Example, device: torch.device) -> Example:
+    values = {field.name: getattr(example, field.name) for field in fields(example)}
+    tensors: dict[str, Any] = {
+        name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)
+    }
+    return replace(example, **tensors)

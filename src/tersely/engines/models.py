@@ -1,13 +1,14 @@
 """Loading Hugging Face models, and telling which ones take the fast path."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from tersely.errors import InputError, first_line
@@ -31,6 +32,18 @@ def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
         )
     loaded: PreTrainedModel = model.eval()
     return loaded
+
+
+def outline_model(name: str) -> PreTrainedModel:
+    """The model with real buffers, and weights that take no memory and hold nothing."""
+    with loading(name), init_empty_weights(include_buffers=False):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.tie_weights()
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    model.eval()
+    return model
 
 
 def has_fast_path(config: PreTrainedConfig) -> bool:

@@ -1,7 +1,7 @@
 """The learner's forward pass: the log-probs of responses under a model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,6 @@ class Scorer:
         self._settings = settings
         self._hardware = hardware
         self._fast = has_fast_path(model.config)
-        self._chunked = self._fast or _has_plain_head(model, vocab_size)
         self._checkpointing = False
         if self._fast:
             AttentionInterface.register(_TREE_ATTENTION, _tree_attention)
@@ -49,6 +48,11 @@ class Scorer:
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(self._run_layer, layer.forward)
 
+    @cached_property
+    def _chunked(self) -> bool:
+        """Found out within the first pass, since only then are a sharded model's weights at hand."""
+        return self._fast or _has_plain_head(self._model, self._vocab_size)
+
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         return pack(_inputs(examples), self._settings.micro_batch_tokens, shared=self._fast)
 
@@ -57,8 +61,9 @@ class Scorer:
         inputs = _inputs(examples)
         oversized = max(map(len, inputs)) > self._settings.micro_batch_tokens
         self._checkpointing = self._settings.gradient_checkpointing or oversized
+        chunked = self._chunked
         with self._hardware.autocast():
-            outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs)
+            outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, chunked)
 
         # Responses that start alike ask for the same token after the same node; that is computed once.
         nodes = [path[len(example.prompt_ids) - 1 :] for path, example in zip(paths, examples, strict=True)]
@@ -79,10 +84,10 @@ class Scorer:
         )
         return result.last_hidden_state.squeeze(0), tree.paths
 
-    def _run_padded(self, inputs: Sequence[Ids]) -> tuple[Tensor, Sequence[Any]]:
+    def _run_padded(self, inputs: Sequence[Ids], chunked: bool) -> tuple[Tensor, Sequence[Any]]:
         """A causal model cannot see padding on its right, so no mask hides anything."""
         rows = pad_sequence([torch.tensor(ids) for ids in inputs], batch_first=True).to(self._hardware.device)
-        run = self._model.base_model if self._chunked else self._model
+        run = self._model.base_model if chunked else self._model
         outputs = run(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
         paths = [row * rows.shape[1] + np.arange(len(ids)) for row, ids in enumerate(inputs)]
         return outputs.flatten(0, 1), paths

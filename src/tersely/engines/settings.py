@@ -1,9 +1,10 @@
 """The engines' options. They import no torch, so a config is checked before anything heavy loads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from tersely.chat import checked_url
 from tersely.options import Options
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -23,21 +24,43 @@ class Sampling(Options):
 
 
 class HardwareSettings(Options):
-    """Where products run, and in what precision. Trainable weights are fp32 regardless."""
+    """Where products run, and in what precision. Trainable weights are fp32 regardless.
+
+    Under torchrun, a rank that gives no sign of life for `rank_timeout` seconds ends the job.
+    """
 
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    rank_timeout: PositiveFloat = 120.0
 
 
 class SamplerSettings(Options):
     """`rows` responses are decoded at once, as far as their keys and values fit in `cache_gb`.
 
     `compiled_attention` builds a kernel for the CPU, where there is a C compiler.
+
+    With `servers`, vLLM samples instead, `rows` at once on each. It gets new weights by `sync`: `auto` is
+    `lora` for a LoRA run and otherwise `folder`. Both go through `sync_folder`, by default in the run folder,
+    which the servers must see under the same path. A server that is down is waited for `wait` seconds.
     """
 
     rows: PositiveInt = 128
     cache_gb: PositiveFloat = 4.0
     compiled_attention: bool = True
+    servers: tuple[str, ...] = ()
+    sync: Literal["auto", "lora", "folder", "nccl"] = "auto"
+    sync_folder: str | None = None
+    wait: PositiveFloat = 600.0
+    timeout: PositiveFloat = 7200.0
+    probe_tolerance: PositiveFloat = 0.15
+
+    @field_validator("servers", mode="before")
+    @classmethod
+    def _list_servers(cls, value: Any) -> Any:
+        urls = value.strip("[]").split(",") if isinstance(value, str) else value
+        if not isinstance(urls, list | tuple):
+            return value
+        return list(dict.fromkeys(checked_url(str(url).strip()).removesuffix("/v1") for url in urls))
 
 
 class LearnerSettings(Options):

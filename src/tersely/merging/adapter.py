@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from tersely.engines.checkpoint import Checkpoint, Entry, list_entries, plain_name, read_json
 from tersely.errors import InputError
-from tersely.merging.checkpoint import Checkpoint, Entry, list_entries, plain_name, read_json
 
 CONFIG = "adapter_config.json"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from tersely.engines.checkpoint import Weights
 from tersely.errors import InputError
-from tersely.merging.checkpoint import Weights
 
 _DIGIT_BITS = 16
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tersely.merging.checkpoint import Entry, read_json
+from tersely.engines.checkpoint import Entry, read_json
 
 _SHARD_BYTES = 200_000_000
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py")

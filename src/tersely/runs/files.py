@@ -1,5 +1,6 @@
 """Writes that either happen whole or leave the old state, and versioned JSON."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -100,6 +101,16 @@ def whole_folder(path: Path) -> Iterator[Path]:
     finally:
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path, run: Path) -> Iterator[Path]:
+    """For files that end with the run. It is named by the run, so a resume clears what a kill left."""
+    folder = parent.resolve() / f".sync-{hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]}"
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def link_folder(source: Path, path: Path) -> None:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from tersely.config.schema import RunConfig
-from tersely.engines.learner import Learner
+from tersely.engines.learner import Trainable
 from tersely.errors import InputError, ServiceError
 from tersely.evaluation.statistics import Evaluation
 from tersely.runs.files import whole_folder
@@ -45,7 +45,7 @@ class Loop:
 
     config: RunConfig
     folder: RunFolder
-    learner: Learner
+    learner: Trainable
     step: Step
     steps: int
     token_budget: int | None = None

@@ -18,7 +18,8 @@ from tersely.types import Group
 class StepRecord:
     """Accuracy, length and entropy cover every first sample: the kept groups are a biased choice."""
 
-    def __init__(self, step: int, config: TrainConfig) -> None:
+    def __init__(self, step: int, config: TrainConfig, ranks: int) -> None:
+        self._ranks = ranks
         self.counts: Counter[str] = Counter()
         self.kept: list[Group] = []
         self.advantages: Sequence[Sequence[float]] = []
@@ -81,7 +82,7 @@ class StepRecord:
             "groups_all_wrong": sum(group.successes == 0 for group in scored),
             "grader_timeouts": statuses["timeout"],
             "grader_errors": statuses["error"],
-            **update_metrics(self.updates),
+            **update_metrics(self.updates, self._ranks),
             **self._drift(),
             **self._seconds,
         }
@@ -118,15 +119,20 @@ class StepRecord:
         for index, batch in enumerate(self.updates):
             for example, log_probs in zip(batch.examples, batch.update.log_probs, strict=True):
                 if index == 0 and example.sampler_log_probs is not None:
-                    gaps.append((log_probs - example.sampler_log_probs).abs())
+                    gaps.append(log_probs - example.sampler_log_probs)
                 if example.reference_log_probs is not None:
                     divergences.append((log_probs - example.reference_log_probs).square() / 2)
-        return {"sampler_gap": _finite_mean(gaps), "kl": _finite_mean(divergences)}
+        figures = {"sampler_gap": _finite_mean([gap.abs() for gap in gaps]), "kl": _finite_mean(divergences)}
+        if cap := getattr(self._config.loss, "correction_cap", None):
+            figures["correction_capped"] = _finite_mean([(gap.exp() > cap).float() for gap in gaps])
+        return figures
 
 
-def update_metrics(batches: Sequence[TrainedBatch]) -> dict[str, Any]:
+def update_metrics(batches: Sequence[TrainedBatch], ranks: int) -> dict[str, Any]:
     applied = [batch.update for batch in batches if batch.update.applied]
+    shares = [sum(batch.update.rank_tokens[rank] for batch in batches) for rank in range(ranks) if ranks > 1]
     return {
+        **({"rank_tokens": shares} if shares else {}),
         "trained_tokens": sum(len(example.token_ids) for batch in batches for example in batch.examples),
         "loss": fmean([update.loss for update in applied] or [0]),
         "grad_norm": fmean([update.grad_norm for update in applied] or [0]),

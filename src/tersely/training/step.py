@@ -1,11 +1,12 @@
 """The one training step. A recipe fills its six slots; nothing here asks which recipe runs."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tersely.config.schema import TrainConfig
 from tersely.engines.chat_models.chat_model import ChatModels
-from tersely.engines.learner import Learner
+from tersely.engines.learner import Trainable
 from tersely.engines.policy import Policy
 from tersely.methods.rewards import score_groups
 from tersely.runs.progress import progress_bar
@@ -18,17 +19,40 @@ from tersely.types import Group, Problem
 
 class ReinforcementStep:
     def __init__(
-        self, config: TrainConfig, problems: Sequence[Problem], policy: Policy, learner: Learner
+        self, config: TrainConfig, problems: Sequence[Problem], policy: Policy, learner: Trainable
     ) -> None:
         self._config = config
         self._feed = Feed(problems, config)
         self._policy = policy
         self._learner = learner
         self._chat_models = ChatModels(learner.hardware, config.sampler, policy)
+        self._state = self._feed.state()
+        self._ahead: StepRecord | None = None
 
     def __call__(self, step: int, lr: float) -> StepRecord:
         config = self._config
-        record = StepRecord(step, config)
+        record, self._ahead = self._ahead or self._collect(step), None
+        self._state = self._feed.state()  # a batch that was sampled ahead is sampled again on resume
+        with ThreadPoolExecutor(1) as aside:
+            ahead = aside.submit(self._collect, step + 1) if config.overlap and step < config.steps else None
+            record.advantages = config.advantage.compute(record.kept) if record.kept else []
+            with record.timing("learning"):
+                record.updates = run_updates(self._learner, record.kept, record.advantages, config, lr)
+            self._ahead = ahead.result() if ahead else None
+        with record.timing("syncing"):
+            self._policy.sampler.load_weights(self._learner.weights())
+        return record
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._feed.restore(state)
+        self._state = dict(state)
+
+    def _collect(self, step: int) -> StepRecord:
+        config = self._config
+        record = StepRecord(step, config, self._learner.ranks)
         workbench = StepWorkbench(self._policy, self._chat_models, config.sampling, record.counts)
         for _ in range(config.max_rounds):
             with record.timing("sampling"):
@@ -44,20 +68,8 @@ class ReinforcementStep:
             self._feed.observe(groups, passed)
             if len(record.kept) == config.prompts:
                 break
-
         workbench.count("problems_resting", self._feed.resting)
-        record.advantages = config.advantage.compute(record.kept) if record.kept else []
-        with record.timing("learning"):
-            record.updates = run_updates(self._learner, record.kept, record.advantages, config, lr)
-        with record.timing("syncing"):
-            self._policy.sampler.load_weights(self._learner.weights())
         return record
-
-    def state(self) -> dict[str, Any]:
-        return self._feed.state()
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._feed.restore(state)
 
     def _sample(self, step: int, missing: int) -> Sequence[Group]:
         config = self._config

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tersely.config.schema import SftConfig
 from tersely.engines.chat_format import ChatFormat
-from tersely.engines.learner import Learner
+from tersely.engines.learner import Trainable
 from tersely.errors import InputError
 from tersely.grading.thinking import continuing
 from tersely.problems.stream import ProblemStream
@@ -30,9 +30,10 @@ class CrossEntropy:
 @dataclass(frozen=True)
 class SupervisedRecord:
     batch: TrainedBatch
+    ranks: int
 
     def metrics(self) -> dict[str, Any]:
-        figures = update_metrics([self.batch])
+        figures = update_metrics([self.batch], self.ranks)
         length = figures["trained_tokens"] / len(self.batch.examples)
         return {"sampled_tokens": 0, "accuracy": None, "mean_tokens": length, "entropy": None, **figures}
 
@@ -41,7 +42,7 @@ class SupervisedRecord:
 
 
 class SupervisedStep:
-    def __init__(self, config: SftConfig, examples: Sequence[Example], learner: Learner) -> None:
+    def __init__(self, config: SftConfig, examples: Sequence[Example], learner: Trainable) -> None:
         self._size = min(config.batch_size, len(examples))
         self._stream = ProblemStream(examples, config.seed)
         self._learner = learner
@@ -50,7 +51,9 @@ class SupervisedStep:
         batch = self._stream.take(self._size)
         weight = 1 / sum(len(example.token_ids) for example in batch)
         batch = [replace(example, weight=weight) for example in batch]
-        return SupervisedRecord(TrainedBatch(batch, self._learner.update(batch, CrossEntropy(), lr)))
+        return SupervisedRecord(
+            TrainedBatch(batch, self._learner.update(batch, CrossEntropy(), lr)), self._learner.ranks
+        )
 
     def state(self) -> dict[str, Any]:
         return {"position": self._stream.position}

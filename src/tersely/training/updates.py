@@ -7,8 +7,7 @@ from itertools import chain
 import torch
 
 from tersely.config.schema import TrainConfig
-from tersely.engines.learner import Learner, Update
-from tersely.methods.losses import Loss
+from tersely.engines.learner import Trainable, Update
 from tersely.types import Example, Group
 
 
@@ -19,7 +18,7 @@ class TrainedBatch:
 
 
 def run_updates(
-    learner: Learner,
+    learner: Trainable,
     groups: Sequence[Group],
     advantages: Sequence[Sequence[float]],
     config: TrainConfig,
@@ -28,17 +27,15 @@ def run_updates(
     """Deal whole groups into `config.updates` batches, and take an optimiser step on each."""
     scored = list(zip(groups, advantages, strict=True))
     dealt = (scored[start :: config.updates] for start in range(min(config.updates, len(scored))))
-    batches = [examples for share in dealt if (examples := _examples(share, config, learner.hardware.device))]
+    batches = [examples for share in dealt if (examples := _examples(share, config))]
     # The first update starts from the policy that sampled; the others need to be told what that was.
-    batches[1:] = [_with_old_log_probs(learner, batch, config.loss) for batch in batches[1:]]
+    batches[1:] = [_with_old_log_probs(learner, batch, config) for batch in batches[1:]]
     if config.loss.needs_reference:
         batches = [_with_reference_log_probs(learner, batch) for batch in batches]
     return [TrainedBatch(batch, learner.update(batch, config.loss, lr)) for batch in batches]
 
 
-def _examples(
-    scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConfig, device: torch.device
-) -> list[Example]:
+def _examples(scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConfig) -> list[Example]:
     rows = list(
         chain.from_iterable(
             ((group, *row) for row in zip(group.rollouts, values, strict=True)) for group, values in scored
@@ -53,22 +50,24 @@ def _examples(
             float(advantage),
             weight,
             rollout.origin,
-            None if rollout.log_probs is None else torch.tensor(rollout.log_probs, device=device),
+            None if rollout.log_probs is None else torch.tensor(rollout.log_probs),
         )
         for (group, rollout, advantage), weight in zip(rows, weights, strict=True)
     )
     return [example for example in examples if not config.loss.ignores(example)]
 
 
-def _with_old_log_probs(learner: Learner, examples: Sequence[Example], loss: Loss) -> list[Example]:
-    """In fp32 the sampler's log-probs are the learner's, which saves a pass. In bf16 they are too noisy."""
-    exact = learner.hardware.dtype == torch.float32
+def _with_old_log_probs(
+    learner: Trainable, examples: Sequence[Example], config: TrainConfig
+) -> list[Example]:
+    """In fp32 the built-in sampler's log-probs are the learner's, which saves a pass."""
+    exact = learner.hardware.dtype == torch.float32 and not config.samples_elsewhere
     known = {i: example.sampler_log_probs if exact else None for i, example in enumerate(examples)}
-    missing = [i for i, old in known.items() if old is None and loss.needs_old_log_probs(examples[i])]
+    missing = [i for i, old in known.items() if old is None and config.loss.needs_old_log_probs(examples[i])]
     known |= zip(missing, learner.log_probs([examples[index] for index in missing]), strict=True)
     return [replace(example, old_log_probs=known[index]) for index, example in enumerate(examples)]
 
 
-def _with_reference_log_probs(learner: Learner, examples: Sequence[Example]) -> list[Example]:
+def _with_reference_log_probs(learner: Trainable, examples: Sequence[Example]) -> list[Example]:
     found = learner.log_probs(examples, reference=True)
     return [replace(example, reference_log_probs=own) for example, own in zip(examples, found, strict=True)]

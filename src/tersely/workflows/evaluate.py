@@ -4,24 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
-from tersely.config.schema import EvalConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.chat_models.backends import ServerBackend
 from tersely.engines.chat_models.served_policy import ServedPolicy
-from tersely.engines.hardware import Hardware, detect_profile
-from tersely.engines.models import load_model
-from tersely.engines.policy import Policy
-from tersely.engines.samplers import build_sampler
+from tersely.engines.hardware import detect_profile
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.statistics import Evaluation
 from tersely.problems.loading import load_problems
 from tersely.runs.files import check_unused
 from tersely.runs.progress import show_messages
 from tersely.types import ExtractMode
+from tersely.workflows.engines import load_policy
 from tersely.workflows.run_record import locate
 
 
@@ -63,10 +58,3 @@ def evaluate(
     chat = ChatFormat.load(config.model)
     evaluator = Evaluator(problems, config, chat)
     return evaluator.run(load_policy(config, chat), Path(out))
-
-
-def load_policy(config: EvalConfig, chat: ChatFormat) -> Policy:
-    """The model with the arithmetic that it has in training: fp32 weights, rounded only for the products."""
-    hardware = Hardware.detect(config.hardware)
-    sampler = build_sampler(load_model(config.model, torch.float32), chat, config.sampler, hardware)
-    return Policy(chat, sampler, config.extract)

@@ -1,28 +1,29 @@
 """One run from start to end, of either method. A job is checked as it is made, before any weights load."""
 
+import gc
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import torch
-
 from tersely.config.schema import SftConfig, TrainConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.chat_models.chat_model import check_chat_model
+from tersely.engines.cluster.ranks import Ranks
 from tersely.engines.hardware import Hardware
-from tersely.engines.learner import Learner
-from tersely.engines.models import load_model
+from tersely.engines.learner import Trainable
+from tersely.engines.models import has_fast_path, outline_model
 from tersely.engines.policy import Policy, fitting_problems
-from tersely.engines.samplers import build_sampler
+from tersely.engines.vllm.server import Server
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.statistics import Evaluation
 from tersely.problems.loading import load_problems
+from tersely.runs.files import scratch_folder
 from tersely.runs.folder import RunFolder
 from tersely.training.diagnosis import diagnose
 from tersely.training.loop import Loop
@@ -30,6 +31,8 @@ from tersely.training.solve_rates import select_by_solve_rate
 from tersely.training.step import ReinforcementStep
 from tersely.training.supervised import SupervisedStep, worked_examples
 from tersely.types import Plan, Problem
+from tersely.workflows.engines import open_learner, open_sampler
+from tersely.workflows.estimate import check_memory
 from tersely.workflows.run_record import check_same_run, describe_run
 
 log = logging.getLogger(__name__)
@@ -47,8 +50,9 @@ class Run:
 
 
 class _Job(ABC, Generic[C]):
-    def __init__(self, config: C) -> None:
+    def __init__(self, config: C, ranks: Ranks | None) -> None:
         self.config: C = config
+        self._ranks = ranks
         graded = isinstance(config, TrainConfig)
         problems = load_problems(config.data, config.columns, purpose="train", graded=graded)
         held_out = config.eval_data and load_problems(config.eval_data, config.columns, purpose="eval")
@@ -56,48 +60,59 @@ class _Job(ABC, Generic[C]):
         self._hardware = Hardware.detect(config.hardware)
         self._chat = ChatFormat.load(config.model)
         self._evaluator = Evaluator(held_out, config, self._chat) if held_out else None
-        self._prepare(config.select.before_measuring(problems, config.seed))
+        longest = self._prepare(config.select.before_measuring(problems, config.seed))
+        for url in config.sampler.servers:
+            Server(url, config.sampler)
+        check_memory(config, longest)
 
     def run(self, out: Path, *, resume: bool, start: Path | None = None) -> Run:
         """`start` is the model of the stage before, which that stage has evaluated."""
-        folder = RunFolder(out)
-        with folder.locked():
+        config, folder = self.config, RunFolder(out)
+        model = str(start.resolve()) if start else config.model
+        with folder.locked(), scratch_folder(Path(config.sampler.sync_folder or out), out) as scratch:
             if earlier := folder.earlier_record(resume=resume):
                 check_same_run(earlier, self.record)
-            learner = self._learner(str(start or self.config.model))
+            gc.collect()  # the stage before must be gone before this one takes its memory
+            learner = open_learner(config, model, self._chat, self._ranks, **self._scoring)
             if checkpoint := folder.begin(self.record):
                 learner.restore(checkpoint.folder)
                 log.info("Resuming after step %d.", checkpoint.step)
-            loop = self._loop(folder, learner, started=checkpoint is not None)
+
+            def open_policy() -> Policy:
+                temperature = self._scoring.get("temperature", 1.0)
+                sampler = open_sampler(config, model, self._chat, learner, self._ranks, scratch, temperature)
+                return Policy(self._chat, sampler, config.extract)
+
+            loop = self._loop(folder, learner, open_policy, started=checkpoint is not None)
             if checkpoint:
                 loop.step.restore(checkpoint.state)
             loop.run(checkpoint.step if checkpoint else 0, evaluate_first=start is None)
         return Run(out, folder.model, folder.metrics())
 
-    @abstractmethod
-    def _prepare(self, problems: Sequence[Problem]) -> None: ...
+    @property
+    def _scoring(self) -> dict[str, Any]:
+        return {}
 
     @abstractmethod
-    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop: ...
+    def _prepare(self, problems: Sequence[Problem]) -> int:
+        """Returns the tokens of the longest sequence that the run can meet."""
 
-    def _learner(self, model: str, **options: Any) -> Learner:
-        config, weights = self.config, load_model(model, torch.float32)
-        return Learner(weights, self._chat, config.learner, self._hardware, seed=config.seed, **options)
-
-    def _policy(self, learner: Learner) -> Policy:
-        sampler = build_sampler(learner.model, self._chat, self.config.sampler, self._hardware)
-        return Policy(self._chat, sampler, self.config.extract)
+    @abstractmethod
+    def _loop(
+        self, folder: RunFolder, learner: Trainable, open_policy: Callable[[], Policy], *, started: bool
+    ) -> Loop: ...
 
     def _announce(self, problems: int, batch: str) -> None:
         config = self.config
+        ranks = f", {self._ranks.count} ranks" if self._ranks else ""
         log.info(
-            f"Training with {config.recipe} on {problems:,} problems ({self._hardware}; "
+            f"Training with {config.recipe} on {problems:,} problems ({self._hardware}{ranks}; "
             f"profile {config.profile}): {batch}, rate {config.lr:g}."
         )
 
 
 class ReinforcementJob(_Job[TrainConfig]):
-    def _prepare(self, problems: Sequence[Problem]) -> None:
+    def _prepare(self, problems: Sequence[Problem]) -> int:
         config, context = self.config, self._chat.context_length
         if context and config.max_tokens >= context:
             raise InputError(
@@ -112,15 +127,29 @@ class ReinforcementJob(_Job[TrainConfig]):
             part.check(Plan(self._problems, config.max_tokens))
             for model in part.chat_models():
                 check_chat_model(model)
+        if (
+            config.overlap
+            and not config.sampler.servers
+            and (self._ranks or not has_fast_path(outline_model(config.model).config))
+        ):
+            raise InputError(
+                "With several ranks, or this architecture, the built-in sampler cannot run beside the "
+                "learner. Switch `overlap` off, or sample from vLLM servers."
+            )
+        wordiest = max(self._problems, key=lambda problem: sum(len(m["content"]) for m in problem.messages))
+        return len(self._chat.prompt(wordiest.messages).token_ids) + config.max_tokens
 
-    def _learner(self, model: str, **options: Any) -> Learner:
-        config = self.config
-        return super()._learner(
-            model, temperature=config.sampling.temperature, reference=config.loss.needs_reference
-        )
+    @property
+    def _scoring(self) -> dict[str, Any]:
+        return {
+            "temperature": self.config.sampling.temperature,
+            "reference": self.config.loss.needs_reference,
+        }
 
-    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop:
-        config, problems, policy = self.config, self._problems, self._policy(learner)
+    def _loop(
+        self, folder: RunFolder, learner: Trainable, open_policy: Callable[[], Policy], *, started: bool
+    ) -> Loop:
+        config, problems, policy = self.config, self._problems, open_policy()
         if config.select.measures:
             problems = select_by_solve_rate(problems, policy, config, folder.selection, started=started)
         self._announce(
@@ -141,10 +170,13 @@ class ReinforcementJob(_Job[TrainConfig]):
 
 
 class SupervisedJob(_Job[SftConfig]):
-    def _prepare(self, problems: Sequence[Problem]) -> None:
+    def _prepare(self, problems: Sequence[Problem]) -> int:
         self._examples = worked_examples(problems, self._chat, self.config)
+        return max(len(example.prompt_ids) + len(example.token_ids) for example in self._examples)
 
-    def _loop(self, folder: RunFolder, learner: Learner, *, started: bool) -> Loop:
+    def _loop(
+        self, folder: RunFolder, learner: Trainable, open_policy: Callable[[], Policy], *, started: bool
+    ) -> Loop:
         config, examples, evaluator = self.config, self._examples, self._evaluator
         size = min(config.batch_size, len(examples))
         steps = math.ceil(config.epochs * len(examples) / size)
@@ -152,7 +184,7 @@ class SupervisedJob(_Job[SftConfig]):
 
         def evaluate(step: int) -> Evaluation:
             assert evaluator
-            return evaluator.run(self._policy(learner), folder.evaluation(step))
+            return evaluator.run(open_policy(), folder.evaluation(step))
 
         return Loop(
             config,
@@ -167,5 +199,5 @@ class SupervisedJob(_Job[SftConfig]):
 Job = ReinforcementJob | SupervisedJob
 
 
-def prepare_job(config: TrainConfig | SftConfig) -> Job:
-    return SupervisedJob(config) if isinstance(config, SftConfig) else ReinforcementJob(config)
+def prepare_job(config: TrainConfig | SftConfig, ranks: Ranks | None) -> Job:
+    return SupervisedJob(config, ranks) if isinstance(config, SftConfig) else ReinforcementJob(config, ranks)

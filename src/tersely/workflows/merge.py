@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tersely.engines.checkpoint import Checkpoint, Weights, check_match, find_folder, read_json
 from tersely.errors import InputError
 from tersely.merging import adapter
-from tersely.merging.checkpoint import Checkpoint, Weights, check_match, find_folder, read_json
 from tersely.merging.selective import SelectiveMerge
 from tersely.merging.writer import copy_companions, write_tensors
 from tersely.options import Options

@@ -9,6 +9,7 @@ from typing import Any
 
 from tersely.config.schema import Pipeline
 from tersely.config.stages import about_stage
+from tersely.engines.cluster.ranks import Ranks
 from tersely.errors import InputError
 from tersely.runs.files import json_line, link_folder, versions, whole_file
 from tersely.runs.folder import METRICS, ROLLOUTS, RunFolder
@@ -18,12 +19,12 @@ from tersely.workflows.run_record import check_same_run
 log = logging.getLogger(__name__)
 
 
-def run_pipeline(pipeline: Pipeline, out: Path, *, resume: bool) -> Run:
+def run_pipeline(pipeline: Pipeline, out: Path, ranks: Ranks | None, *, resume: bool) -> Run:
     """Every stage is checked before the first one starts."""
     jobs: dict[str, Job] = {}
     for name, config in pipeline.stages.items():
         with about_stage(name):
-            jobs[name] = prepare_job(config)
+            jobs[name] = prepare_job(config, ranks)
     folder = RunFolder(out)
     stages = {name: RunFolder(out / "stages" / f"{i}-{name}") for i, name in enumerate(jobs, 1)}
     with folder.locked():

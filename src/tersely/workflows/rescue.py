@@ -20,7 +20,7 @@ from tersely.runs.files import check_unused, json_line, versions, whole_file, wh
 from tersely.runs.progress import show_messages
 from tersely.training.workbench import StepWorkbench
 from tersely.types import ExtractMode, Group
-from tersely.workflows.evaluate import load_policy
+from tersely.workflows.engines import load_policy
 from tersely.workflows.run_record import locate
 
 log = logging.getLogger(__name__)

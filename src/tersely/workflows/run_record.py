@@ -28,6 +28,8 @@ _FREE_ON_RESUME = (
     "eval_every",
     "hardware",
     "sampler",
+    "overlap",
+    "loss.correction_cap",
     "learner.micro_batch_tokens",
     "learner.gradient_checkpointing",
 )

@@ -8,6 +8,7 @@ from typing import Any
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_train
 from tersely.config.schema import Pipeline
+from tersely.engines.cluster.ranks import Ranks, drive
 from tersely.engines.hardware import detect_profile
 from tersely.runs.folder import RunFolder
 from tersely.runs.progress import show_messages
@@ -104,9 +105,14 @@ def run_recipe(
 ) -> Run:
     show_messages()
     config = resolve_train(recipe, flags, rewards, detect_profile=detect_profile)
-    # A used folder is refused before the data is read.
-    if RunFolder(out).earlier_record(resume=resume) is None and resume:
-        log.info("There is no run in '%s' to resume, so one is started.", out)
-    if isinstance(config, Pipeline):
-        return run_pipeline(config, out, resume=resume)
-    return prepare_job(config).run(out, resume=resume)
+
+    def job(ranks: Ranks | None) -> Run:
+        # A used folder is refused before the data is read.
+        if RunFolder(out).earlier_record(resume=resume) is None and resume:
+            log.info("There is no run in '%s' to resume, so one is started.", out)
+        if isinstance(config, Pipeline):
+            return run_pipeline(config, out, ranks, resume=resume)
+        return prepare_job(config, ranks).run(out, resume=resume)
+
+    first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
+    return drive(job, first.hardware)

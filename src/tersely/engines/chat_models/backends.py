@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from tersely.chat import Endpoint, Question, Reply
 from tersely.engines.chat_format import ChatFormat
-from tersely.engines.chat_models.http import JsonClient, RequestError
+from tersely.engines.http import JsonClient, RequestError
 from tersely.engines.sampler import Request, Sampler
 from tersely.engines.settings import Sampling
 from tersely.errors import InputError

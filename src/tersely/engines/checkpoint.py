@@ -88,7 +88,7 @@ def find_folder(source: str) -> Path:
     if source.startswith((".", "/", "~")) or source.count("/") > 1 or path.exists():
         raise InputError(f"There is no model folder '{source}'. Give a folder or a Hugging Face model name.")
     try:
-        return Path(snapshot_download(source, allow_patterns=_FILES))
+        return Path(snapshot_download(source, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's clients raise many unrelated types
         raise InputError(
             f"Cannot load the model '{source}': {first_line(error)}. Give a folder or a Hugging Face name."

@@ -41,13 +41,19 @@ class JsonClient:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
-    def post(self, url: str, body: Mapping[str, Any]) -> Any:
+    def post(self, url: str, body: Mapping[str, Any] | None = None, *, parse: bool = True) -> Any:
+        return self._send("POST", url, body, parse)
+
+    def get(self, url: str) -> Any:
+        return self._send("GET", url, None, True)
+
+    def _send(self, method: str, url: str, body: Mapping[str, Any] | None, parse: bool) -> Any:
         for retry in range(self._settings.retries + 1):
             wait = min(_FIRST_WAIT * 2**retry, _LONGEST_BACKOFF) * random.uniform(0.5, 1)
             try:
-                response = self._client.post(url, json=body)
+                response = self._client.request(method, url, json=body)
                 if response.is_success:
-                    return response.json()
+                    return response.json() if parse else response.text
             except (httpx.HTTPError, ValueError) as error:
                 failure = RequestError(self._quote(f"{type(error).__name__}: {error}"))
             else:

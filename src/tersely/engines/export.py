@@ -1,0 +1,47 @@
+"""Writing a trained model as a plain Hugging Face model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.models import without_progress_bars
+from tersely.engines.weights import distinct_names
+from tersely.errors import first_line
+
+
+def gather_weights(
+    model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """On the CPU, with a tied tensor once."""
+    tensors = ((name, weights[name]) for name in distinct_names(model))
+    return {
+        name: t.to("cpu", dtype if t.is_floating_point() else t.dtype).contiguous() for name, t in tensors
+    }
+
+
+def export_model(
+    model: PreTrainedModel, weights: Mapping[str, Tensor], chat: ChatFormat, folder: Path
+) -> None:
+    """In fp32, because small updates vanish in bf16.
+
+    It declares every stop token, so that other engines end a response where training did.
+    """
+    generation = model.generation_config
+    stop_ids = list(chat.stop_ids)
+    generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
+    # Transformers loads sampling options without `do_sample`, but refuses to save them.
+    model.generation_config = type(generation)()
+    try:
+        with without_progress_bars():
+            model.save_pretrained(folder, state_dict=gather_weights(model, weights, torch.float32))
+    except SafetensorError as error:
+        raise OSError(f"Cannot write the model to '{folder.parent}': {first_line(error)}.") from error
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    chat.tokenizer.save_pretrained(folder)

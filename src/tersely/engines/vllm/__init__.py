@@ -1,0 +1,1 @@
+"""Sampling from vLLM servers, and keeping their weights current."""

@@ -1,0 +1,130 @@
+"""A sampler over one or several vLLM servers."""
+
+import logging
+import math
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.http import RequestError
+from tersely.engines.learner import Trainable
+from tersely.engines.sampler import Completion, Request
+from tersely.engines.settings import SamplerSettings, Sampling
+from tersely.engines.vllm import probe
+from tersely.engines.vllm.server import Server
+from tersely.engines.vllm.transports import TAG, Transport
+from tersely.errors import InputError, ServiceError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RECOVERIES = 3
+
+
+class VllmSampler:
+    """Keeps a response only if its server bore the current tag both before and after sampling it.
+
+    With a `learner`, each sync is probed at `temperature`, the one that the learner scores at.
+    """
+
+    def __init__(
+        self,
+        settings: SamplerSettings,
+        chat: ChatFormat,
+        transport: Transport,
+        learner: Trainable | None = None,
+        temperature: float = 1.0,
+    ) -> None:
+        self._settings = settings
+        self._chat = chat
+        self._transport = transport
+        self._temperature = temperature
+        self._servers = [Server(url, settings) for url in settings.servers]
+        self._probes = {
+            s: probe.Probe(s.url, learner, settings.probe_tolerance) for s in self._servers if learner
+        }
+        self._tag = ""
+        self.load_weights({})
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """The transport takes them from the learner, in the form that it needs."""
+        before, self._tag = self._tag, f"{TAG}{uuid.uuid4().hex[:12]}"
+        self._transport.publish(self._tag)
+        for server in self._servers:
+            sample = self._with_recovery(server, partial(self._deliver, server, before))
+            if sample:
+                self._probes[server].check_new(sample)
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+    ) -> list[list[Completion]]:
+        def work(place: int) -> list[list[Completion]]:
+            server, share = self._servers[place], requests[place :: len(self._servers)]
+            return self._with_recovery(server, partial(self._sample, server, share, sampling, on_done))
+
+        count = len(self._servers)
+        shares = _in_threads(work, range(count), count)
+        return [shares[index % count][index // count] for index in range(len(requests))]
+
+    def _sample(
+        self, server: Server, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object]
+    ) -> list[list[Completion]]:
+        def complete(request: Request) -> list[Completion]:
+            rows = server.complete(request, sampling, self._chat)
+            for _ in rows:
+                on_done()
+            return rows
+
+        if server.version() != self._tag:
+            log.warning("The server at %s has lost the current weights, and gets them again.", server.url)
+            if sample := self._deliver(server, None):
+                self._probes[server].check_again(sample)
+        group_size = min((request.samples for request in requests), default=1)
+        found = _in_threads(complete, requests, math.ceil(self._settings.rows / group_size))
+        if server.version() != self._tag:
+            raise RequestError("its weights changed while it sampled")
+        return found
+
+    def _deliver(self, server: Server, expected: str | None) -> Completion | None:
+        """Returns the server's sample for the probe."""
+        fresh = server.version() != expected
+        self._transport.deliver(server, fresh=fresh)
+        server.reset_cache()
+        server.set_version(self._tag)
+        if not self._probes:
+            return None
+        room = (self._chat.context_length or math.inf) - probe.TOKENS
+        request = probe.probe_request(self._chat.encode(probe.PROMPT)[: int(min(room, 160))])
+        return server.complete(request, Sampling(temperature=self._temperature), self._chat)[0]
+
+    def _with_recovery(self, server: Server, work: Callable[[], T]) -> T:
+        for _ in range(_RECOVERIES):
+            try:
+                return work()
+            except RequestError as error:
+                if error.status in (400, 401, 403, 422):
+                    raise InputError(
+                        f"The server at {server.url} refuses a request ({error}). Start it with `tersely "
+                        "serve`, with room for this run's tokens and LoRA rank."
+                    ) from error
+                log.warning("The server at %s failed (%s). Waiting for it.", server.url, error)
+                server.wait_until_up(failure := error)
+        raise ServiceError(
+            f"The server at {server.url} failed {_RECOVERIES} times in a row ({failure}). Check its log, "
+            "and that it can read sampler.sync_folder. Then go on with --resume."
+        )
+
+
+def _in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    """On a failure or an interrupt, it does not wait for the rest."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,98 @@
+"""What test_ranks.py runs under torchrun, all in one start. Rank 0 saves the results."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from support import uneven_examples
+
+import tersely
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.cluster.ranks import drive
+from tersely.engines.cluster.spread import SpreadLearner, divide
+from tersely.engines.settings import HardwareSettings, LearnerSettings
+from tersely.engines.weights import whole
+from tersely.methods.losses import Clipped
+from tersely.training.supervised import CrossEntropy
+
+LOSSES = {
+    "grpo": Clipped(kl=0.04),
+    "dler": Clipped(clip_high=0.28, negative_cap=10, kl=0.0005, kl_estimator="k2"),
+    "gspo": Clipped(ratio="sequence"),
+    "entropy": Clipped(entropy_bonus=0.1, correction_cap=2),
+    "sft": CrossEntropy(),
+}
+MODELS = {
+    "llama": {"micro_batch_tokens": 12},
+    "qwen2": {"lora_rank": 3, "gradient_checkpointing": True},
+    "gpt2": {"micro_batch_tokens": 16},
+}
+TRAINING = {"prompts": 4, "max_tokens": 8, "lr": 3e-3, "extract": "last-number", "profile": "cpu"}
+SETTINGS = {"hardware.precision": "fp32", "hardware.device": "cpu"}
+
+
+def batches():
+    """Uneven rows with a refinement among them, and a single row, which leaves a rank with none."""
+    examples = []
+    for index, example in enumerate(uneven_examples()):
+        old, reference, sampler = (torch.full((len(example.token_ids),), v) for v in (-2.8, -3.0, -2.5))
+        origin = "refined" if index == 2 else "sampled"
+        examples.append(
+            replace(
+                example,
+                origin=origin,
+                old_log_probs=old,
+                reference_log_probs=reference,
+                sampler_log_probs=sampler,
+            )
+        )
+    return {"uneven": examples, "single": examples[:1]}
+
+
+def take_gradients(learner, examples, loss):
+    value, _ = learner.backward(examples, loss)
+    found = {
+        n: whole(w.grad).cpu().clone() for n, w in learner.model.named_parameters() if w.grad is not None
+    }
+    learner.model.zero_grad()
+    return value, found
+
+
+def on_station(station, examples, loss):
+    return take_gradients(station.learner, examples, loss)
+
+
+def measure(ranks, folders):
+    results = {}
+    for name, settings in MODELS.items():
+        folder = str(folders / name)
+        learner = SpreadLearner(
+            ranks, folder, ChatFormat.load(folder), LearnerSettings(**settings), reference=True
+        )
+        learner.log_probs(uneven_examples(), reference=True)
+        results[name, "update"] = learner.update(uneven_examples(), Clipped(), 1e-3).grad_norm
+        results[name, "reference"] = learner.log_probs(uneven_examples(), reference=True)
+        results[name, "local share"] = (
+            sum(w.to_local().numel() for w in learner.model.parameters()) / learner.model.num_parameters()
+        )
+        for loss in LOSSES:
+            for batch, examples in batches().items():
+                shares = [([examples[i] for i in share], LOSSES[loss]) for share in divide(examples, 2)]
+                results[name, loss, batch] = ranks.each(on_station, shares)[0]
+    return results
+
+
+if __name__ == "__main__":
+    home, data, device = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    results = drive(lambda ranks: measure(ranks, home), HardwareSettings(device=device, precision="fp32"))
+    if torch.distributed.get_rank() == 0:
+        torch.save(results, home / "results.pt")
+    settings = SETTINGS | {"hardware.device": device}
+    tersely.train(home / "llama", data, home / "two", steps=2, settings=settings, **TRAINING)
+    tersely.train(
+        home / "llama", data, home / "one-then-two", steps=3, resume=True, settings=settings, **TRAINING
+    )
+    tersely.train(
+        home / "gpt2", data, home / "pipeline", recipe="lead-pipeline", steps=1, settings=settings, **TRAINING
+    )
