@@ -82,7 +82,7 @@ def time_vllm(python: str, model: str, workloads: list[Workload]) -> list[float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-python", required=True, help="a Python that has vLLM")
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a hub name or a file")
+    parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--long-problems", type=int, default=2)
     arguments = parser.parse_args()

@@ -34,7 +34,7 @@ def long_update() -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a hub name or a file")
+    parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     parser.add_argument("--problems", type=int, default=4, help="in the smaller step")
     parser.add_argument("--max-tokens", type=int, default=24)
     arguments = parser.parse_args()

@@ -32,7 +32,7 @@ def show(name: str, work: Callable[[], object]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a hub name or a file")
+    parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     chat, hardware = ChatFormat.load(MODEL), Hardware.detect(HardwareSettings())
     prompts = [chat.prompt(row["prompt"]).token_ids for row in read_rows(parser.parse_args().data, PROMPTS)]
     learner = Learner(load_model(MODEL, torch.float32), chat, LearnerSettings(), hardware)

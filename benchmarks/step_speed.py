@@ -117,7 +117,7 @@ def time_trl(model: str, rows: list[dict[str, Any]], micro_batch: int) -> Timing
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a hub name or a file")
+    parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--trl-micro-batches", type=int, nargs="*", default=[2, 4, 8])
     parser.add_argument("--target", type=float, default=4.0, help="exit with 1 below this ratio")

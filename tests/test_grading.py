@@ -3,7 +3,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import read_jsonl
 
@@ -11,6 +11,7 @@ from tersely import grade
 from tersely.grading import grader
 from tersely.grading.arithmetic import exact_value
 from tersely.grading.equivalence import equivalent
+from tersely.grading.extraction import extract_answer
 from tersely.grading.symbolic import SymbolicWorker
 
 CASES = read_jsonl(Path(__file__).parent / "cases" / "grading.jsonl")
@@ -42,6 +43,8 @@ def test_labelled_cases(case):
         ("The answer is \\boxed{7}. No wait, that's wrong.", None, None),
         ("<think>It is 7", None, None),
         ("22 more float than not\n#### 22", "22", "22"),
+        ("<think>So it is \\boxed{7}.</think>\n", None, "7"),
+        ("<think>6?</think><boxed>7</boxed>", "7", "7"),
         ("No idea.", None, None),
     ],
 )
@@ -71,6 +74,10 @@ def test_thinking_that_the_prompt_opened_must_close():
         ("6000000", "6 million", True),
         ("5 cm", "5 centimeters", True),
         ("5 cm", "5 km", False),
+        ("15\\mbox{ cm}^2", "15 square centimeters", True),
+        ("15\\mbox{ cm}^2", "15\\text{ cm}^3", False),
+        ("52_8", "52_{8}", True),
+        ("52_8", "52_9", False),
         ("1, 2", "2 and 1", True),
         ("12", "1, 2", False),
         ("True", "yes", True),
@@ -138,3 +145,45 @@ for line in sys.stdin:
     failed = grade("\\boxed{z}", "x")
     assert (failed.status, failed.correct) == (status, False)
     assert grade("\\boxed{y}", "x").correct
+
+
+def test_the_real_worker_survives_its_own_time_out():
+    worker = SymbolicWorker()
+    with pytest.raises(TimeoutError):
+        worker.ask("(x+y+z+1)^{60}", "(x+y+z+2)^{60}", 0.001)
+    process = worker._process
+    assert worker.ask("x+x", "2x", 30)[0]
+    assert worker._process is process
+    worker.stop()
+
+
+def test_a_comparison_of_long_lists_gives_up_in_time(monkeypatch):
+    monkeypatch.setattr(grader, "_SECONDS", 0.001)
+    numbers = [str(number) for number in range(250)]
+    assert grade(f"\\boxed{{{','.join(numbers[::-1])}}}", ",".join(numbers)).status == "timeout"
+
+
+@pytest.mark.parametrize("answer", ["9^{9^{9^9}}", "(10^{9})!", "1e999999999", "2^{" * 99 + "2" + "}" * 99])
+def test_explosive_expressions_are_refused_by_size(answer):
+    assert not equivalent("7", answer, symbolic=lambda *_: pytest.fail("asked the worker"))
+
+
+WORDS = [
+    "\\boxed{",
+    "\\boxed ",
+    "<answer>",
+    "</answer>",
+    "<think>",
+    "</think>",
+    "####",
+    "The answer is ",
+    "\n",
+    " not ",
+]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(PIECES + WORDS) | st.text(max_size=2), max_size=20).map("".join))
+def test_extraction_never_crashes_or_invents_a_digit(response):
+    for mode in ("committed", "last-number"):
+        assert {c for c in extract_answer(response, mode) or "" if c.isdigit()} <= set(response)

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -14,3 +15,10 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     files = [file for file in (source / "tersely").rglob("*.*") if file.suffix != ".pyc"]
     with zipfile.ZipFile(wheel) as archive:
         assert {file.relative_to(source).as_posix() for file in files} <= set(archive.namelist())
+
+
+def test_the_table_of_faults_names_only_tests_that_exist():
+    named = re.findall(r"`(test_\w+)`", (ROOT / "tests/README.md").read_text())
+    code = "".join(file.read_text() for file in (ROOT / "tests").glob("test_*.py"))
+    assert len(named) >= 30
+    assert [name for name in named if f"def {name}(" not in code] == []

@@ -39,6 +39,9 @@ def pairs(source, **options):
         ("a.json", json.dumps({"version": 1, "data": ROWS}).encode()),
         ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode()),
         ("a.json", json.dumps({key: dict(enumerate(row[key] for row in ROWS)) for key in ROWS[0]}).encode()),
+        ("a.json", ("```json\n// mine\n" + json.dumps(ROWS, indent=2)[:-2] + ",\n]\n```\n").encode()),
+        ("a.jsonl", ("# mine\n" + JSONL.replace("Café: ", "Café:\u00a0").replace("}", ",}")).encode()),
+        ("a.csv", f"```csv\n{CSV}Total,5.5\n```".encode()),
         ("a.csv", CSV.encode()),
         ("a.csv", CSV.replace("\n", "\r\n").encode("cp1252")),
         (
@@ -199,3 +202,18 @@ def test_the_demos_splits_share_no_wording():
     train, validation, test = map(wordings, ("train", "validation", "test"))
     assert (len(train), len(validation), len(test)) == (40, 12, 16)
     assert len(train | validation | test) == 68
+
+
+@pytest.mark.parametrize(
+    ("cells", "golds", "warning"),
+    [
+        (["2,5", "2.400", "1,500", "1.234.500,5"], ["2.5", "2400", "1.500", "1234500.5"], ""),
+        (["2.5", "2.400", "1,500"], ["2.5", "2.400", "1,500"], ""),
+        (["3", "2.400"], ["3", "2.400"], "whether 2.400 has decimals or thousands"),
+        (["7-", "(7)"], ["-7"], "may be 7, or a spreadsheet's -7"),
+    ],
+)
+def test_a_spreadsheets_numbers_are_never_guessed_in_silence(tmp_path, caplog, cells, golds, warning):
+    (tmp_path / "a.csv").write_text("question;answer\n" + "".join(f"q;{cell}\n" for cell in cells))
+    assert [gold for _, gold in pairs(tmp_path / "a.csv")] == golds
+    assert (warning in caplog.text) if warning else not caplog.text

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tersely.engines.memory import Memory
     from tersely.evaluation.statistics import Evaluation
     from tersely.grading.grader import grade
+    from tersely.workflows.check import Check, check
     from tersely.workflows.conformance import Conformance, conformance
     from tersely.workflows.demo import Demo, demo
     from tersely.workflows.estimate import estimate
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __version__ = version("tersely")
 __all__ = [
+    "Check",
     "Conformance",
     "Demo",
     "Evaluation",
@@ -32,6 +34,7 @@ __all__ = [
     "Merge",
     "Rescue",
     "Run",
+    "check",
     "conformance",
     "demo",
     "estimate",
@@ -53,6 +56,7 @@ _MODULES = {
     "workflows.label": ("Labels", "label"),
     "engines.memory": ("Memory",),
     "workflows.estimate": ("estimate",),
+    "workflows.check": ("Check", "check"),
     "workflows.demo": ("Demo", "demo"),
     "workflows.evaluate": ("evaluate",),
     "workflows.job": ("Run",),

@@ -1,5 +1,6 @@
 """The `tersely` command: a thin layer over the package's functions."""
 
+import io
 import os
 import sys
 import time
@@ -10,6 +11,8 @@ from tersely.errors import InputError
 
 def main() -> None:
     """Exits with 0 when done, 2 on bad input and 1 on anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks a character must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tersely")
     except InputError as error:

@@ -18,6 +18,8 @@ app.command("eval")(measuring.evaluate)
 app.command()(measuring.rescue)
 app.command()(scaling.estimate)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(scaling.serve)
+app.command()(data.check)
+app.command()(data.grade)
 app.command()(data.label)
 app.command()(data.conformance)
 

@@ -6,8 +6,57 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tersely
-from tersely.cli import flags, output, traces
+from tersely.cli import findings, flags, output, traces
 from tersely.config.layers import parse_assignments
+
+
+def check(
+    data: flags.Data,
+    model: Annotated[str | None, flags.MODEL] = None,
+    eval_data: Annotated[
+        str | None, Option(help="Evaluation problems that the data must not repeat.")
+    ] = None,
+    recipe: flags.Recipe = "dler",
+    max_tokens: flags.MaxTokens = None,
+    extract: flags.Extract = None,
+    samples: Annotated[int, Option(help="With a model, responses a problem.")] = 4,
+    limit: Annotated[int, Option(help="With a model, the problems to try.")] = 32,
+    seed: flags.Seed = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show how data is read and what is wrong with it; with a model, whether training can learn from it."""
+    output.present(
+        lambda: tersely.check(
+            data,
+            model,
+            eval_data=eval_data,
+            recipe=recipe,
+            max_tokens=max_tokens,
+            extract=extract,
+            samples=samples,
+            limit=limit,
+            seed=seed,
+            settings=parse_assignments(settings or ()),
+        ),
+        findings.show_check,
+        as_json,
+    )
+
+
+def grade(
+    file: Annotated[Path, Argument(help="JSONL with `gold` and `response`.")],
+    extract: flags.Extract = None,
+    opens_thinking: Annotated[bool, Option("--opens-thinking", help="The prompts ended in <think>.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Grade responses against their golds, as a JSON line a row."""
+    from tersely.workflows.grade_file import grade_file
+
+    grades = grade_file(file, extract or "committed", opens_thinking)
+    output.print_rows(
+        [{"correct": g.correct, "status": g.status, "answer": g.answer} for g in grades], as_json
+    )
 
 
 def label(

@@ -8,7 +8,7 @@ from typer import Option
 from tersely.types import ExtractMode
 
 MODEL = Option("--model", help="A Hugging Face model's name or folder.")
-DATA = Option("--data", help="A JSONL, JSON, CSV or Parquet file, a folder, or a Hugging Face dataset.")
+DATA = Option("--data", help="A file, a folder, a Hugging Face dataset, or a name such as gsm8k.")
 
 Model = Annotated[str, MODEL]
 Data = Annotated[str, DATA]

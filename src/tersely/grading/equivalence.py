@@ -17,18 +17,26 @@ _NAME = re.compile(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?: ?\([a-z, ]+\))?|\([a-z, ]+\)
 _LIST_SEPARATOR = r"[,;]\s*(?:and |or )?| and | or "
 _RELATION = r"<|>|\\[lg]e(?![a-zA-Z])"
 _DECIMAL = re.compile(r"-?\d*\.(\d+)")
+_IN_BASE = re.compile(r"(-?\d[\dA-F.]*) ?_ ?\{?(\d+)\}?")
 _TRUTH = {"yes": "true", "no": "false"}
 _LONGEST_ANSWER = 1000
 _ROUNDED_DIGITS = 6
 
 
-def equivalent(gold: str, answer: str, symbolic: Symbolic, tolerance: float = 0.0) -> bool:
+def equivalent(
+    gold: str,
+    answer: str,
+    symbolic: Symbolic,
+    tolerance: float = 0.0,
+    check_time: Callable[[], object] = lambda: None,
+) -> bool:
+    """`check_time` is called at every step, and may raise to end a comparison of long lists."""
     if gold.strip() == answer.strip():
         return True
     if max(len(gold), len(answer)) > _LONGEST_ANSWER:
         return False
     try:
-        return _Comparison(symbolic, tolerance).same(normalise(gold), normalise(answer))
+        return _Comparison(symbolic, tolerance, check_time).same(normalise(gold), normalise(answer))
     except (TooLargeError, RecursionError):
         return False
 
@@ -46,11 +54,13 @@ def letter_of(answer: str, choices: Sequence[str]) -> str | None:
 
 
 class _Comparison:
-    def __init__(self, symbolic: Symbolic, tolerance: float) -> None:
+    def __init__(self, symbolic: Symbolic, tolerance: float, check_time: Callable[[], object]) -> None:
+        self._check_time = check_time
         self._tolerance = Fraction(tolerance)
         self._symbolic = symbolic
 
     def same(self, gold: str, answer: str) -> bool:
+        self._check_time()
         if _squeezed(gold) == _squeezed(answer):
             return True
         if not gold or not answer:
@@ -150,6 +160,8 @@ class _Comparison:
             return False
         if _squeezed(gold) == _squeezed(answer):
             return True
+        if (gold_base := _IN_BASE.fullmatch(gold)) and (base := _IN_BASE.fullmatch(answer)):
+            return gold_base.groups() == base.groups()
         try:
             gold_value, value = exact_value(gold), exact_value(answer)
         except TooLargeError:

@@ -9,7 +9,9 @@ from tersely.grading.latex import closing_brace
 from tersely.types import ExtractMode
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
-_TAG = re.compile(r"<answer>((?:(?!<answer>).){0,2000}?)</answer>", re.DOTALL | re.IGNORECASE)
+_TAG = re.compile(
+    r"<(?:answer|boxed)>((?:(?!<answer>|<boxed>).){0,2000}?)</(?:answer|boxed)>", re.DOTALL | re.IGNORECASE
+)
 _PHRASE = re.compile(
     r"""(?: (?<!\#)\#{4}(?!\#)
           | \banswer\b[*_ ]{0,4}[:：=]

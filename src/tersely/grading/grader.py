@@ -1,12 +1,15 @@
 """Grading a response against its gold."""
 
+from time import monotonic
+
 from tersely.grading import thinking
 from tersely.grading.equivalence import equivalent, letter_of
 from tersely.grading.extraction import extract_answer
 from tersely.grading.symbolic import SymbolicError, SymbolicWorker
 from tersely.types import ExtractMode, Grade, Problem, Status
 
-_SYMBOLIC_SECONDS = 2.0
+_SECONDS = 0.8
+_LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
 
 _worker = SymbolicWorker()
 
@@ -23,7 +26,9 @@ def grade_problem(
 ) -> Grade:
     """As `grade`, but a choice may also be given by its text, and the problem's tolerance applies."""
     reply = thinking.reply(response, opened=opens_thinking)
-    answer = None if reply is None else extract_answer(reply, extract)
+    if extract == "last-number" and reply is not None and not reply.strip():
+        reply = response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in its thinking
+    answer = None if reply is None else extract_answer(reply[-_LAST_CHARACTERS:], extract)
     if answer is None:
         return Grade("no_answer")
     answer = letter_of(answer, problem.choices) or answer
@@ -35,16 +40,22 @@ def same_answer(first: str, second: str) -> bool:
 
 
 def _compare(gold: str, answer: str, tolerance: float = 0.0) -> Status:
-    seconds_left = _SYMBOLIC_SECONDS
+    deadline = monotonic() + _SECONDS
+
+    def seconds_left() -> float:
+        if (left := deadline - monotonic()) <= 0:
+            raise TimeoutError
+        return left
 
     def symbolic(gold: str, answer: str) -> bool:
-        nonlocal seconds_left
-        verdict, spent = _worker.ask(gold, answer, seconds_left)
-        seconds_left -= spent
+        nonlocal deadline
+        left = seconds_left()
+        verdict, spent = _worker.ask(gold, answer, left)
+        deadline = monotonic() + left - spent  # waiting for the worker's start, or for a turn, is not charged
         return verdict
 
     try:
-        return "correct" if equivalent(gold, answer, symbolic, tolerance) else "wrong"
+        return "correct" if equivalent(gold, answer, symbolic, tolerance, seconds_left) else "wrong"
     except TimeoutError:
         return "timeout"
     except SymbolicError:

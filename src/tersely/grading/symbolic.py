@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import IO
 
 _START_SECONDS = 120.0
+_GRACE_SECONDS = 0.1 if sys.platform == "win32" else 2.0  # with fork, the worker keeps the time itself
 
 
 class SymbolicError(Exception):
@@ -31,9 +32,9 @@ class SymbolicWorker:
         with self._lock:
             try:
                 requests = self._ready()
-                requests.write(json.dumps([gold, answer]) + "\n")
+                requests.write(json.dumps([gold, answer, seconds]) + "\n")
                 requests.flush()
-                verdict, spent = json.loads(self._replies.get(timeout=max(seconds, 0)))
+                verdict, spent = json.loads(self._replies.get(timeout=seconds + _GRACE_SECONDS))
             except queue.Empty:
                 self.stop()
                 raise TimeoutError from None
@@ -43,6 +44,8 @@ class SymbolicWorker:
             except BaseException:  # an unread reply would be taken for the next question's
                 self.stop()
                 raise
+        if verdict == "timeout":
+            raise TimeoutError
         if verdict is None:
             raise SymbolicError
         return verdict, spent
@@ -50,7 +53,7 @@ class SymbolicWorker:
     def stop(self) -> None:
         if process := self._process:
             self._process = None
-            process.kill()
+            process.kill()  # its child ends with its input, or at its alarm
             process.wait()
             with suppress(OSError):
                 process.stdin.close()  # type: ignore[union-attr]

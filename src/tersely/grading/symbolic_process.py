@@ -1,11 +1,12 @@
 """The worker behind `SymbolicWorker`: a JSON line in, a JSON line out."""
 
-import faulthandler
 import json
+import os
+import signal
 import sys
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, TextIO
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
@@ -13,7 +14,11 @@ from math_verify import LatexExtractionConfig, parse, verify
 from tersely.grading.equivalence import rounding_tolerance
 
 _DIGITS = 60
-_ORPHAN_SECONDS = 30
+_WARM_UP = (
+    (r"\frac{x^2}{\sqrt{2}}+\sin(\pi x)", r"(x+1)(x-1)"),
+    (r"y=2^{n-1}\cdot\log_2 3-|x|", r"3y=\binom{n}{2}+n!"),
+    (r"\begin{pmatrix}1&-2\\\sqrt[3]{4}&i\end{pmatrix}", r"\lfloor e^{-1}\rfloor"),
+)
 # Units were dealt with before; math-verify would take a trailing variable for one.
 _PLAIN = replace(LatexExtractionConfig().normalization_config, units=False)
 
@@ -45,20 +50,39 @@ def _parse(text: str) -> Any:
     return found[0] if found else None
 
 
-def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
-    same(r"\frac{x^2}{\sqrt{2}}+\sin(\pi x)", r"(x+1)(x-1)")  # the parser is slow until it has been used
-    print(json.dumps("ready"), file=replies, flush=True)
+def _serve(replies: TextIO) -> None:
     for line in sys.stdin:
-        # If the parent dies, nobody is left to kill a computation that never ends.
-        faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
+        gold, answer, seconds = json.loads(line)
+        # The alarm ends the process even inside one huge multiplication, where no exception could be raised.
+        _set_alarm(seconds)
         start = time.perf_counter()
         try:
-            verdict = same(*json.loads(line))
+            verdict = same(gold, answer)
         except Exception:
             verdict = None
-        faulthandler.cancel_dump_traceback_later()
+        _set_alarm(0)
         print(json.dumps([verdict, time.perf_counter() - start]), file=replies, flush=True)
+
+
+def _set_alarm(seconds: float) -> None:
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def main() -> None:
+    """A forked child does the work, so that after a time-out the next one is ready at once."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    replies, sys.stdout = sys.stdout, sys.stderr
+    for pair in _WARM_UP:  # the parser is slow until it has been used
+        same(*pair)
+    print(json.dumps("ready"), file=replies, flush=True)
+    while sys.platform != "win32" and (child := os.fork()):
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status == 0:
+            return
+        print(json.dumps(["timeout" if status == -signal.SIGALRM else None, 0]), file=replies, flush=True)
+    _serve(replies)
 
 
 if __name__ == "__main__":

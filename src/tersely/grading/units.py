@@ -14,6 +14,7 @@ _SPELLINGS = {
     "gallon": "gal", "dollar": "usd", "cent": "", "am": "", "pm": "",
 }  # fmt: skip
 _MEASURES = {spelling: unit for unit, others in _SPELLINGS.items() for spelling in (unit, *others.split())}
+_POWER_WORDS = {"square": "2", "sq": "2", "cubic": "3"}
 _FUNCTIONS = {"sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", "or", "and", "not", "squared", "cubed"}
 
 _POWER = r"(?:\^\{?-?\d\}?)?"
@@ -41,9 +42,20 @@ def split_unit(answer: str) -> tuple[str, frozenset[str]]:
         if word in _SCALES:
             value = rf"({value})\times 10^{{{_SCALES[word]}}}"
     # Past the first word, "in" and "s" are prose: "3 apples in Tom's bag".
-    named = words[:1] + [word for word in words[1:] if word not in ("in", "s")]
+    kept = [word for word in words if word not in _POWER_WORDS]
+    named = kept[:1] + [word for word in kept[1:] if word not in ("in", "s")]
     measures = (_MEASURES.get(word) or _MEASURES.get(word.removesuffix("s")) for word in named)
-    return value, frozenset(filter(None, measures))
+    power = _unit_power(match["unit"], words)
+    return value, frozenset(f"{measure}{power}" for measure in measures if measure)
+
+
+def _unit_power(unit: str, words: list[str]) -> str:
+    """Square centimetres are no centimetres. In a rate, the power may belong to either unit."""
+    if "/" in unit or "per" in words:
+        return ""
+    written = re.search(r"\^\{?(\d)", unit)
+    spoken = (_POWER_WORDS[word] for word in words if word in _POWER_WORDS)
+    return written[1] if written else next(spoken, "")
 
 
 def is_measure(word: str) -> bool:

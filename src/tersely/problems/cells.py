@@ -1,6 +1,7 @@
 """Turning a row's cells into messages and a gold."""
 
 import ast
+import datetime
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from tersely.types import Message
 
 _ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\0")
+_SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
 _MOST_WORDS_IN_A_GOLD = 20
 _FLOAT_TOLERANCE = 0.04  # TheoremQA's own
 
@@ -44,7 +47,9 @@ def read_messages(pieces: Sequence[Any]) -> list[Message]:
     texts = [piece.strip() for piece in pieces if piece and piece.strip()]
     if not texts:
         raise UnusableRowError("its question is empty")
-    text = " ".join(texts)
+    text = _INVISIBLE.sub("", " ".join(texts)).replace("\u00a0", " ")
+    if _SUMMARY.fullmatch(text):
+        raise UnusableRowError("it is a table's total, not a problem")
     return [Message(role="user", content=encodable(text))]
 
 
@@ -56,10 +61,19 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         return str(int(Decimal(repr(value)))) if value.is_integer() and abs(value) < 1e16 else repr(
             value
         ), None
+    if isinstance(value, datetime.date):
+        raise UnusableRowError(
+            "its gold is a date, which a spreadsheet makes of 1/2; format the column as text"
+        )
     if not isinstance(value, str | int | Decimal):
         missing = value is None or isinstance(value, float)
         raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
     text = encodable(str(value).strip())
+    if re.fullmatch(r"\(\d+(?:\.\d+)?\)", text):
+        raise UnusableRowError(
+            f"its gold {text} may be {text[1:-1]}, or a spreadsheet's -{text[1:-1]}; write which"
+        )
+    text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", _INVISIBLE.sub("", text))
     stated = extract_answer(thinking.reply(text) or "")
     gold = stated or text
     if gold.lower() in _PLACEHOLDERS or not normalise(gold):

@@ -1,9 +1,11 @@
 """From a source to checked problems."""
 
+import gc
 import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tersely.errors import InputError
@@ -29,29 +31,38 @@ class Rejection:
         return f"{self.file}, line {self.line}: {self.reason}"
 
 
-def load_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> list[Problem]:
-    """The usable rows. The others are listed in a warning; a problem's id is its line.
+@dataclass(frozen=True)
+class Reading:
+    """A problem's id is its line. `layouts` says, for each file, which columns were taken for what."""
 
-    Rows that will not be `graded` need no gold, and get an empty one if they lack it.
-    """
-    files = read_source(source, purpose, columns.recognises)
-    read = [
-        entry
-        for file, rows in files.items()
-        for entry in _read_file(file, rows, columns, graded, id_prefix=f"{file}:" if len(files) > 1 else "")
-    ]
-    problems = [entry for entry in read if isinstance(entry, Problem)]
-    rejected = [entry for entry in read if isinstance(entry, Rejection)]
-    if not problems:
+    problems: list[Problem]
+    rejected: list[Rejection]
+    layouts: dict[str, Layout]
+
+
+def read_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> Reading:
+    """Rows that will not be `graded` need no gold, and get an empty one if they lack it."""
+    reading = Reading([], [], {})
+    with _no_collection():
+        files = read_source(source, purpose, columns.recognises)
+        for file, rows in files.items():
+            _read_file(reading, file, rows, columns, graded, id_prefix=f"{file}:" if len(files) > 1 else "")
+    if not reading.problems:
+        rejected = reading.rejected
         cause = f"({rejected[0]}). Fix the rows, or name the columns" if rejected else "at all. Add rows"
         raise InputError(f"'{source}' has no usable problem {cause} with a question and an answer.")
-    if rejected:
+    return reading
+
+
+def load_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> list[Problem]:
+    """The usable rows. The others are listed in a warning."""
+    reading = read_problems(source, columns, purpose=purpose, graded=graded)
+    if rejected := reading.rejected:
         listed = "".join(f"\n  {rejection}" for rejection in rejected[:_LISTED_REJECTIONS])
-        more = len(rejected) - _LISTED_REJECTIONS
-        log.warning(
-            f"Left out {len(rejected)} of {len(read)} rows:{listed}" + (f"\n  and {more} more" * (more > 0))
-        )
-    return problems
+        if (more := len(rejected) - _LISTED_REJECTIONS) > 0:
+            listed += f"\n  and {more} more, which `tersely check` lists"
+        log.warning(f"Left out {len(rejected)} of {len(rejected) + len(reading.problems)} rows:{listed}")
+    return reading.problems
 
 
 def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
@@ -64,21 +75,36 @@ def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
     return digest.hexdigest()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles; the collector would only walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _read_file(
-    file: str, rows: Sequence[Row], columns: Columns, graded: bool, id_prefix: str
-) -> Iterator[Problem | Rejection]:
-    yield from (Rejection(file, row.line, row.fault) for row in rows if row.fault)
-    if not (rows := [row for row in rows if not row.fault]):
+    reading: Reading, file: str, rows: Sequence[Row], columns: Columns, graded: bool, id_prefix: str
+) -> None:
+    whole = [row.values for row in rows if not row.fault]
+    if not whole:
+        reading.rejected.extend(Rejection(file, row.line, row.fault or "") for row in rows)
         return
-    layout = find_layout([row.values for row in rows], columns, file)
-    first_index = choices.first_index([row.values for row in rows], layout)
-    blank = dict.fromkeys(name for row in rows for name in row.values)
+    layout = reading.layouts[file] = find_layout(whole, columns, file)
+    first_index = choices.first_index(whole, layout)
+    blank = dict.fromkeys(name for values in whole for name in values)
     for row in rows:
         try:
+            if row.fault:
+                raise UnusableRowError(row.fault)
             values = row.values if len(row.values) == len(blank) else blank | row.values
-            yield _problem(f"{id_prefix}{row.line}", values, layout, first_index, graded)
+            reading.problems.append(_problem(f"{id_prefix}{row.line}", values, layout, first_index, graded))
         except UnusableRowError as error:
-            yield Rejection(file, row.line, str(error))
+            reading.rejected.append(Rejection(file, row.line, str(error)))
 
 
 def _problem(

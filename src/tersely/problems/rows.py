@@ -8,15 +8,20 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tersely.errors import InputError, first_line
+from tersely.problems.decimal_commas import with_decimal_points
+from tersely.problems.workbook import read_sheets
 
 _LINES_BEFORE_HEADER = 20
 _BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_NUMBER_WITH_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+(?:[eE][-+]?\d+)?")
+_FENCE = re.compile(r"\A\s*?^```\w*[ \t\r]*$|^```\s*\Z", re.MULTILINE)
+# What people add to JSON by hand: comment lines, and a comma before a closing bracket.
+_HAND_EDITS = re.compile(r"""("(?:[^"\\\n]|\\.)*")|^[ \t]*(?://|#).*|,(?=\s*[\]}])""", re.MULTILINE)
 
 # Says whether some cells look like the names of our columns.
 IsHeader = Callable[[list[str]], bool]
@@ -60,6 +65,14 @@ def _row(line: int, record: Any) -> Row:
 
 
 def _text(content: bytes) -> str:
+    """Without the Markdown fence that comes with text copied from a chat."""
+    text = _decoded(content)
+    if text[:100].lstrip().startswith("```"):
+        return _FENCE.sub(lambda fence: "\n" * fence[0].count("\n"), text)
+    return text
+
+
+def _decoded(content: bytes) -> str:
     encoding = next((name for bom, name in _BOMS.items() if content.startswith(bom)), None)
     if encoding is None and b"\0" in content[:2]:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
@@ -80,17 +93,28 @@ def _json(content: bytes, _: IsHeader) -> Iterator[Row]:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         rows = list(_json_lines(text))
+        if any(row.fault for row in rows):
+            with suppress(json.JSONDecodeError):
+                return number_records(_records(_loads(text)))
         if rows and (text.lstrip().startswith("[") or all(row.fault for row in rows)):
             raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
         return iter(rows)
     return number_records(_records(document))
 
 
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return json.loads(_HAND_EDITS.sub(r"\1", text))
+
+
 def _json_lines(text: str) -> Iterator[Row]:
     for line, content in enumerate(io.StringIO(text, newline=None), 1):
-        if content := content.strip().lstrip("\ufeff"):
+        content = content.strip().lstrip("\ufeff").removesuffix(",")
+        if content and not content.startswith(("#", "//")):
             try:
-                yield _row(line, json.loads(content))
+                yield _row(line, _loads(content))
             except (ValueError, RecursionError) as error:
                 yield Row(line, {}, f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
 
@@ -129,21 +153,20 @@ def _delimited(content: bytes, is_header: IsHeader) -> Iterator[Row]:
         return
     start, delimiter = _find_header(lines[:_LINES_BEFORE_HEADER], is_header)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    names = [name.strip() for name in next(reader)]
-    while not names[-1]:
-        names.pop()
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"two columns are named '{repeated[0]}'")
+    names = _column_names(next(reader))
+    rows = []
     line = start + reader.line_num + 1
     for cells in reader:
         cells = [cell.strip() for cell in cells]
         if any(cells[len(names) :]):
-            yield Row(line, {}, f"it has more cells than the header; quote any text that holds '{delimiter}'")
+            fault = f"it has more cells than the header; quote any text that holds '{delimiter}'"
+            rows.append(Row(line, {}, fault))
         elif any(cells) and cells[: len(names)] != names:
-            if delimiter == ";":  # the delimiter of locales that write 2,5 for 2.5
-                cells = [_with_decimal_point(cell) for cell in cells]
-            yield Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
+            rows.append(Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False))))
         line = start + reader.line_num + 1
+    if delimiter == ";":
+        with_decimal_points([row.values for row in rows])
+    yield from rows
 
 
 def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
@@ -161,11 +184,39 @@ def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
     return index, delimiter
 
 
-def _with_decimal_point(cell: str) -> str:
-    """1,500 is left as it is: it reads as well as a number in thousands."""
-    if not _NUMBER_WITH_COMMA.fullmatch(cell) or re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
-        return cell
-    return cell.replace(".", "").replace(",", ".")
+def _workbook(content: bytes, is_header: IsHeader) -> Iterator[Row]:
+    sheets = {name: rows for name, rows in read_sheets(content).items() if any(map(any, rows))}
+    headers = {
+        name: next(
+            (i for i, row in enumerate(rows[:_LINES_BEFORE_HEADER]) if _names_columns(row, is_header)), None
+        )
+        for name, rows in sheets.items()
+    }
+    named = [name for name, start in headers.items() if start is not None]
+    if len(named) > 1:
+        raise ValueError(
+            f"the sheets {' and '.join(map(repr, named))} all hold problems, and a file should hold one"
+        )
+    for name in named or list(sheets)[:1]:
+        rows = sheets[name]
+        start = (headers[name] or 0) if named else next(index for index, row in enumerate(rows) if any(row))
+        names = _column_names(map(str, rows[start]))
+        for line, cells in enumerate(rows[start + 1 :], start + 2):
+            if any(cell != "" for cell in cells) and cells[: len(names)] != names:
+                yield Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
+
+
+def _names_columns(cells: list[Any], is_header: IsHeader) -> bool:
+    return sum(cell != "" for cell in cells) > 1 and is_header(list(map(str, cells)))
+
+
+def _column_names(cells: Iterable[str]) -> list[str]:
+    names = [name.strip() for name in cells]
+    while not names[-1]:
+        names.pop()
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"two columns are named '{repeated[0]}'")
+    return names
 
 
 def _parquet(content: bytes, _: IsHeader) -> Iterator[Row]:
@@ -180,5 +231,6 @@ _READERS: dict[str, Callable[[bytes, IsHeader], Iterator[Row]]] = {
     ".json": _json,
     ".csv": _delimited,
     ".tsv": _delimited,
+    ".xlsx": _workbook,
     ".parquet": _parquet,
 }

@@ -1,7 +1,9 @@
 """Finding the rows behind `--data`: a file, a folder, a Hugging Face dataset or the demo's task."""
 
+import difflib
 import logging
 import re
+import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
@@ -13,6 +15,8 @@ from tersely.problems.rows import IsHeader, Row, format_of, number_records, read
 log = logging.getLogger(__name__)
 
 Purpose = Literal["train", "eval"]
+
+SHORT_NAMES: dict[str, str] = tomllib.loads(Path(__file__).with_name("short_names.toml").read_text("utf-8"))
 
 _SPLITS: dict[Purpose, tuple[str, ...]] = {"train": ("train",), "eval": ("test", "validation", "val", "dev")}
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
@@ -33,8 +37,12 @@ def read_source(source: str, purpose: Purpose, is_header: IsHeader) -> dict[str,
         if split not in word_problems.SIZES:
             raise InputError(f"The demo's task has no split '{split}'. {suggest(split, word_problems.SIZES)}")
         return {source: list(number_records(word_problems.generate(split)))}
-    if format_of(path) is None and (match := _HUB_NAME.fullmatch(source)):
+    short = {re.sub(r"[-_ ]", "", name): full for name, full in SHORT_NAMES.items()}
+    full_name = short.get(re.sub(r"[-_ ]", "", source.lower()), source)
+    if format_of(path) is None and (match := _HUB_NAME.fullmatch(full_name)):
         return {source: _hub_dataset(match[1], match[2] or None, match[3], purpose)}
+    if difflib.get_close_matches(source.lower(), SHORT_NAMES, cutoff=0.7) and format_of(path) is None:
+        raise InputError(f"There is no file or set '{source}'. {suggest(source.lower(), SHORT_NAMES)}")
     raise InputError(
         f"There is no file or folder '{source}'. Check the path, or name a Hugging Face dataset as "
         "OWNER/NAME[:CONFIG[:SPLIT]]."
@@ -48,7 +56,9 @@ def _files(folder: Path, purpose: Purpose) -> list[Path]:
         if format_of(file) and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     }
     if not words:
-        raise InputError(f"The folder '{folder}' holds no JSONL, JSON, CSV or Parquet file. Check the path.")
+        raise InputError(
+            f"The folder '{folder}' holds no JSONL, JSON, CSV, Excel or Parquet file. Check the path."
+        )
     every_split = {split for splits in _SPLITS.values() for split in splits}
     if not (present := every_split & set().union(*words.values())):
         return list(words)

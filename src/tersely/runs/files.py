@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO
@@ -78,6 +78,7 @@ def whole_file(path: Path) -> Iterator[TextIO]:
             yield file
         _flush(draft)
         draft.replace(path)
+        _flush_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -95,9 +96,11 @@ def whole_folder(path: Path) -> Iterator[Path]:
         for file in draft.rglob("*"):
             if file.is_file():
                 _flush(file)
+        _flush_folder(draft)
         if path.exists():
             path.rename(old)
         draft.rename(path)
+        _flush_folder(path.parent)
     finally:
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -129,3 +132,13 @@ def link_folder(source: Path, path: Path) -> None:
 def _flush(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
+
+
+def _flush_folder(path: Path) -> None:
+    """A rename outlasts a power cut only once its folder is flushed. Not every system can do that."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

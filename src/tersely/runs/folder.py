@@ -88,11 +88,16 @@ class RunFolder:
     def save_checkpoint(
         self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int
     ) -> None:
-        with whole_folder(self._checkpoints / f"step-{step:06d}") as draft:
+        """An older checkpoint goes only once the new one is whole, and is hidden before it is taken apart."""
+        if (path := self._checkpoints / f"step-{step:06d}").exists():
+            return
+        with whole_folder(path) as draft:
             write_tensors(draft)
             sizes = {name: self._size(name) for name in (METRICS, ROLLOUTS)}
             write_record(draft / "state.json", {"step": step, "state": state, "log_sizes": sizes})
-        for folder in [*self._checkpoint_folders()[:-keep], *self._checkpoints.glob(".step-*")]:
+        for folder in self._checkpoint_folders()[:-keep]:
+            folder.rename(folder.with_name(f".{folder.name}.{step}"))
+        for folder in list(self._checkpoints.glob(".step-*")):
             shutil.rmtree(folder)
 
     def _checkpoint_folders(self) -> list[Path]:

@@ -1,9 +1,11 @@
 """Warnings for a run that is not learning, each with its likely cause."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from tersely.config.schema import TrainConfig
+from tersely.evaluation.readiness import SCARCE
 
 _PATIENCE = 3
 
@@ -18,6 +20,14 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
     if len(recent) == _PATIENCE and not any(row["informative"] and row["grad_norm"] for row in recent):
         stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
         yield "stalled", f"{stalled} {_cause(latest, config)}"
+    if len(history) == _PATIENCE and 0 < (rewarded := fmean(row["accuracy"] for row in history)) < SCARCE:
+        yield (
+            "scarce",
+            (
+                f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may "
+                "shorten the model and ruin it. See why with `tersely check --model`."
+            ),
+        )
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
     for name, reward in config.rewards.items():

@@ -23,6 +23,7 @@ from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.statistics import Evaluation
 from tersely.problems.loading import load_problems
+from tersely.problems.repeats import describe_repeats, find_repeats
 from tersely.runs.files import scratch_folder
 from tersely.runs.folder import RunFolder
 from tersely.training.diagnosis import diagnose
@@ -61,6 +62,8 @@ class _Job(ABC, Generic[C]):
         self._chat = ChatFormat.load(config.model)
         self._evaluator = Evaluator(held_out, config, self._chat) if held_out else None
         longest = self._prepare(config.select.before_measuring(problems, config.seed))
+        for warning in describe_repeats(find_repeats(problems), find_repeats(problems, held_out or [])):
+            log.warning(warning)
         for url in config.sampler.servers:
             Server(url, config.sampler)
         check_memory(config, longest)
@@ -113,16 +116,8 @@ class _Job(ABC, Generic[C]):
 
 class ReinforcementJob(_Job[TrainConfig]):
     def _prepare(self, problems: Sequence[Problem]) -> int:
-        config, context = self.config, self._chat.context_length
-        if context and config.max_tokens >= context:
-            raise InputError(
-                f"A response of {config.max_tokens} tokens leaves no room for a prompt in the model's "
-                f"context of {context}. Lower --max-tokens."
-            )
-        room, fix = config.max_prompt_tokens, "Raise max_prompt_tokens with --set."
-        if context and context - config.max_tokens < room:
-            room, fix = context - config.max_tokens, "Lower --max-tokens to fit more."
-        self._problems = fitting_problems(problems, self._chat, room, fix)
+        config = self.config
+        self._problems = fitting_problems(problems, self._chat, *prompt_room(config, self._chat))
         for part in config.parts:
             part.check(Plan(self._problems, config.max_tokens))
             for model in part.chat_models():
@@ -201,3 +196,16 @@ Job = ReinforcementJob | SupervisedJob
 
 def prepare_job(config: TrainConfig | SftConfig, ranks: Ranks | None) -> Job:
     return SupervisedJob(config, ranks) if isinstance(config, SftConfig) else ReinforcementJob(config, ranks)
+
+
+def prompt_room(config: TrainConfig, chat: ChatFormat) -> tuple[int, str]:
+    """The tokens that a prompt may have, and how to get more."""
+    context = chat.context_length
+    if context and config.max_tokens >= context:
+        raise InputError(
+            f"A response of {config.max_tokens} tokens leaves no room for a prompt in the model's "
+            f"context of {context}. Lower --max-tokens."
+        )
+    if context and context - config.max_tokens < config.max_prompt_tokens:
+        return context - config.max_tokens, "Lower --max-tokens to fit more."
+    return config.max_prompt_tokens, "Raise max_prompt_tokens with --set."

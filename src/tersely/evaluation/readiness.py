@@ -1,0 +1,65 @@
+"""Whether a model has enough to learn from under a token limit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from tersely.types import Group
+
+# Below this share of rewarded responses, training has shortened a model and ruined it.
+SCARCE = 0.02
+_FEW_OF_THE_CORRECT = 0.1
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """Shares of responses, sampled up to `sampled_to` tokens, and of problems, from 0 to 1.
+
+    `lengths` holds percentiles of the responses' tokens. `correct_that_fit` is a share of the correct ones,
+    and `rewarded` the share of all that are both correct and within `limit`.
+    """
+
+    problems: int
+    samples: int
+    sampled_to: int
+    limit: int
+    accuracy: float
+    never_solved: float
+    always_solved: float
+    no_answer: float
+    truncated: float
+    lengths: dict[str, int]
+    correct_that_fit: float | None
+    rewarded: float
+
+    def warnings(self) -> Iterator[str]:
+        if self.no_answer > 0.5:
+            yield "Most responses commit to no answer. For a small model, use --extract last-number."
+        elif self.accuracy < SCARCE:
+            yield f"Only {self.accuracy:.1%} of responses are right, too few to learn from. Use easier data."
+        elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < _FEW_OF_THE_CORRECT:
+            yield (
+                f"Only {self.correct_that_fit:.0%} of the correct responses fit in {self.limit} tokens "
+                f"({self.rewarded:.1%} of all), too few to learn from: training may shorten the model and "
+                "ruin it. Raise --max-tokens."
+            )
+
+
+def measure_readiness(groups: Sequence[Group], limit: int) -> Readiness:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    lengths = sorted(rollout.tokens for rollout in rollouts)
+    fits = [rollout.tokens <= limit for rollout in rollouts if rollout.correct]
+    return Readiness(
+        problems=len(groups),
+        samples=len(groups[0].rollouts),
+        sampled_to=groups[0].limit,
+        limit=limit,
+        accuracy=len(fits) / len(rollouts),
+        never_solved=fmean(group.solve_rate == 0 for group in groups),
+        always_solved=fmean(group.solve_rate == 1 for group in groups),
+        no_answer=fmean(rollout.grade.status == "no_answer" for rollout in rollouts),
+        truncated=fmean(rollout.cut_off for rollout in rollouts),
+        lengths={f"p{rank}": lengths[len(lengths) * rank // 100] for rank in (10, 50, 90)},
+        correct_that_fit=fmean(fits) if fits else None,
+        rewarded=sum(fits) / len(rollouts),
+    )
