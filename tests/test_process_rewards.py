@@ -171,8 +171,6 @@ def test_the_command_prints_rows_or_explains_them_without_torch(tmp_path):
         1,
     )
     assert " torch" not in done.stderr
-    assert re.search(
-        r"in this order.*\n *c +- +the student's process has no place", run("--explain").stdout, re.S
-    )
+    assert re.search(r"in this order.*\n *c +- +no place", run("--explain").stdout, re.S)
     write_jsonl(file, [*rows, {"student": [1], "teacher": []}])
     assert (run().returncode, run().stdout) == (2, "")

@@ -55,6 +55,11 @@ def test_other_models_and_modes_learn(train, tiny, architecture, settings):
     assert fmean(accuracy[-3:]) > fmean(accuracy[:3]) + 0.2
 
 
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba"])
+def test_unusual_architectures_take_a_step(train, tiny, architecture):
+    assert train(model=tiny(architecture), steps=1).metrics[0]["sampler_gap"] < 1e-4
+
+
 def test_the_run_folder_tells_what_happened(train, sums):
     run = train(eval_data=sums, settings={"eval.max_tokens": 8})
     record = json.loads((run.folder / "run.json").read_text())

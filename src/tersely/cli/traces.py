@@ -19,12 +19,12 @@ _OPERATORS = {
     Operator.SEQUENCE: "in this order",
     Operator.CHOICE: "one of",
     Operator.PARALLEL: "all of, interleaved",
-    Operator.LOOP: "the first; then, any number of times, the second and the first",
+    Operator.LOOP: "loop: the first, with the second between rounds",
 }
 _NOTES = {
     "matched": "",
-    "deleted": "the student's process has no place for it",
-    "inserted": "the teacher lacks it",
+    "deleted": "no place for it",
+    "inserted": "missing",
 }
 
 

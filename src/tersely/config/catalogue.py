@@ -25,7 +25,8 @@ class Recipe:
 
 
 def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_RECIPES.glob("*.toml"))}
+    paths = sorted(_RECIPES.glob("*.toml"), key=lambda path: (path.stem.startswith("paper-"), path.stem))
+    return {path.stem: path for path in paths}
 
 
 def recipe_name(source: str) -> str:

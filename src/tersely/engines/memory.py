@@ -43,13 +43,14 @@ def estimate_memory(
 ) -> Memory:
     """For `responses` sequences at a time, of up to `longest` tokens. With servers, `sampler` is None."""
     config: Any = model.config.get_text_config()
-    count, head = model.num_parameters(), config.vocab_size * config.hidden_size
-    width, layers = config.hidden_size, config.num_hidden_layers
+    rows_out, width = model.get_input_embeddings().weight.shape  # type: ignore[misc]
+    count, head = model.num_parameters(), rows_out * width
+    layers = getattr(config, "num_hidden_layers", 1)
     heads = getattr(config, "num_attention_heads", 1)
-    kv_width = getattr(config, "num_key_value_heads", heads) * (
+    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or width // heads
     )
-    inner = getattr(config, "intermediate_size", None) or 4 * width
+    inner = size if isinstance(size := getattr(config, "intermediate_size", None), int) else 4 * width
 
     sides = sum(
         m.in_features + m.out_features for m in model.base_model.modules() if isinstance(m, torch.nn.Linear)
@@ -79,5 +80,8 @@ def estimate_memory(
 def available_gb(hardware: Hardware) -> float:
     """For one rank."""
     if hardware.device.type == "cuda":
-        return float(torch.cuda.mem_get_info(hardware.device)[0] / _GB)
+        return (
+            float(torch.cuda.mem_get_info(hardware.device)[0] + torch.cuda.memory_reserved(hardware.device))
+            / _GB
+        )
     return psutil.virtual_memory().total / _GB / rank_counts()[1]

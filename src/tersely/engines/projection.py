@@ -1,6 +1,7 @@
 """A linear layer for inference, with its weight stored the way the device multiplies fastest."""
 
 import platform
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -34,11 +35,15 @@ class Projection:
         return outputs
 
 
+@cache
 def _can_pack(hardware: Hardware) -> bool:
-    return (
-        hardware.device.type == "cpu"
-        and platform.machine().lower() in ("x86_64", "amd64")
-        and torch.backends.mkldnn.is_available()
-        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-        and (hardware.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    )
+    """These operators are private to torch and need certain instructions, so they are tried before use."""
+    if hardware.device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    weight = torch.arange(64, dtype=hardware.dtype).view(8, 8)
+    try:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        found = torch.ops.mkldnn._linear_pointwise(torch.eye(8).to(weight), packed, weight[0], "none", [], "")
+    except (AttributeError, RuntimeError):
+        return False
+    return torch.equal(found, weight.T + weight[0])
