@@ -37,10 +37,18 @@ def test_choices_load_and_grade_by_letter_or_text(tmp_path, row):
     (problem,) = load(tmp_path, {"question": "Which?", **row})
     assert (problem.gold, problem.choices) == ("C", tuple(GASES))
     assert "C) carbon dioxide" in problem.question
-    right = ["Answer: C", "The answer is (C).", "\\boxed{\\text{C}}", "The answer is Carbon dioxide."]
+    right = [
+        "Answer: C",
+        "The answer is (C).",
+        "\\boxed{\\text{C}}",
+        "The answer is Carbon dioxide.",
+        "C",
+        "C) carbon dioxide",
+    ]
     assert all(pays(problem, response) for response in right)
     assert not any(
-        pays(problem, r) for r in ("Answer: B", "Answer: C or D", "Answer: 12", "Answer: neon", "C")
+        pays(problem, r)
+        for r in ("Answer: B", "Answer: C or D", "Answer: 12", "Answer: neon", "C) or D)", "C) no\nD) yes")
     )
 
 

@@ -97,7 +97,6 @@ def test_dler_learns_through_a_server_that_restarts(train, sums, tmp_path, monke
         finally:
             server.kill()
     accuracy = [row["accuracy"] for row in run.metrics]
-    print(accuracy, [row["sampler_gap"] for row in run.metrics], before.pass_at_1, after.pass_at_1)
     assert fmean(accuracy[-3:]) > fmean(accuracy[:3]) + 0.2
     assert max(row["sampler_gap"] or 0 for row in run.metrics) < 0.05
     assert after.pass_at_1 > before.pass_at_1 + 0.2

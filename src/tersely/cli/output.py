@@ -61,7 +61,7 @@ def show_memory(memory: Memory) -> None:
 
 
 def show_run(run: Run) -> None:
-    print(f"Trained {len(run.metrics)} steps. The model is in {run.model}")
+    print(f"Trained to step {len(run.metrics)}. The model is in {run.model}")
 
 
 def show_merge(result: Merge) -> None:

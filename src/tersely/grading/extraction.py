@@ -91,6 +91,19 @@ def extract_answer(reply: str, mode: ExtractMode = "committed") -> str | None:
     return ", ".join(dict.fromkeys(reversed(answers)))
 
 
+def bare_choice(reply: str) -> str | None:
+    """The letter of a reply that is one choice and nothing more, such as `D) yolk sac`."""
+    line = reply.strip().strip("*")
+    choice = _CHOICE.match(line)
+    if (
+        choice is None
+        or "\n" in line
+        or re.search(r"\b[A-J]\)|\b(?:or|and) \(?[A-J]\b", line[choice.end() :])
+    ):
+        return None
+    return choice[1] or choice[2]
+
+
 def last_number(text: str) -> str | None:
     numbers = _NUMBER.findall(text)
     return numbers[-1] if numbers else None

@@ -1,10 +1,11 @@
 """Grading a response against its gold."""
 
+import re
 from time import monotonic
 
 from tersely.grading import thinking
 from tersely.grading.equivalence import equivalent, letter_of
-from tersely.grading.extraction import extract_answer
+from tersely.grading.extraction import bare_choice, extract_answer
 from tersely.grading.symbolic import SymbolicError, SymbolicWorker
 from tersely.types import ExtractMode, Grade, Problem, Status
 
@@ -29,6 +30,8 @@ def grade_problem(
     if extract == "last-number" and reply is not None and not reply.strip():
         reply = response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in its thinking
     answer = None if reply is None else extract_answer(reply[-_LAST_CHARACTERS:], extract)
+    if answer is None and re.fullmatch("[A-J]", problem.gold):
+        answer = bare_choice(reply or "")
     if answer is None:
         return Grade("no_answer")
     answer = letter_of(answer, problem.choices) or answer
