@@ -1,7 +1,7 @@
 """The exceptions that callers are meant to catch."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -24,3 +24,8 @@ def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def first_few(names: Sequence[str]) -> str:
+    """A list that stays short enough for a message."""
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

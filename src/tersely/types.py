@@ -137,3 +137,17 @@ class Plan:
 
     problems: Sequence[Problem]
     max_tokens: int
+
+
+def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
+    """The fields that rollouts.jsonl and samples.jsonl share."""
+    return {
+        "id": problem.id,
+        "problem": problem.question,
+        "gold": problem.gold,
+        "response": rollout.text,
+        "tokens": rollout.tokens,
+        "correct": rollout.correct,
+        "status": rollout.grade.status,
+        "answer": rollout.grade.answer,
+    }

@@ -8,7 +8,7 @@ from itertools import takewhile
 from tersely.engines.chat_format import ChatFormat, Prompt
 from tersely.engines.sampler import Completion, Request, Sampler
 from tersely.engines.settings import Sampling
-from tersely.errors import InputError
+from tersely.errors import InputError, first_few
 from tersely.grading.grader import grade_problem
 from tersely.grading.thinking import continuing, is_thinking
 from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
@@ -82,7 +82,7 @@ def fitting_problems(problems: Sequence[Problem], chat: ChatFormat, room: int, f
     if not any(fits):
         raise InputError(f"Every prompt is longer than the {max(room, 0)} tokens that it may have. {fix}")
     if overlong := [problem.id for problem, fit in zip(problems, fits, strict=True) if not fit]:
-        listed = ", ".join(overlong[:20]) + (", ..." if len(overlong) > 20 else "")
+        listed = first_few(overlong)
         log.warning(
             "Problems left out for a prompt over %d tokens (%d): %s. %s", room, len(overlong), listed, fix
         )

@@ -14,7 +14,7 @@ from tersely.problems.loading import fingerprint
 from tersely.runs.files import json_line, read_record, versions, whole_folder, write_record
 from tersely.runs.progress import progress_bar
 from tersely.seeds import derive_seed
-from tersely.types import Group, Problem
+from tersely.types import Group, Problem, response_row
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +51,7 @@ class Evaluator:
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
 
         rows = (
-            {
-                "id": group.problem.id,
-                "sample": sample,
-                "problem": group.problem.question,
-                "gold": group.problem.gold,
-                "response": rollout.text,
-                "tokens": rollout.tokens,
-                "correct": rollout.correct,
-                "status": rollout.grade.status,
-                "answer": rollout.grade.answer,
-            }
+            {**response_row(group.problem, rollout), "sample": sample}
             for group in groups
             for sample, rollout in enumerate(group.rollouts)
         )

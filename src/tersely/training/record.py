@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tersely.config.schema import TrainConfig
 from tersely.training.updates import TrainedBatch
-from tersely.types import Group
+from tersely.types import Group, response_row
 
 
 class StepRecord:
@@ -95,14 +95,7 @@ class StepRecord:
                 yield {
                     "step": self._step,
                     "group": index,
-                    "id": group.problem.id,
-                    "problem": group.problem.question,
-                    "gold": group.problem.gold,
-                    "response": rollout.text,
-                    "tokens": rollout.tokens,
-                    "correct": rollout.correct,
-                    "status": rollout.grade.status,
-                    "answer": rollout.grade.answer,
+                    **response_row(group.problem, rollout),
                     "origin": rollout.origin,
                     "limit": group.limit,
                     "solve_rate": group.solve_rate,

@@ -10,7 +10,7 @@ from torch import Tensor
 from tersely.config.schema import SftConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.learner import Trainable
-from tersely.errors import InputError
+from tersely.errors import InputError, first_few
 from tersely.grading.thinking import continuing
 from tersely.problems.stream import ProblemStream
 from tersely.training.record import update_metrics
@@ -92,6 +92,6 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     if not examples:
         raise InputError(f"Every problem and solution together is longer than {room} tokens. {fix}")
     if overlong:
-        listed = ", ".join(overlong[:20]) + (", ..." if len(overlong) > 20 else "")
+        listed = first_few(overlong)
         log.warning(f"Problems left out for a length over {room} tokens ({len(overlong)}): {listed}. {fix}")
     return examples

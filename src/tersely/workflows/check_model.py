@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tersely.config.schema import EvalSettings, TrainConfig
 from tersely.engines.chat_format import ChatFormat
-from tersely.errors import InputError
+from tersely.errors import InputError, first_few
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.readiness import Readiness, measure_readiness
 from tersely.seeds import derive_seed
@@ -32,7 +32,7 @@ class ModelCheck:
 
     def warnings(self) -> Iterator[str]:
         if self.overlong:
-            listed = ", ".join(self.overlong[:20]) + ", ..." * (len(self.overlong) > 20)
+            listed = first_few(self.overlong)
             yield f"Prompts over {self.prompt_room} tokens are left out ({len(self.overlong):,}): {listed}."
         yield from self.responses.warnings()
 
