@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from tersely.methods.advantages import has_spread
 from tersely.methods.part import Part
 from tersely.types import Group
 
@@ -29,3 +30,16 @@ class MixedOutcomes(Filter):
 
     def keep(self, group: Group) -> bool:
         return 0 < group.successes < len(group.rollouts)
+
+
+class Informative(Filter):
+    """Keeps groups with a correct response and unequal rewards.
+
+    `mixed` would drop the all-correct groups, where a length reward does its work, and a test of the rewards
+    alone would pass all-wrong groups that differ only in style.
+    """
+
+    kind: ClassVar[str] = "informative"
+
+    def keep(self, group: Group) -> bool:
+        return group.successes > 0 and has_spread(group.rewards)

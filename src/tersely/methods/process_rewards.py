@@ -10,7 +10,7 @@ from tersely.methods.rewards import Reward
 from tersely.methods.workbench import Workbench
 from tersely.mining.conformance import compare_traces
 from tersely.mining.labeller import Ask, Labelling, Tag
-from tersely.types import Group, Plan
+from tersely.types import Group, Plan, Problem, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,13 @@ class Conformance(Reward, Labelling):
 
     That score can be gamed, and `guarded` is our replacement. A response whose labelling fails, or whose
     problem has no teacher, gets its group's mean. With `optional`, data with no teacher is not refused.
+    With `correct_only`, a response that is wrong or cut off gets 0, so that form cannot outbid the answer.
     """
 
     kind: ClassVar[str] = "conformance"
     guarded: bool = False
     optional: bool = False
+    correct_only: bool = False
 
     def check(self, plan: Plan) -> None:
         taught = [problem for problem in plan.problems if problem.teacher_trace or problem.solution]
@@ -75,7 +77,7 @@ class Conformance(Reward, Labelling):
         self, groups: Sequence[Group], ask: Ask, workbench: Workbench | None
     ) -> list[list[float | None]]:
         taught = [group for group in groups if group.problem.teacher_trace or group.problem.solution]
-        texts = [rollout.text for group in taught for rollout in group.rollouts]
+        texts = [r.text for group in taught for r in group.rollouts if r.correct or not self.correct_only]
         texts += [group.problem.solution or "" for group in taught if not group.problem.teacher_trace]
         traces = dict(zip(texts, self.traces(texts, ask), strict=True))
 
@@ -83,11 +85,12 @@ class Conformance(Reward, Labelling):
             if workbench:
                 workbench.count(f"conformance_{metric}", happened)
 
-        def score(group: Group, text: str) -> float | None:
-            problem = group.problem
+        def score(problem: Problem, rollout: Rollout) -> float | None:
             if not (problem.teacher_trace or problem.solution):
                 return None
-            student, teacher = traces[text], problem.teacher_trace or traces[problem.solution or ""]
+            if self.correct_only and not rollout.correct:
+                return 0.0
+            student, teacher = traces[rollout.text], problem.teacher_trace or traces[problem.solution or ""]
             if student is None or teacher is None:
                 count("failures", True)
                 return None
@@ -97,4 +100,4 @@ class Conformance(Reward, Labelling):
             count("zeros", value == 0)
             return value
 
-        return [[score(group, rollout.text) for rollout in group.rollouts] for group in groups]
+        return [[score(group.problem, rollout) for rollout in group.rollouts] for group in groups]

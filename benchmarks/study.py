@@ -1,0 +1,230 @@
+"""Train every recipe on the same budget of sampled tokens, and measure its accuracy and length.
+
+Each measurement adds a row to the results file and is not made again; a run that was cut short resumes.
+Several copies of this command share the work. `study_table.py` turns the rows into the table and the plot.
+"""
+
+import argparse
+import csv
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from common import MODEL
+from filelock import FileLock, Timeout
+
+import tersely
+from tersely.runs.files import link_folder
+
+RESULTS = Path(__file__).parents[1] / "docs" / "study.csv"
+BUDGET, TRIAL_BUDGET, DLER_BEFORE_DA = 100_000, 30_000, 75_000
+TRIAL_LIMITS = (32, 56)
+MAWPS_LIMIT = 64
+SEEDS = (0, 1, 2)
+RECIPES = ("dler", "lead", "grpo", "critique", "pm4grpo", "combined")  # da-dler branches off dler's run
+FULL = "combined-full"
+WITHOUT = {
+    "critique": {"refiner": "none"},
+    "conformance": {"rewards.conformance": False},
+    "length reward": {"rewards.lead": False, "rewards.correct": True},
+    "difficulty weights": {"advantage.difficulty": False},
+    "difficulty limits": {"limit": "fixed"},
+}
+CONTROLS = {"untrained": {}, "be brief": {"eval.control": "brief"}}
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    train: str
+    test: str
+
+
+@dataclass(frozen=True)
+class Arm:
+    task: Task
+    recipe: str
+    seed: int = 0
+    without: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe} less {self.without}" if self.without else self.recipe
+
+
+DEMO = Task("demo", "demo:train", "demo:test")
+
+
+def read_results(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    with path.open(newline="") as file:
+        text_fields = ("task", "name", "split")
+        return [
+            {key: value if key in text_fields else json.loads(value) for key, value in row.items()}
+            for row in csv.DictReader(file)
+        ]
+
+
+def preferred(rows: list[Row]) -> Row:
+    """The shortest of the rows whose accuracy is within a standard error of the best."""
+    best = max(rows, key=lambda row: row["accuracy"])
+    close = [row for row in rows if row["accuracy"] >= best["accuracy"] - best["accuracy_error"]]
+    return min(close, key=lambda row: row["tokens"])
+
+
+class Study:
+    def __init__(self, results: Path, work: Path) -> None:
+        self._results, self._work = results, work
+        work.mkdir(parents=True, exist_ok=True)
+
+    def arms(self, mawps: Task | None) -> Iterator[Arm]:
+        yield Arm(DEMO, FULL)
+        yield from (Arm(DEMO, recipe) for recipe in RECIPES[:2])
+        yield from (Arm(DEMO, FULL, without=part) for part in WITHOUT)
+        yield from (Arm(DEMO, recipe, seed) for seed in SEEDS for recipe in (*RECIPES, *CONTROLS))
+        if mawps:
+            yield from (Arm(mawps, recipe) for recipe in (*self._best_without_teacher(), *CONTROLS))
+
+    def measure(self, arm: Arm) -> None:
+        """Does nothing if the arm is measured, or another process has it."""
+        with suppress(Timeout), self._lock(f"{arm.task.name}-{arm.name}-{arm.seed}", blocking=False):
+            if self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
+                return
+            if arm.recipe in CONTROLS:
+                return self._evaluate(arm, MODEL, "test", 0, 0)
+            limit = self._tuned_limit(arm.recipe) if arm.task == DEMO else MAWPS_LIMIT
+            if arm.recipe == "dler":
+                self._branch_off_da_dler(arm, limit)
+            self._finish(arm, limit, *self._train(arm, limit, BUDGET))
+
+    def _tuned_limit(self, recipe: str) -> int:
+        """The winner's run goes on to become seed 0."""
+        arm = Arm(DEMO, recipe)
+        with self._lock(f"tuning-{recipe}"):
+            for limit in TRIAL_LIMITS:
+                if not self._rows(name=recipe, split="trial", limit=limit):
+                    model, sampled = self._train(arm, limit, TRIAL_BUDGET)
+                    self._evaluate(arm, model, "trial", limit, sampled)
+            winner = preferred(self._rows(name=recipe, split="trial"))["limit"]
+            for loser in set(TRIAL_LIMITS) - {winner}:
+                _drop_weights(self._folder(arm, loser))
+        return winner
+
+    def _branch_off_da_dler(self, dler: Arm, limit: int) -> None:
+        """It starts from a DLER model, with the paper's three to one split of the budget."""
+        arm = Arm(dler.task, "da-dler", dler.seed)
+        if not self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
+            start = self._folder(dler, limit) / "branch"
+            model, before = self._train(dler, limit, DLER_BEFORE_DA)
+            link_folder(model, start)
+            model, after = self._train(arm, limit, BUDGET - before, start)
+            self._finish(arm, limit, model, before + after)
+
+    def _train(self, arm: Arm, limit: int, budget: int, start: str | Path = MODEL) -> tuple[Path, int]:
+        run = tersely.train(
+            start,
+            arm.task.train,
+            self._folder(arm, limit),
+            recipe=arm.recipe,
+            profile="cpu",
+            seed=arm.seed,
+            steps=budget,
+            stop_after_tokens=budget,
+            prompts=16,
+            max_tokens=limit,
+            lr=4e-5,
+            extract="last-number",
+            save_every=20,
+            resume=True,
+            settings={"keep_checkpoints": 1, **WITHOUT.get(arm.without, {})},
+        )
+        return run.model, sum(row["sampled_tokens"] for row in run.metrics)
+
+    def _finish(self, arm: Arm, limit: int, model: Path, sampled: int) -> None:
+        """The parts of `combined` are chosen on validation problems, so their runs are measured there too."""
+        if arm.recipe == FULL and not self._rows(name=arm.name, split="validation"):
+            self._evaluate(arm, model, "validation", limit, sampled)
+        self._evaluate(arm, model, "test", limit, sampled)
+        _drop_weights(model.parent)
+
+    def _evaluate(self, arm: Arm, model: str | Path, split: str, limit: int, sampled: int) -> None:
+        out = self._folder(arm, limit).with_suffix(f".{split}")
+        shutil.rmtree(out, ignore_errors=True)
+        tersely.evaluate(
+            model,
+            arm.task.test if split == "test" else "demo:validation",
+            out,
+            samples=1 if split == "trial" else 2,
+            max_tokens=256,
+            extract="last-number",
+            seed=arm.seed,
+            settings=CONTROLS.get(arm.recipe),
+        )
+        row = {"task": arm.task.name, "name": arm.name, "split": split, "seed": arm.seed, "limit": limit}
+        row |= {"sampled_tokens": sampled, **_means(out / "samples.jsonl")}
+        with self._lock("results"), self._results.open("a", newline="") as file:
+            writer = csv.DictWriter(file, list(row), lineterminator="\n")
+            if not file.tell():
+                writer.writeheader()
+            writer.writerow(row)
+
+    def _best_without_teacher(self) -> list[str]:
+        names = [name for name in (*RECIPES, "da-dler") if name != "pm4grpo"]
+        tests = {name: self._rows(task=DEMO.name, name=name, split="test") for name in names}
+        if any(len(rows) < len(SEEDS) for rows in tests.values()):
+            return []  # the process that measures the last of them goes on to MAWPS
+        best = sorted(names, key=lambda name: -fmean(row["accuracy"] for row in tests[name]))[:3]
+        return list(dict.fromkeys(name.removeprefix("da-") for name in best))
+
+    def _rows(self, **wanted: Any) -> list[Row]:
+        with self._lock("results"):
+            return [row for row in read_results(self._results) if wanted.items() <= row.items()]
+
+    def _folder(self, arm: Arm, limit: int) -> Path:
+        return self._work / f"{arm.task.name}-{arm.name}-{limit}-{arm.seed}".replace(" ", "-")
+
+    def _lock(self, name: str, *, blocking: bool = True) -> FileLock:
+        return FileLock(self._work / f".{name}.lock", blocking=blocking)
+
+
+def _means(samples: Path) -> Row:
+    """Each mean with its standard error over problems."""
+    problems = defaultdict(list)
+    for row in map(json.loads, samples.read_bytes().splitlines()):
+        problems[row["id"]].append(row)
+    means = {}
+    for name, field in (("accuracy", "correct"), ("tokens", "tokens")):
+        values = [fmean(row[field] for row in rows) for rows in problems.values()]
+        means |= {name: round(fmean(values), 4), f"{name}_error": round(stdev(values) / len(values) ** 0.5, 4)}
+    return means
+
+
+def _drop_weights(run: Path) -> None:
+    for name in ("checkpoints", "model", "branch"):
+        shutil.rmtree(run / name, ignore_errors=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="Name a new file to start afresh.")
+    parser.add_argument("--work", type=Path, default=Path("runs/study"), help="The folder for the runs.")
+    parser.add_argument("--mawps", nargs=2, metavar=("TRAIN", "TEST"), help="The files of the second task.")
+    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="Leave a recipe out.")
+    arguments = parser.parse_args()
+    study = Study(arguments.results, arguments.work)
+    for arm in study.arms(arguments.mawps and Task("mawps", *arguments.mawps)):
+        if arm.recipe not in arguments.skip:
+            study.measure(arm)
+
+
+if __name__ == "__main__":
+    main()
