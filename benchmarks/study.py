@@ -100,7 +100,8 @@ class Study:
             if self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
                 return
             if arm.recipe in CONTROLS:
-                return self._evaluate(arm, MODEL, "test", 0, 0)
+                self._evaluate(arm, MODEL, "test", 0, 0)
+                return
             limit = self._tuned_limit(arm.recipe) if arm.task == DEMO else MAWPS_LIMIT
             if arm.recipe == "dler":
                 self._branch_off_da_dler(arm, limit)
@@ -204,7 +205,10 @@ def _means(samples: Path) -> Row:
     means = {}
     for name, field in (("accuracy", "correct"), ("tokens", "tokens")):
         values = [fmean(row[field] for row in rows) for rows in problems.values()]
-        means |= {name: round(fmean(values), 4), f"{name}_error": round(stdev(values) / len(values) ** 0.5, 4)}
+        means |= {
+            name: round(fmean(values), 4),
+            f"{name}_error": round(stdev(values) / len(values) ** 0.5, 4),
+        }
     return means
 
 

@@ -1,5 +1,6 @@
 import functools
 import logging
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import settings
 from support import build_model, read_jsonl, write_jsonl
 
 import tersely
+from tersely.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,6 +31,19 @@ def _own_cache_and_no_key(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command in this process. It returns the exit status, standard output and standard error."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tersely", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture
@@ -74,7 +89,7 @@ def train(tiny, sums, tmp_path):
     def run(out="run", *, model=None, data=sums, **options):
         defaults = {"steps": 2, "prompts": 4, "group_size": 8, "max_tokens": 8, "lr": 3e-3, "profile": "cpu"}
         options = defaults | {"extract": "last-number"} | options
-        options["settings"] = {"hardware.precision": "fp32", **options.get("settings", {})}
+        options["settings"] = {"hardware.precision": "fp32", "report": False, **options.get("settings", {})}
         return tersely.train(model or tiny(), data, tmp_path / out, **options)
 
     return run

@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -15,6 +16,8 @@ from tersely.engines.learner import Learner
 from tersely.engines.models import load_model
 from tersely.engines.samplers import build_sampler
 from tersely.engines.settings import LearnerSettings, SamplerSettings
+from tersely.evaluation.statistics import summarise
+from tersely.evaluation.stored import write_evaluation
 from tersely.methods.rewards import score_groups
 from tersely.types import Example, Grade, Group, Problem, Rollout
 
@@ -145,3 +148,19 @@ def groups_of(run):
 
 def score_group(group, rewards):
     return score_groups([group], rewards, workbench=None)[0]
+
+
+def store_evaluation(
+    folder, correct, tokens, *, texts=None, first=0, limit=1000, extract="committed", **settings
+):
+    """An evaluation's folder, from a list of samples for each problem."""
+    groups = []
+    for number, (right, counts) in enumerate(zip(correct, tokens, strict=True)):
+        problem = Problem(str(number), ({"role": "user", "content": f"Problem {first + number}"},), "2")
+        group = make_group(right, counts, limit=limit, problem=problem)
+        text = texts[number] if texts else ""
+        groups.append(
+            replace(group, rollouts=tuple(replace(rollout, text=text) for rollout in group.rollouts))
+        )
+    write_evaluation(folder, summarise(groups), groups, {"config": {"extract": extract, "eval": settings}})
+    return folder

@@ -7,19 +7,7 @@ import pytest
 from support import build_literate_model
 
 import tersely
-from tersely.cli import main
 from tersely.workflows import demo
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tersely", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_train_then_eval_as_separate_programs(tiny, sums, tmp_path):
@@ -39,6 +27,7 @@ def test_train_then_eval_as_separate_programs(tiny, sums, tmp_path):
     assert all(
         word in progress for word in ("step 2/2", "accuracy", "length", "entropy", "informative", "left")
     )
+    assert "No verdict" in (tmp_path / "run/report.html").read_text()
     summary, _ = run("eval", "--model", trained["model"], "--out", "eval")
     assert summary.items() <= json.loads((tmp_path / "eval/summary.json").read_text()).items()
 
@@ -73,14 +62,17 @@ def test_a_printed_recipe_is_a_recipe(cli, tmp_path):
 def test_the_demo_shows_before_and_after_and_never_reuses_a_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "MODEL", build_literate_model(tmp_path / "model"))
-    monkeypatch.setattr(
-        demo, "_SETTINGS", demo._SETTINGS | {"eval.limit": 4, "eval.max_tokens": 9, "prompts": 2}
-    )
+    monkeypatch.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2})
+    monkeypatch.setattr(demo, "_TESTING", demo._TESTING | {"eval.limit": 4, "eval.max_tokens": 40})
     status, out, _ = cli("demo", "--stop-after-tokens", 1)
     assert status == 0
     assert all(word in out for word in ("Before: ", "After: ", "Accuracy", "Tokens", "runs/demo/model"))
+    verdict = json.loads((tmp_path / "runs/demo/verdict.json").read_text())
+    assert verdict["verdict"] != "pass"
+    assert (verdict["goal_cut"], verdict["goal_max_loss"], len(verdict["controls"])) == (0.7, 0.01, 3)
+    assert verdict["reason"] in (tmp_path / "runs/demo/report.html").read_text()
     result = json.loads(cli("demo", "--stop-after-tokens", 1, "--json")[1])
-    assert (result["folder"], result["before"]["problems"]) == ("runs/demo-2", 4)
+    assert (result["folder"], result["problems"]) == ("runs/demo-2", 4)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["recipes", "dler"]])

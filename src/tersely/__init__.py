@@ -8,23 +8,29 @@ from tersely.errors import InputError
 
 if TYPE_CHECKING:
     from tersely.engines.memory import Memory
+    from tersely.evaluation.comparison import Comparison
     from tersely.evaluation.statistics import Evaluation
     from tersely.grading.grader import grade
     from tersely.workflows.check import Check, check
+    from tersely.workflows.compare import compare
     from tersely.workflows.conformance import Conformance, conformance
     from tersely.workflows.demo import Demo, demo
     from tersely.workflows.estimate import estimate
-    from tersely.workflows.evaluate import evaluate
+    from tersely.workflows.evaluate import Suite, evaluate, evaluate_sets
     from tersely.workflows.job import Run
     from tersely.workflows.label import Labels, label
     from tersely.workflows.merge import Merge, merge
+    from tersely.workflows.proof import Proof
     from tersely.workflows.recipes import recipes
+    from tersely.workflows.report import report
     from tersely.workflows.rescue import Rescue, rescue
+    from tersely.workflows.shorten import shorten
     from tersely.workflows.train import sft, train
 
 __version__ = version("tersely")
 __all__ = [
     "Check",
+    "Comparison",
     "Conformance",
     "Demo",
     "Evaluation",
@@ -32,19 +38,25 @@ __all__ = [
     "Labels",
     "Memory",
     "Merge",
+    "Proof",
     "Rescue",
     "Run",
+    "Suite",
     "check",
+    "compare",
     "conformance",
     "demo",
     "estimate",
     "evaluate",
+    "evaluate_sets",
     "grade",
     "label",
     "merge",
     "recipes",
+    "report",
     "rescue",
     "sft",
+    "shorten",
     "train",
 ]
 
@@ -58,7 +70,12 @@ _MODULES = {
     "workflows.estimate": ("estimate",),
     "workflows.check": ("Check", "check"),
     "workflows.demo": ("Demo", "demo"),
-    "workflows.evaluate": ("evaluate",),
+    "workflows.evaluate": ("Suite", "evaluate", "evaluate_sets"),
+    "evaluation.comparison": ("Comparison",),
+    "workflows.compare": ("compare",),
+    "workflows.proof": ("Proof",),
+    "workflows.report": ("report",),
+    "workflows.shorten": ("shorten",),
     "workflows.job": ("Run",),
     "workflows.merge": ("Merge", "merge"),
     "workflows.recipes": ("recipes",),

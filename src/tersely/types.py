@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ExtractMode = Literal["committed", "last-number"]
+Control = Literal["brief", "cut", "forced"]
 Origin = Literal["sampled", "refined"]
 Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error"]
+
+UNKNOWN_TOKEN = -1  # stands in where only the number of tokens is known
 
 
 class Message(TypedDict):
@@ -151,3 +154,8 @@ def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         "status": rollout.grade.status,
         "answer": rollout.grade.answer,
     }
+
+
+def describe_control(kind: str, limit: int | None) -> str:
+    names = {"brief": "told to be brief", "cut": f"cut at {limit}", "forced": f"forced to answer at {limit}"}
+    return names[kind]

@@ -23,6 +23,18 @@ Steps = Annotated[int | None, Option("--steps", help="Training steps.")]
 StopAfterTokens = Annotated[
     int | None, Option("--stop-after-tokens", help="End training once this many tokens were sampled.")
 ]
+Prompts = Annotated[int | None, Option("--prompts", help="Problems a step.")]
+GroupSize = Annotated[int | None, Option("--group-size", help="Responses a problem.")]
+Rewards = Annotated[
+    list[str] | None,
+    Option("--reward", metavar="FILE.py:FUNCTION", help="Add a reward with TRL's signature."),
+]
+Cut = Annotated[
+    float | None, Option("--cut", metavar="PERCENT", help="The least cut in tokens, 70 by default.")
+]
+MaxLoss = Annotated[
+    float | None, Option("--max-loss", metavar="POINTS", help="The most accuracy to lose, 1 by default.")
+]
 MaxTokens = Annotated[int | None, Option("--max-tokens", help="The token limit of a response.")]
 Samples = Annotated[int | None, Option("--samples", help="Responses a problem, 4 by default.")]
 Limit = Annotated[int | None, Option("--limit", help="Take only the first problems.")]

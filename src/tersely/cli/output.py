@@ -17,14 +17,14 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tersely import Demo, Evaluation, Labels, Memory, Merge, Rescue, Run
+    from tersely import Labels, Memory, Merge, Rescue, Run
 
 T = TypeVar("T")
 
 console = Console(highlight=False, markup=False, emoji=False)
 
 
-def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None:
+def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> T:
     """Run a job and print its result. What the job itself prints goes to standard error."""
     try:
         with redirect_stdout(sys.stderr):
@@ -33,11 +33,16 @@ def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> N
         print("Interrupted.", file=sys.stderr)
         raise typer.Exit(1) from None
     if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
-        return
+        return result
     if as_json:
         print(json.dumps(asdict(result) if is_dataclass(result) else result, default=str))  # type: ignore[arg-type]
     else:
         show(result)
+    return result
+
+
+def table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], as_one_object: bool) -> None:
@@ -50,10 +55,10 @@ def show_labels(result: Labels) -> None:
 
 
 def show_memory(memory: Memory) -> None:
-    table = Table("On each rank", "GB", box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = table("On each rank", "GB")
     for name in ("weights", "optimiser", "reference", "sampler", "cache", "activations"):
-        table.add_row(name.capitalize(), f"{getattr(memory, name):.1f}")
-    console.print(table)
+        rows.add_row(name.capitalize(), f"{getattr(memory, name):.1f}")
+    console.print(rows)
     print(
         f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it "
         f"{'fits' if memory.fits else 'does not fit'}."
@@ -70,52 +75,14 @@ def show_merge(result: Merge) -> None:
     )
 
 
-def show_evaluation(result: Evaluation) -> None:
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_row("Problems", f"{result.problems} x {result.samples} samples")
-    for k, share in result.pass_at_k.items():
-        table.add_row(f"Pass@{k}", f"{share:.1%}")
-    table.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
-    table.add_row("Mean tokens", f"{result.mean_tokens:.1f}")
-    table.add_row("Cut off", f"{result.truncated:.1%} at {result.max_tokens} tokens")
-    if result.grader_failures:
-        table.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
-    console.print(table)
-
-
 def show_rescue(result: Rescue) -> None:
     console.print(f"{result.failed} of {result.problems} problems were failed in every sample.")
-    table = Table(
-        "Critique", "Answered", "Rescued", "Critic's tokens", "Failures", box=box.SIMPLE_HEAD, pad_edge=False
-    )
+    rows = table("Critique", "Answered", "Rescued", "Critic's tokens", "Failures")
     for kind, figures in result.kinds.items():
         shares = (f"{figures[name]:.1%}" for name in ("answered", "rescued"))
-        table.add_row(kind, *shares, f"{figures['critique_tokens']:,}", str(figures["critique_failures"]))
-    console.print(table)
+        rows.add_row(kind, *shares, f"{figures['critique_tokens']:,}", str(figures["critique_failures"]))
+    console.print(rows)
     console.print("Answered: a refinement reached the gold. Rescued: it also passed the leakage guard.")
-
-
-def show_demo(result: Demo) -> None:
-    for pair in result.examples:
-        console.print(f"\n{pair[0]['problem']}", style="bold")
-        table = Table(box=box.SIMPLE_HEAD, expand=True, pad_edge=False)
-        for title, row in zip(("Before", "After"), pair, strict=True):
-            table.add_column(
-                f"{title}: {row['tokens']} tokens, {'right' if row['correct'] else 'wrong'}", ratio=1
-            )
-        table.add_row(*(str(row["response"]).strip() for row in pair))
-        console.print(table)
-
-    before, after = result.before, result.after
-    console.print(f"On {before.problems} problems in wordings that training never saw", style="bold")
-    table = Table("", "Before", "After", "Change", box=box.SIMPLE_HEAD, pad_edge=False)
-    points = 100 * (after.pass_at_1 - before.pass_at_1)
-    table.add_row("Accuracy", f"{before.pass_at_1:.1%}", f"{after.pass_at_1:.1%}", f"{points:+.1f} points")
-    table.add_row(
-        "Tokens", f"{before.mean_tokens:.1f}", f"{after.mean_tokens:.1f}", f"{-result.token_cut:+.1%}"
-    )
-    console.print(table)
-    print(f"The model is in {result.model}")
 
 
 def show_recipe_list(descriptions: Mapping[str, str]) -> None:

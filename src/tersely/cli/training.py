@@ -6,13 +6,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tersely
-from tersely.cli import flags, output
+from tersely.cli import flags, output, verdicts
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import parse_assignments
 
 
 def demo(
     out: Annotated[Path | None, Option(help="The run folder. By default, a new one under runs/.")] = None,
-    recipe: flags.Recipe = "dler",
+    recipe: flags.Recipe = DEFAULT_RECIPE,
     seed: flags.Seed = None,
     stop_after_tokens: flags.StopAfterTokens = None,
     resume: flags.Resume = False,
@@ -23,7 +24,59 @@ def demo(
         lambda: tersely.demo(
             out, recipe=recipe, seed=seed or 0, stop_after_tokens=stop_after_tokens, resume=resume
         ),
-        output.show_demo,
+        verdicts.show_demo,
+        as_json,
+    )
+
+
+def shorten(
+    model: flags.Model,
+    data: flags.Data,
+    out: flags.Out,
+    cut: flags.Cut = None,
+    max_loss: flags.MaxLoss = None,
+    recipe: flags.Recipe = DEFAULT_RECIPE,
+    profile: flags.Profile = None,
+    eval_data: Annotated[str | None, Option(help="The test. By default, a quarter of --data.")] = None,
+    seed: flags.Seed = None,
+    steps: Annotated[int | None, Option(help="The most training steps.")] = None,
+    stop_after_tokens: flags.StopAfterTokens = None,
+    prompts: flags.Prompts = None,
+    group_size: flags.GroupSize = None,
+    max_tokens: Annotated[int | None, Option(help="The loosest limit that training may use.")] = None,
+    lr: flags.LearningRate = None,
+    extract: flags.Extract = None,
+    reward: flags.Rewards = None,
+    save_every: flags.SaveEvery = None,
+    resume: flags.Resume = False,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Train a model towards a goal, and test whether it got there. Exits with 3 unless it did."""
+    verdicts.present(
+        lambda: tersely.shorten(
+            model,
+            data,
+            out,
+            cut=cut,
+            max_loss=max_loss,
+            recipe=recipe,
+            profile=profile,
+            eval_data=eval_data,
+            seed=seed,
+            steps=steps,
+            stop_after_tokens=stop_after_tokens,
+            prompts=prompts,
+            group_size=group_size,
+            max_tokens=max_tokens,
+            lr=lr,
+            extract=extract,
+            rewards=reward or (),
+            save_every=save_every,
+            resume=resume,
+            settings=parse_assignments(settings or ()),
+        ),
+        verdicts.show_proof,
         as_json,
     )
 
@@ -32,20 +85,18 @@ def train(
     out: flags.Out,
     model: Annotated[str | None, flags.MODEL] = None,
     data: Annotated[str | None, flags.DATA] = None,
-    recipe: flags.Recipe = "dler",
+    recipe: flags.Recipe = DEFAULT_RECIPE,
     profile: flags.Profile = None,
     eval_data: flags.EvalData = None,
     seed: flags.Seed = None,
     steps: flags.Steps = None,
     stop_after_tokens: flags.StopAfterTokens = None,
-    prompts: Annotated[int | None, Option(help="Problems a step.")] = None,
-    group_size: Annotated[int | None, Option(help="Responses a problem.")] = None,
+    prompts: flags.Prompts = None,
+    group_size: flags.GroupSize = None,
     max_tokens: flags.MaxTokens = None,
     lr: flags.LearningRate = None,
     extract: flags.Extract = None,
-    reward: Annotated[
-        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Add a reward with TRL's signature.")
-    ] = None,
+    reward: flags.Rewards = None,
     save_every: flags.SaveEvery = None,
     resume: flags.Resume = False,
     settings: flags.Settings = None,

@@ -1,4 +1,4 @@
-"""The shipped recipes and hardware profiles, and users' recipe files that extend them."""
+"""The shipped recipes, hardware profiles and evaluation presets, and users' recipe files that extend them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +7,11 @@ from tersely.config.layers import Layer, merge, read_layer
 from tersely.config.schema import SftConfig, TrainConfig
 from tersely.errors import InputError, suggest
 
+DEFAULT_RECIPE = "dler"
+
 _RECIPES = Path(__file__).parent / "recipes"
 _PROFILES = Path(__file__).parent / "profiles"
+_PRESETS = Path(__file__).parent / "presets.toml"
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,10 @@ def load_profile(name: str) -> Layer:
     if name not in known:
         raise InputError(f"There is no profile '{name}'. {suggest(name, known)}")
     return read_layer(known[name])
+
+
+def load_preset(name: str) -> Layer:
+    presets = read_layer(_PRESETS)
+    if name not in presets:
+        raise InputError(f"There is no preset '{name}'. {suggest(name, presets)}")
+    return dict(presets[name])

@@ -89,5 +89,7 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or "\n" in value or not value:
         return value
     file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    names_a_path = colon or key in ("model", "data", "eval_data") or value.endswith(".toml")
+    names_a_path = (
+        colon or key in ("model", "data", "eval_data", "validation_data") or value.endswith(".toml")
+    )
     return f"{(folder / file).resolve()}{colon}{name}" if names_a_path and (folder / file).exists() else value

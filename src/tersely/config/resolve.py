@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from tersely.config.catalogue import Recipe, load_profile, load_recipe, recipe_name
 from tersely.config.layers import Layer, merge, nest
-from tersely.config.schema import EvalConfig, Pipeline, SftConfig, TrainConfig
+from tersely.config.schema import EvalConfig, Pipeline, SftConfig, ShortenConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
 from tersely.errors import InputError
 from tersely.methods.function_reward import FunctionReward
@@ -44,24 +44,42 @@ def resolve_train(
     return Pipeline(name, stages)
 
 
+def resolve_shorten(
+    recipe: str, flags: Mapping[str, Any], rewards: Sequence[RewardSource], *, detect_profile: DetectProfile
+) -> ShortenConfig:
+    loaded, name = load_recipe(recipe), recipe_name(recipe)
+    loaded = replace(loaded, own=merge(loaded.own, nest(flags)))
+    if "stages" in loaded.shipped | loaded.own or loaded.schema is SftConfig:
+        raise InputError(
+            f"`shorten` steers one stage of reinforcement learning, which '{name}' is not. "
+            "Choose another --recipe, or run this one with `tersely train`."
+        )
+    return cast(ShortenConfig, _resolve_one(name, loaded, rewards, detect_profile, shorten=True))
+
+
 def _resolve_one(
-    name: str, recipe: Recipe, rewards: Sequence[RewardSource], detect_profile: DetectProfile
+    name: str,
+    recipe: Recipe,
+    rewards: Sequence[RewardSource],
+    detect_profile: DetectProfile,
+    *,
+    shorten: bool = False,
 ) -> TrainConfig | SftConfig:
     own = recipe.own
     profile_name = own.get("profile") or recipe.shipped.get("profile") or detect_profile(own)
     profile = load_profile(str(profile_name))
-    schema = recipe.schema
+    schema = ShortenConfig if shorten else recipe.schema
     section = "sft" if schema is SftConfig else "train"
 
     values = merge({} if schema is SftConfig else _DEFAULT_PARTS, recipe.shipped)
     for key, ceiling in profile.get(f"{section}_at_most", {}).items():
         values[key] = min(values.get(key, schema.model_fields[key].default), ceiling)
     scaled = merge(profile.get("all", {}), profile.get(section, {}))
-    values = reduce(merge, [scaled, own], values)
+    values = reduce(merge, [scaled, profile.get("shorten", {}) if shorten else {}, own], values)
     for needed in ("model", "data"):
         if needed not in values:
             raise InputError(f"The recipe '{name}' names no {needed}. Give --{needed}.")
-    if schema is TrainConfig:
+    if schema is not SftConfig:
         values = _with_rewards(values, rewards)
     config = schema.parse(values | {"recipe": name, "profile": profile_name})
     if config.learner.lora_rank and "lr" not in own:

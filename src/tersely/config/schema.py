@@ -28,7 +28,7 @@ from tersely.methods.rewards import Correct, Reward
 from tersely.options import Options
 from tersely.problems.columns import Columns
 from tersely.problems.selection import Selection
-from tersely.types import ExtractMode
+from tersely.types import Control, ExtractMode
 
 _DESCRIBED = PlainSerializer(Part.describe)
 
@@ -37,13 +37,65 @@ def _slot(base: type[Part]) -> BeforeValidator:
     return BeforeValidator(partial(build_part, base))
 
 
+Share = Annotated[float, Field(gt=0, lt=0.5)]
+
+
 class EvalSettings(Sampling):
-    """`limit` takes the first problems only. `max_tokens` shrinks to what the model's context can hold."""
+    """`limit` takes the first problems only. `max_tokens` shrinks to what the model's context can hold.
+
+    A `control` shortens a model without training: `brief` adds `brief_instruction` to the question, `cut`
+    ends a response at `control_limit`, and `forced` makes it answer there. `parallel` problems are timed.
+    Results are grouped by the first of `difficulty_columns` that the data has.
+    """
 
     temperature: Annotated[float, Field(ge=0)] = 0.6
     samples: PositiveInt = 4
     max_tokens: PositiveInt = 32768
     limit: PositiveInt | None = None
+    control: Control | None = None
+    control_limit: PositiveInt | None = None
+    brief_instruction: str = "Be brief: answer in one short sentence."
+    parallel: NonNegativeInt = 0
+    difficulty_columns: tuple[str, ...] = ("difficulty", "level")
+
+    @model_validator(mode="after")
+    def _check_control(self) -> Self:
+        if (self.control in ("cut", "forced")) != (self.control_limit is not None):
+            raise ValueError(
+                "the controls `cut` and `forced`, and no other, need --control-limit. Give both."
+            )
+        if (self.control_limit or 0) > self.max_tokens:
+            raise ValueError("the control's limit is above the evaluation's. Lower --control-limit.")
+        return self
+
+
+class Goal(Options):
+    """At least `cut` percent fewer tokens, with at most `max_loss` points of accuracy lost."""
+
+    cut: float = 70.0
+    max_loss: float = 1.0
+
+    @model_validator(mode="after")
+    def _check_units(self) -> Self:
+        if not (self.cut == 0 or 1 <= self.cut < 100):
+            raise ValueError(f"--cut is a percentage below 100, and {self.cut:g} is none. Write 70 for 70%.")
+        if abs(self.max_loss) > 100:
+            raise ValueError(f"--max-loss is in points, up to 100, and it is {self.max_loss:g}. Lower it.")
+        return self
+
+
+class Split(Options):
+    """The shares of the data that are held out, and the most problems that each part may have.
+
+    `validation_data` takes the place of that share, as `eval_data` does of the test's.
+    """
+
+    test: Share = 0.25
+    validation: Share = 0.125
+    test_limit: PositiveInt = 5000
+    validation_limit: PositiveInt = 500
+    validation_data: str | None = None
+    validation_samples: PositiveInt = 2
 
 
 class EvalConfig(Options):
@@ -72,7 +124,14 @@ class RunConfig(EvalConfig):
     warmup_steps: NonNegativeInt = 0
     save_every: PositiveInt = 10
     keep_checkpoints: PositiveInt = 2
+    report: bool = True
+    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
     learner: LearnerSettings = LearnerSettings()
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _list_trackers(cls, value: Any) -> Any:
+        return [name.strip() for name in value.strip("[]").split(",")] if isinstance(value, str) else value
 
     @field_validator("endpoint")
     @classmethod
@@ -171,6 +230,20 @@ class TrainConfig(RunConfig):
                 "top_p, top_k and min_p bias the ratio that loss.correction_cap relies on. "
                 "Use one or the other."
             )
+        return self
+
+
+class ShortenConfig(TrainConfig):
+    """Reinforcement learning towards a goal. `max_tokens` is the loosest limit that the run may choose."""
+
+    eval_every: PositiveInt = 20
+    goal: Goal = Goal()
+    split: Split = Split()
+
+    @model_validator(mode="after")
+    def _refuse_control(self) -> Self:
+        if self.eval.control:
+            raise ValueError("`shorten` measures every control itself. Remove eval.control.")
         return self
 
 

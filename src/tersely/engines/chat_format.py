@@ -1,5 +1,6 @@
 """Between text and token ids: the chat template, the stop tokens and the context length."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,6 +72,11 @@ class ChatFormat:
         # An instruction may mention the tag; only what follows the last message can open it.
         after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
         return Prompt(token_ids, after_messages)
+
+    def room_after(self, conversations: Iterable[Sequence[Message]]) -> int:
+        """The tokens that the context leaves for a response to the longest of these."""
+        longest = max((len(self.prompt(messages).token_ids) for messages in conversations), default=0)
+        return (self.context_length or sys.maxsize) - longest
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.draw import draw_tokens
 from tersely.engines.hardware import Hardware
-from tersely.engines.sampler import Completion, Request
+from tersely.engines.sampler import Completion, OnDone, Request, watch
 from tersely.engines.settings import SamplerSettings, Sampling
 
 
@@ -36,20 +36,21 @@ class GenericSampler:
 
     @torch.no_grad()
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
     ) -> list[list[Completion]]:
         completions = [Completion.start(request) for request in requests]
         # Padding corrupts the state of recurrent models, so only prompts of one length share a batch.
         by_length: dict[int, list[Completion]] = {}
         for request, rows in zip(requests, completions, strict=True):
             by_length.setdefault(len(request.prompt_ids), []).extend(rows)
+        ended = watch(completions, on_done)
         for rows in by_length.values():
             for start in range(0, len(rows), self._settings.rows):
-                self._complete(rows[start : start + self._settings.rows], sampling, on_done)
+                self._complete(rows[start : start + self._settings.rows], sampling, ended)
         return completions
 
     def _complete(
-        self, rows: Sequence[Completion], sampling: Sampling, on_done: Callable[[], object]
+        self, rows: Sequence[Completion], sampling: Sampling, ended: Callable[[Completion], None]
     ) -> None:
         stop_id = self._chat.stop_ids[0]
 
@@ -60,7 +61,7 @@ class GenericSampler:
                 if not row.done:
                     row.add(token, log_prob, self._chat.stop_ids)
                     if row.done:
-                        on_done()
+                        ended(row)
             chosen = tokens.new_tensor([[stop_id if row.done else row.token_ids[-1]] for row in rows])
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 

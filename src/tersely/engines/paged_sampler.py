@@ -17,7 +17,7 @@ from tersely.engines.hardware import Hardware
 from tersely.engines.pages import PAGE, Pages
 from tersely.engines.plain_attention import PlainAttention
 from tersely.engines.prefix_tree import PrefixTree, pack
-from tersely.engines.sampler import Completion, Request
+from tersely.engines.sampler import Completion, OnDone, Request, watch
 from tersely.engines.settings import SamplerSettings, Sampling
 from tersely.errors import InputError
 
@@ -47,12 +47,12 @@ class PagedSampler:
 
     @torch.inference_mode()
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
     ) -> list[list[Completion]]:
         completions = [Completion.start(request) for request in requests]
         if not requests:
             return completions
-        batch = self._new_batch(requests)
+        batch, ended = self._new_batch(requests), watch(completions, on_done)
         batch.waiting.extend(row for rows in completions for row in rows)
         while batch.waiting or batch.running:
             if rows := batch.admit():
@@ -64,7 +64,7 @@ class PagedSampler:
             for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
                 row.add(token, log_prob, self._stop_ids)
                 if row.done:
-                    on_done()
+                    ended(row)
             batch.retire()
         return completions
 

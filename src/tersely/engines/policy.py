@@ -20,7 +20,7 @@ class Policy:
     def __init__(self, chat: ChatFormat, sampler: Sampler, extract: ExtractMode) -> None:
         self.chat = chat
         self.sampler = sampler
-        self._extract = extract
+        self.extract = extract
 
     def attempt(
         self,
@@ -29,25 +29,33 @@ class Policy:
         samples: int,
         max_tokens: int,
         sampling: Sampling,
-        on_done: Callable[[], object] = lambda: None,
+        on_done: Callable[[Group], object] = lambda _: None,
     ) -> list[Group]:
-        prompts = [self.chat.prompt(problem.messages) for problem in problems]
-        requests = [Request(p.token_ids, samples, max_tokens, s) for p, s in zip(prompts, seeds, strict=True)]
-        answers = self.sampler.generate(requests, sampling, on_done)
-        groups = []
-        for problem, prompt, seed, completions in zip(problems, prompts, seeds, answers, strict=True):
+        """`on_done` gets each group as soon as it is graded, perhaps on another thread."""
+        asked: dict[Request, tuple[Problem, Prompt]] = {}
+        for problem, seed in zip(problems, seeds, strict=True):
+            prompt = self.chat.prompt(problem.messages)
+            asked[Request(prompt.token_ids, samples, max_tokens, seed)] = problem, prompt
+        groups: dict[Request, Group] = {}
+
+        def grade(completions: Sequence[Completion]) -> None:
+            request = completions[0].request
+            problem, prompt = asked[request]
             rollouts = tuple(self.rollout(completion, problem, prompt) for completion in completions)
             rate = sum(rollout.correct for rollout in rollouts) / samples
-            groups.append(
-                Group(problem, prompt.token_ids, rollouts, max_tokens, rate, seed, prompt.reply_prefix)
+            groups[request] = Group(
+                problem, prompt.token_ids, rollouts, max_tokens, rate, request.seed, prompt.reply_prefix
             )
-        return groups
+            on_done(groups[request])
+
+        self.sampler.generate(list(asked), sampling, grade)
+        return [groups[request] for request in asked]
 
     def rollout(self, completion: Completion, problem: Problem, prompt: Prompt) -> Rollout:
         text = self.chat.decode(completion.token_ids)
         verdict = Grade("cut_off")
         if completion.stopped:
-            verdict = grade_problem(text, problem, self._extract, opens_thinking=prompt.opens_thinking)
+            verdict = grade_problem(text, problem, self.extract, opens_thinking=prompt.opens_thinking)
         return Rollout(tuple(completion.token_ids), text, verdict, tuple(completion.log_probs))
 
     def adopt(self, text: str, group: Group, *, finished: bool) -> Rollout:
@@ -60,7 +68,7 @@ class Policy:
         text = self.chat.decode(token_ids)
         verdict = Grade("cut_off")
         if stopped:
-            verdict = grade_problem(text, group.problem, self._extract, opens_thinking=opened)
+            verdict = grade_problem(text, group.problem, self.extract, opens_thinking=opened)
         return Rollout(token_ids, text, verdict)
 
     def cut(self, group: Group, limit: int) -> Group:

@@ -43,11 +43,25 @@ class Completion:
         self.stopped = token in stop_ids
 
 
+OnDone = Callable[[list[Completion]], object]
+
+
+def watch(completions: Sequence[list[Completion]], on_done: OnDone) -> Callable[[Completion], None]:
+    """A function to call as each row ends. It passes a request's rows on once the last of them has."""
+    siblings = {rows[0].request: rows for rows in completions}
+
+    def ended(row: Completion) -> None:
+        if all(other.done for other in siblings[row.request]):
+            on_done(siblings[row.request])
+
+    return ended
+
+
 class Sampler(Protocol):
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = ...
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = ...
     ) -> list[list[Completion]]:
-        """Exactly `samples` completions for each request, in order. `on_done` hears of each one."""
+        """Exactly `samples` completions for each request, in order. `on_done` gets them as they are ready."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Sample from these weights from now on."""

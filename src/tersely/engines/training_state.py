@@ -38,6 +38,7 @@ def restore_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, f
             saved = set(files[0].keys())
             for name, weight in weights.items():
                 _read_rows(files, name, weight)
+                optimizer.state.pop(weight, None)
                 if f"{name}/step" in saved:
                     moments = {
                         key: _read_rows(files, f"{name}/{key}", torch.zeros_like(weight)) for key in _MOMENTS

@@ -1,20 +1,29 @@
 """Sampling a set of problems and writing the result."""
 
+import copy
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, fields
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.chat_models.served_policy import ServedPolicy
 from tersely.engines.policy import Policy, fitting_problems
-from tersely.evaluation.statistics import Evaluation, summarise
+from tersely.errors import InputError
+from tersely.evaluation.breakdowns import Table
+from tersely.evaluation.controls import attempt_under_control
+from tersely.evaluation.journal import Journal, open_journal
+from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
+from tersely.evaluation.stored import write_evaluation
 from tersely.problems.loading import fingerprint
-from tersely.runs.files import json_line, read_record, versions, whole_folder, write_record
+from tersely.runs.files import versions
 from tersely.runs.progress import progress_bar
 from tersely.seeds import derive_seed
-from tersely.types import Group, Problem, response_row
+from tersely.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
@@ -24,50 +33,95 @@ class Evaluator:
 
     def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat | None) -> None:
         self._config = config
-        self._problems = problems[: config.eval.limit]
-        self._max_tokens = config.eval.max_tokens
+        self.problems = problems[: config.eval.limit]
+        self.max_tokens = config.eval.max_tokens
+        if chat is None and config.eval.control == "forced":
+            raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
         if chat and (context := chat.context_length):
-            room = context - min(self._max_tokens, context // 2)
-            self._problems = fitting_problems(
-                self._problems, chat, room, "Lower the token limit to fit more."
-            )
-            longest = max(len(chat.prompt(problem.messages).token_ids) for problem in self._problems)
-            if context - longest < self._max_tokens:
-                self._max_tokens = context - longest
-                log.warning("The model's context holds responses of only %d tokens.", self._max_tokens)
+            room = context - min(self.max_tokens, context // 2)
+            self.problems = fitting_problems(self.problems, chat, room, "Lower the token limit to fit more.")
+            if (left := chat.room_after(problem.messages for problem in self.problems)) < self.max_tokens:
+                self.max_tokens = left
+                log.warning("The model's context holds responses of only %d tokens.", left)
 
-    def sample(self, policy: Policy | ServedPolicy) -> list[Group]:
-        settings = self._config.eval
-        seeds = [derive_seed(self._config.seed, "eval", index) for index in range(len(self._problems))]
-        with progress_bar("Evaluating", len(self._problems) * settings.samples) as advance:
-            return policy.attempt(
-                self._problems, seeds, settings.samples, self._max_tokens, settings, advance
-            )
+    def variant(self, model: Path | None = None, **settings: Any) -> "Evaluator":
+        """The same problems and limit, for another model or under other `eval` settings."""
+        changes = {
+            "model": str(model or self._config.model),
+            "eval": self._config.eval.model_copy(update=settings),
+        }
+        other = copy.copy(self)
+        other._config = self._config.model_copy(update=changes)
+        return other
 
-    def run(self, policy: Policy | ServedPolicy, out: Path) -> Evaluation:
-        groups = self.sample(policy)
-        evaluation = summarise(groups)
+    @property
+    def plan(self) -> dict[str, Any]:
+        """What decides the responses."""
+        config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval"})
+        return {"config": config, "data_fingerprint": fingerprint(self.problems)}
+
+    def sample(self, policy: Policy | ServedPolicy, journal: Journal | None = None) -> list[Group]:
+        groups = journal.finished(self.problems, self.max_tokens) if journal else {}
+        waiting = [index for index, problem in enumerate(self.problems) if problem.id not in groups]
+        with progress_bar("Evaluating", len(waiting)) as advance:
+
+            def keep(group: Group) -> None:
+                groups[group.problem.id] = group
+                if journal:
+                    journal.add(group)
+                advance()
+
+            self._attempt(policy, waiting, self._config.eval.samples, keep)
+        return [groups[problem.id] for problem in self.problems]
+
+    def run(self, policy: Policy | ServedPolicy, out: Path, *, resumable: bool = False) -> Evaluation:
+        """`resumable` suits a saved model. Weights in training may differ when a step is run again."""
+        plan = self.plan | {"model_files": _files_of(self._config.model), "lines": self._lines}
+        with open_journal(out, plan) if resumable else nullcontext() as journal:
+            groups = self.sample(policy, journal)
+            evaluation = summarise(groups, self._config.eval.difficulty_columns)
+            if self._config.eval.parallel:
+                evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
         if evaluation.no_answer > 0.5 and self._config.extract == "committed":
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
-
-        rows = (
-            {**response_row(group.problem, rollout), "sample": sample}
-            for group in groups
-            for sample, rollout in enumerate(group.rollouts)
-        )
-        record = asdict(evaluation) | {
-            "config": self._config.model_dump(mode="json", include=set(EvalConfig.model_fields)),
-            "data_fingerprint": fingerprint(self._problems),
-            "versions": versions(),
-        }
-        with whole_folder(out) as draft:
-            with (draft / "samples.jsonl").open("w", encoding="utf-8", newline="\n") as file:
-                file.writelines(map(json_line, rows))
-            write_record(draft / "summary.json", record)
+        config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
+        write_evaluation(out, evaluation, groups, self.plan | {"config": config, "versions": versions()})
         return evaluation
 
+    @property
+    def _lines(self) -> int:
+        return derive_seed(*(problem.id for problem in self.problems))
 
-def read_evaluation(folder: Path) -> Evaluation:
-    record = read_record(folder / "summary.json")
-    record["pass_at_k"] = {int(k): share for k, share in record["pass_at_k"].items()}
-    return Evaluation(**{field.name: record[field.name] for field in fields(Evaluation)})
+    def _attempt(
+        self,
+        policy: Policy | ServedPolicy,
+        places: Sequence[int],
+        samples: int,
+        on_done: Callable[[Group], object],
+    ) -> None:
+        settings = self._config.eval.model_copy(update={"samples": samples})
+        seeds = [derive_seed(self._config.seed, "eval", place) for place in places]
+        problems = [self.problems[place] for place in places]
+        attempt_under_control(policy, problems, seeds, self.max_tokens, settings, on_done)
+
+    def _parallel(self, policy: Policy | ServedPolicy, groups: Sequence[Group], result: Evaluation) -> Table:
+        """Parallel thinking: the wait for k responses to one problem, and what they are worth."""
+        count = min(self._config.eval.parallel, len(groups))
+        places = [index * len(groups) // count for index in range(count)]
+        table = []
+        with progress_bar("Timing", len(result.pass_at_k) * count) as advance:
+            for k, share in result.pass_at_k.items():
+                start = time.perf_counter()
+                for place in places:
+                    self._attempt(policy, [place], k, advance)
+                seconds = (time.perf_counter() - start) / count
+                table.append(
+                    {"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority_at_k(groups, k)}
+                )
+        return table
+
+
+def _files_of(model: str) -> list[int]:
+    """Tells a model's folder from the same folder after more training."""
+    files = [path for path in Path(model).glob("*") if path.is_file()] if Path(model).is_dir() else []
+    return [path.stat().st_mtime_ns for path in sorted(files)]

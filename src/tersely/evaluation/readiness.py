@@ -8,7 +8,7 @@ from tersely.types import Group
 
 # Below this share of rewarded responses, training has shortened a model and ruined it.
 SCARCE = 0.02
-_FEW_OF_THE_CORRECT = 0.1
+FEW_OF_THE_CORRECT = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Readiness:
             yield "Most responses commit to no answer. For a small model, use --extract last-number."
         elif self.accuracy < SCARCE:
             yield f"Only {self.accuracy:.1%} of responses are right, too few to learn from. Use easier data."
-        elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < _FEW_OF_THE_CORRECT:
+        elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < FEW_OF_THE_CORRECT:
             yield (
                 f"Only {self.correct_that_fit:.0%} of the correct responses fit in {self.limit} tokens "
                 f"({self.rewarded:.1%} of all), too few to learn from: training may shorten the model and "

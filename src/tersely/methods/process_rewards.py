@@ -94,6 +94,8 @@ class Conformance(Reward, Labelling):
             if student is None or teacher is None:
                 count("failures", True)
                 return None
+            if workbench:
+                workbench.note(rollout, trace=student, teacher_trace=teacher)
             scores = compare_traces(student, teacher)
             value = scores.score(guarded=self.guarded)
             count("shortened", scores.shortened)

@@ -1,7 +1,7 @@
 """What a part may ask of the run."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.types import Group, Message, Rollout
@@ -23,3 +23,6 @@ class Workbench(Protocol):
 
     def count(self, metric: str, amount: int = 1) -> None:
         """Add to a figure of this step in metrics.jsonl."""
+
+    def note(self, rollout: Rollout, **fields: Any) -> None:
+        """Add fields to a response's row in rollouts.jsonl."""

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tersely.errors import InputError
 from tersely.problems import cells, choices
@@ -62,6 +63,21 @@ def load_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bo
         if (more := len(rejected) - _LISTED_REJECTIONS) > 0:
             listed += f"\n  and {more} more, which `tersely check` lists"
         log.warning(f"Left out {len(rejected)} of {len(rejected) + len(reading.problems)} rows:{listed}")
+    return reading.problems
+
+
+def problems_of(records: Sequence[dict[str, Any]], columns: Columns, source: str) -> list[Problem]:
+    """Rows that another program holds. None may be left out, so an unusable one is an error."""
+    reading = Reading([], [], {})
+    _read_file(
+        reading, source, [Row(i, row) for i, row in enumerate(records, 1)], columns, True, id_prefix=""
+    )
+    if reading.rejected:
+        first = reading.rejected[0]
+        raise InputError(
+            f"In {source}, the row {records[first.line - 1]!r:.120} is unusable: {first.reason}. "
+            "`tersely check` lists every such row."
+        )
     return reading.problems
 
 

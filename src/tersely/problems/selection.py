@@ -57,7 +57,7 @@ class Selection(Options):
     def _by_rating(self, problems: Sequence[Problem]) -> Sequence[Problem]:
         if self.min_difficulty is None and self.max_difficulty is None:
             return problems
-        ratings = [_rating(cell(problem.columns, self.column)) for problem in problems]
+        ratings = [read_rating(cell(problem.columns, self.column)) for problem in problems]
         rated = [rating for rating in ratings if rating is not None]
         if not rated and not self.keep_unrated:
             raise InputError(
@@ -90,7 +90,7 @@ class Selection(Options):
         )
 
 
-def _rating(value: object) -> float | None:
+def read_rating(value: object) -> float | None:
     """The one number in a cell such as 3, "2,5" or "Level 4"."""
     if isinstance(value, int | float):
         return value if math.isfinite(value) else None

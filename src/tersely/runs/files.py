@@ -58,7 +58,7 @@ def check_unused(folder: Path) -> None:
 
 @contextmanager
 def exclusive(lock_file: Path, guarded: Path) -> Iterator[None]:
-    lock = FileLock(lock_file)
+    lock = FileLock(lock_file.resolve(), is_singleton=True)  # so that its holder may take it again
     try:
         lock.acquire(blocking=False)
     except Timeout:

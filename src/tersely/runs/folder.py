@@ -28,17 +28,22 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.selection = path / "selection.json"
+        self.candidates = path / "candidates"
+        self.search = path / "search.json"
+        self.split = path / "split.json"
+        self.tests = path / "test"
+        self.verdict = path / "verdict.json"
+        self.report = path / "report.html"
         self._record = path / "run.json"
         self._checkpoints = path / "checkpoints"
 
     def earlier_record(self, *, resume: bool) -> dict[str, Any] | None:
         """The record of the run to continue, if there is one. Nothing of value is ever overwritten."""
         check_writable(self.path)
-        if not self._record.exists():
+        if (record := self.record()) is None:
             if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise InputError(f"'{self.path}' holds other files. Choose an empty or new folder for --out.")
             return None
-        record = read_record(self._record)
         if not self.has_trained():
             return None
         if not resume:
@@ -50,11 +55,20 @@ class RunFolder:
         logs = [self.path / METRICS, *self.path.glob(f"stages/*/{METRICS}")]
         return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
 
+    def record(self) -> dict[str, Any] | None:
+        return read_record(self._record) if self._record.exists() else None
+
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_record(self._record, record)
 
     def evaluation(self, step: int) -> Path:
         return self.path / "eval" / f"step-{step:06d}"
+
+    def candidate(self, kind: str, step: int) -> Path:
+        return self.candidates / f"{kind}-{step:06d}"
+
+    def saved_state(self) -> dict[str, Any]:
+        return dict(read_record(self._checkpoint_folders()[-1] / "state.json")["state"])
 
     def evaluations(self) -> dict[int, Path]:
         return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}

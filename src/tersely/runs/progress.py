@@ -38,13 +38,13 @@ def show_messages() -> None:
 
 
 @contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields the function that advances the bar by one."""
+def progress_bar(description: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields the function that advances the bar by one, whatever it is given."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     hidden = not (console.is_terminal and log.isEnabledFor(logging.INFO))
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda: bar.advance(task)
+        yield lambda *_: bar.advance(task)
 
 
 def report_step(metrics: Mapping[str, Any], steps: int, seconds_left: float) -> None:

@@ -1,4 +1,4 @@
-"""Everything around the step: the schedule, logs, evaluation, checkpoints and the export."""
+"""Everything around the step: the schedule, logs, evaluation and checkpoints."""
 
 import logging
 import math
@@ -13,10 +13,10 @@ from tersely.config.schema import RunConfig
 from tersely.engines.learner import Trainable
 from tersely.errors import InputError, ServiceError
 from tersely.evaluation.statistics import Evaluation
-from tersely.runs.files import whole_folder
 from tersely.runs.folder import METRICS, ROLLOUTS, RunFolder
 from tersely.runs.progress import report_step
 from tersely.training.interrupts import deferred_interrupts
+from tersely.training.trackers import tracking
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,15 @@ class Step(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
+class Guide(Protocol):
+    """Acts on each evaluation. What it does is saved at once, so that a resumed run never undoes it."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def steer(self, step: int, *, last: bool) -> None: ...
+
+
 @dataclass
 class Loop:
     """`evaluate` measures the present weights, given the step number. `diagnose` yields (topic, warning)."""
@@ -51,31 +60,32 @@ class Loop:
     token_budget: int | None = None
     evaluate: Callable[[int], Evaluation] | None = None
     diagnose: Callable[[Sequence[Metrics]], Iterable[tuple[str, str]]] = lambda _: ()
+    guide: Guide | None = None
 
     def run(self, done: int, *, evaluate_first: bool = True) -> None:
-        """Train from step `done + 1` to the end, then export the model."""
+        """Train from step `done + 1` to the end."""
         history = self.folder.metrics()
         warned: dict[str, int] = {}
         if done == 0 and evaluate_first:
-            self._evaluate(0)
-        with deferred_interrupts() as interrupted:
+            self._evaluate(0, last=False)
+        with deferred_interrupts() as interrupted, tracking(self.config, self.folder.path, done) as track:
             while self._steps_left(done, history) > 0:
                 with self._saving_on_failure(done):
                     record, seconds = self._take_step(done + 1)
                 done += 1
                 history.append(self._log(done, record, seconds, history))
+                track(history[-1])
                 left = self._steps_left(done, history)
                 pace = fmean(row["seconds"] for row in history[-5:])
                 report_step(history[-1], done + math.ceil(left), left * pace)
                 self._warn(history, warned)
                 stop = interrupted.is_set()
-                if left <= 0 or stop or done % self.config.save_every == 0:
+                steered = self.guide and "eval_pass_at_1" in history[-1]
+                if left <= 0 or stop or steered or done % self.config.save_every == 0:
                     self._save(done, self.step.state())
                 if stop:
                     log.info("Step %d is saved. Run the same command with --resume to go on.", done)
                     raise KeyboardInterrupt
-        with whole_folder(self.folder.model) as draft:
-            self.learner.export(draft)
 
     def _rate(self, number: int) -> float:
         return self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))
@@ -103,29 +113,31 @@ class Loop:
     def _log(self, number: int, record: Record, seconds: float, history: Sequence[Metrics]) -> dict[str, Any]:
         metrics = {"step": number, "seconds": seconds, "lr": self._rate(number), **record.metrics()}
         every = self.config.eval_every
-        if self._steps_left(number, [*history, metrics]) <= 0 or (every and number % every == 0):
-            metrics |= self._evaluate(number)
+        last = self._steps_left(number, [*history, metrics]) <= 0
+        if last or (every and number % every == 0):
+            metrics |= self._evaluate(number, last=last)
         self.folder.append(METRICS, [metrics])
         return metrics
 
     def _steps_left(self, done: int, history: Sequence[Metrics]) -> float:
         """An estimate under a token budget, but 0 exactly when the run is over."""
+        if self.guide and self.guide.finished:
+            return 0
         left: float = self.steps - done
         if self.token_budget and history:
             unspent = self.token_budget - sum(row["sampled_tokens"] for row in history)
             left = min(left, unspent / history[-1]["sampled_tokens"])
         return max(left, 0)
 
-    def _evaluate(self, number: int) -> dict[str, float]:
+    def _evaluate(self, number: int, *, last: bool) -> dict[str, float]:
         if self.evaluate is None:
             return {}
         result = self.evaluate(number)
         log.info(
-            "Evaluation at step %d: accuracy %.1f%%, %.1f tokens",
-            number,
-            100 * result.pass_at_1,
-            result.mean_tokens,
+            f"Evaluation at step {number}: accuracy {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
         )
+        if self.guide:
+            self.guide.steer(number, last=last)
         return {"eval_pass_at_1": result.pass_at_1, "eval_mean_tokens": result.mean_tokens}
 
     def _warn(self, history: Sequence[Metrics], warned: dict[str, int]) -> None:

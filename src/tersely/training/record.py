@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -21,6 +21,7 @@ class StepRecord:
     def __init__(self, step: int, config: TrainConfig, ranks: int) -> None:
         self._ranks = ranks
         self.counts: Counter[str] = Counter()
+        self.notes: Mapping[int, Mapping[str, Any]] = {}
         self.kept: list[Group] = []
         self.advantages: Sequence[Sequence[float]] = []
         self.updates: list[TrainedBatch] = []
@@ -59,6 +60,7 @@ class StepRecord:
         informative = fmean([any(values) for values in self.advantages] or [0]) * self._passed / len(scored)
         return {
             **self.counts,
+            "max_tokens": self._config.max_tokens,
             "accuracy": statuses["correct"] / len(rollouts),
             "mean_tokens": fmean(rollout.tokens for rollout in rollouts),
             "truncated": statuses["cut_off"] / len(rollouts),
@@ -104,6 +106,7 @@ class StepRecord:
                     "kept": kept,
                     "advantage": None if values is None else float(values[row]),
                     **rollout.notes,
+                    **self.notes.get(id(rollout), {}),
                 }
 
     def _drift(self) -> dict[str, float | None]:

@@ -46,7 +46,7 @@ def select_by_solve_rate(
         batch = order[len(rates) :][: min(max(missing, _SMALLEST_ROUND), _LARGEST_ROUND)]
         seeds = [derive_seed(config.seed, "selection", problem.id) for problem in batch]
         samples = config.select.samples
-        with progress_bar("Measuring solve rates", len(batch) * samples) as advance:
+        with progress_bar("Measuring solve rates", len(batch)) as advance:
             groups = policy.attempt(batch, seeds, samples, config.max_tokens, config.sampling, advance)
         rates |= {group.problem.id: group.solve_rate for group in groups}
         write_record(record, {"of": key, "solve_rates": rates})

@@ -43,6 +43,16 @@ class ReinforcementStep:
             self._policy.sampler.load_weights(self._learner.weights())
         return record
 
+    def set_limit(self, max_tokens: int) -> None:
+        if max_tokens != self._config.max_tokens:
+            self._config = self._config.model_copy(update={"max_tokens": max_tokens})
+            self._forget_ahead()
+
+    def take_weights(self) -> None:
+        """For when the learner's weights were changed from outside."""
+        self._forget_ahead()
+        self._policy.sampler.load_weights(self._learner.weights())
+
     def state(self) -> dict[str, Any]:
         return self._state
 
@@ -50,10 +60,15 @@ class ReinforcementStep:
         self._feed.restore(state)
         self._state = dict(state)
 
+    def _forget_ahead(self) -> None:
+        self._ahead = None
+        self._feed.restore(self._state)
+
     def _collect(self, step: int) -> StepRecord:
         config = self._config
         record = StepRecord(step, config, self._learner.ranks)
         workbench = StepWorkbench(self._policy, self._chat_models, config.sampling, record.counts)
+        record.notes = workbench.notes
         for _ in range(config.max_rounds):
             with record.timing("sampling"):
                 groups = self._sample(step, config.prompts - len(record.kept))
@@ -74,7 +89,7 @@ class ReinforcementStep:
     def _sample(self, step: int, missing: int) -> Sequence[Group]:
         config = self._config
         problems, seeds = self._feed.take(step, missing)
-        with progress_bar("Sampling", len(problems) * config.group_size) as advance:
+        with progress_bar("Sampling", len(problems)) as advance:
             return self._policy.attempt(
                 problems, seeds, config.group_size, config.max_tokens, config.sampling, advance
             )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.engines.chat_models.chat_model import ChatModels
@@ -21,6 +22,7 @@ class StepWorkbench:
         self._models = models
         self._sampling = sampling
         self._counts = counts
+        self.notes: dict[int, dict[str, Any]] = {}  # by the response's id(), since equal ones may differ here
         self._calls = 0
 
     def retry(self, attempts: Attempts, writer: ChatModelSettings | None = None) -> list[Rollout | None]:
@@ -43,6 +45,9 @@ class StepWorkbench:
 
     def count(self, metric: str, amount: int = 1) -> None:
         self._counts[metric] += amount
+
+    def note(self, rollout: Rollout, **fields: Any) -> None:
+        self.notes.setdefault(id(rollout), {}).update(fields)
 
     def _sampled(self, attempts: Attempts, seeds: Sequence[int]) -> dict[int, Rollout]:
         chat = self._policy.chat

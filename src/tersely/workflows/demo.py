@@ -1,54 +1,44 @@
-"""`tersely demo`: evaluate a small model, train it, and evaluate it again."""
+"""`tersely demo`: train a small model, and test it beside the original."""
 
-import json
+import shutil
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
-from tersely.evaluation.evaluator import read_evaluation
-from tersely.evaluation.statistics import Evaluation
+from tersely.config.resolve import resolve_eval
+from tersely.config.schema import Goal
+from tersely.engines.chat_format import ChatFormat
+from tersely.engines.hardware import detect_profile
+from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.problems.loading import load_problems
 from tersely.runs.folder import RunFolder
+from tersely.workflows.proof import Proof, prove
 from tersely.workflows.train import run_recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Sized for this model and task, and the same on any hardware, so that results can be compared.
-_SETTINGS = {
-    "profile": "cpu",
-    "data": "demo:train",
-    "eval_data": "demo:test",
-    "extract": "last-number",
-    "steps": 22,
-    "prompts": 8,
-    "max_tokens": 32,
-    "lr": 3e-5,
-    "save_every": 100,
-    "eval.samples": 1,
-    "eval.max_tokens": 256,
-}
+_SHARED = {"profile": "cpu", "extract": "last-number"}
+_TRAINING = {"data": "demo:train", "steps": 22, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
+_TESTING = {"data": "demo:test", "eval.samples": 1, "eval.max_tokens": 256}
+_LIMIT = 32
 _SHOWN_PROBLEMS = 3
 
 
 @dataclass(frozen=True)
-class Demo:
+class Demo(Proof):
     """`examples` holds the first test problems, each with its rows of samples.jsonl before and after."""
 
-    folder: Path
-    model: Path
-    before: Evaluation
-    after: Evaluation
-    examples: list[tuple[dict[str, object], dict[str, object]]]
-
-    @property
-    def token_cut(self) -> float:
-        return 1 - self.after.mean_tokens / self.before.mean_tokens
+    examples: list[tuple[Row, Row]]
 
 
 def demo(
     out: str | Path | None = None,
     *,
-    recipe: str | Path = "dler",
+    recipe: str | Path = DEFAULT_RECIPE,
     seed: int = 0,
     stop_after_tokens: int | None = None,
     resume: bool = False,
@@ -58,16 +48,23 @@ def demo(
     The run goes to `out`, or to a new folder under runs/. With `stop_after_tokens`, that budget takes the
     place of the demo's number of steps.
     """
-    flags = _SETTINGS | given(model=MODEL, seed=seed, stop_after_tokens=stop_after_tokens)
+    shared = _SHARED | {"model": MODEL, "seed": seed}
+    flags = shared | _TRAINING | given(max_tokens=_LIMIT, stop_after_tokens=stop_after_tokens)
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
-    run = run_recipe(str(recipe), flags, Path(out) if out else _default_folder(resume), resume=resume)
+    folder = RunFolder(Path(out) if out else _default_folder(resume))
+    run_recipe(str(recipe), flags, folder.path, resume=resume)
 
-    evaluations = list(RunFolder(run.folder).evaluations().values())
-    folders = evaluations[0], evaluations[-1]
-    before, after = (_first_responses(folder) for folder in folders)
-    examples = list(zip(before, after, strict=True))
-    return Demo(run.folder, run.model, read_evaluation(folders[0]), read_evaluation(folders[1]), examples)
+    config = resolve_eval(shared | _TESTING, detect_profile=detect_profile)
+    test = Evaluator(
+        load_problems(config.data, config.columns, purpose="eval"), config, ChatFormat.load(MODEL)
+    )
+    with folder.locked():
+        shutil.rmtree(folder.tests / "after", ignore_errors=True)  # a resumed demo may have trained on
+        proof = prove(folder, test, config, Goal(), _LIMIT)
+    before, after = (StoredEvaluation(folder.tests / name).groups() for name in ("before", "after"))
+    pairs = islice(zip(before, after, strict=True), _SHOWN_PROBLEMS)
+    return Demo(**vars(proof), examples=[(first[0], second[0]) for first, second in pairs])
 
 
 def _default_folder(resume: bool) -> Path:
@@ -79,9 +76,3 @@ def _default_folder(resume: bool) -> Path:
             break
         latest = folder
     return latest if resume and latest else folder
-
-
-def _first_responses(folder: Path) -> list[dict[str, object]]:
-    samples = read_evaluation(folder).samples
-    lines = (folder / "samples.jsonl").read_bytes().splitlines()
-    return [json.loads(line) for line in lines[::samples][:_SHOWN_PROBLEMS]]

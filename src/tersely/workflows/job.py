@@ -24,13 +24,14 @@ from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.statistics import Evaluation
 from tersely.problems.loading import load_problems
 from tersely.problems.repeats import describe_repeats, find_repeats
-from tersely.runs.files import scratch_folder
+from tersely.runs.files import scratch_folder, whole_folder
 from tersely.runs.folder import RunFolder
 from tersely.training.diagnosis import diagnose
 from tersely.training.loop import Loop
 from tersely.training.solve_rates import select_by_solve_rate
 from tersely.training.step import ReinforcementStep
 from tersely.training.supervised import SupervisedStep, worked_examples
+from tersely.training.trackers import check_trackers
 from tersely.types import Plan, Problem
 from tersely.workflows.engines import open_learner, open_sampler
 from tersely.workflows.estimate import check_memory
@@ -56,13 +57,15 @@ class _Job(ABC, Generic[C]):
         self._ranks = ranks
         graded = isinstance(config, TrainConfig)
         problems = load_problems(config.data, config.columns, purpose="train", graded=graded)
-        held_out = config.eval_data and load_problems(config.eval_data, config.columns, purpose="eval")
+        held_out = load_problems(config.eval_data, config.columns, purpose="eval") if config.eval_data else []
         self.record = describe_run(config, problems)
         self._hardware = Hardware.detect(config.hardware)
         self._chat = ChatFormat.load(config.model)
+        check_trackers(config)
+        problems, held_out = self._hold_out(problems, held_out)
         self._evaluator = Evaluator(held_out, config, self._chat) if held_out else None
         longest = self._prepare(config.select.before_measuring(problems, config.seed))
-        for warning in describe_repeats(find_repeats(problems), find_repeats(problems, held_out or [])):
+        for warning in describe_repeats(find_repeats(problems), find_repeats(problems, held_out)):
             log.warning(warning)
         for url in config.sampler.servers:
             Server(url, config.sampler)
@@ -90,7 +93,16 @@ class _Job(ABC, Generic[C]):
             if checkpoint:
                 loop.step.restore(checkpoint.state)
             loop.run(checkpoint.step if checkpoint else 0, evaluate_first=start is None)
+            self._leave_model(folder, learner)
         return Run(out, folder.model, folder.metrics())
+
+    def _hold_out(self, problems: list[Problem], given: list[Problem]) -> tuple[list[Problem], list[Problem]]:
+        """The problems to train on, and those to evaluate on meanwhile."""
+        return problems, given
+
+    def _leave_model(self, folder: RunFolder, learner: Trainable) -> None:
+        with whole_folder(folder.model) as draft:
+            learner.export(draft)
 
     @property
     def _scoring(self) -> dict[str, Any]:
@@ -144,24 +156,29 @@ class ReinforcementJob(_Job[TrainConfig]):
     def _loop(
         self, folder: RunFolder, learner: Trainable, open_policy: Callable[[], Policy], *, started: bool
     ) -> Loop:
-        config, problems, policy = self.config, self._problems, open_policy()
+        config, policy, evaluator = self.config, open_policy(), self._evaluator
+        return Loop(
+            config,
+            folder,
+            learner,
+            self._step(folder, learner, policy, started=started),
+            config.steps,
+            config.stop_after_tokens,
+            evaluate=(lambda step: evaluator.run(policy, folder.evaluation(step))) if evaluator else None,
+            diagnose=partial(diagnose, config=config),
+        )
+
+    def _step(
+        self, folder: RunFolder, learner: Trainable, policy: Policy, *, started: bool
+    ) -> ReinforcementStep:
+        config, problems = self.config, self._problems
         if config.select.measures:
             problems = select_by_solve_rate(problems, policy, config, folder.selection, started=started)
         self._announce(
             len(problems),
             f"{config.prompts} x {config.group_size} responses a step, up to {config.max_tokens} tokens",
         )
-        evaluator = self._evaluator
-        return Loop(
-            config,
-            folder,
-            learner,
-            ReinforcementStep(config, problems, policy, learner),
-            config.steps,
-            config.stop_after_tokens,
-            evaluate=(lambda step: evaluator.run(policy, folder.evaluation(step))) if evaluator else None,
-            diagnose=partial(diagnose, config=config),
-        )
+        return ReinforcementStep(config, problems, policy, learner)
 
 
 class SupervisedJob(_Job[SftConfig]):

@@ -20,12 +20,15 @@ _FREE_ON_RESUME = (
     "save_every",
     "keep_checkpoints",
     "logged_groups",
+    "report",
+    "track",
     "data",
     "recipe",
     "profile",
     "eval",
     "eval_data",
     "eval_every",
+    "split.validation_data",
     "hardware",
     "sampler",
     "overlap",
@@ -47,14 +50,19 @@ def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, An
 def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     if "stages" in saved["config"]:
         raise InputError("Cannot resume: the run had stages. Repeat the first command with --resume.")
+    if ("goal" in saved["config"]) != ("goal" in wanted["config"]):
+        command = "shorten" if "goal" in saved["config"] else "train"
+        raise InputError(f"Cannot resume: `tersely {command}` began this run. Use it again, or change --out.")
     before, now = flatten(saved["config"]), flatten(wanted["config"])
     differences = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in before | now
-        if before.get(key) != now.get(key) and not _is_free(key)
+        if before.get(key) != now.get(key) and not _is_free(key, tested="goal" in wanted["config"])
     ]
     if saved["data_fingerprint"] != wanted["data_fingerprint"]:
         differences.insert(0, f"the data is not that of '{before['data']}' when the run began")
+    if saved.get("held_out") != wanted.get("held_out") and not differences:
+        differences.append("the validation or test problems are others")
     if differences:
         more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
         raise InputError(
@@ -63,7 +71,9 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         )
 
 
-def _is_free(key: str) -> bool:
+def _is_free(key: str, *, tested: bool) -> bool:
+    if tested and key.startswith("eval."):  # every candidate must meet the same measure
+        return False
     how_a_model_is_called = key.rpartition(".")[2] in (*Endpoint.model_fields, "max_failures", "cache")
     return how_a_model_is_called or key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME
 

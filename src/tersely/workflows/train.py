@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_train
-from tersely.config.schema import Pipeline
+from tersely.config.schema import Goal, Pipeline
 from tersely.engines.cluster.ranks import Ranks, drive
 from tersely.engines.hardware import detect_profile
+from tersely.reporting.page import write_report
 from tersely.runs.folder import RunFolder
 from tersely.runs.progress import show_messages
 from tersely.types import ExtractMode
@@ -25,7 +27,7 @@ def train(
     data: str | Path | None,
     out: str | Path,
     *,
-    recipe: str | Path = "dler",
+    recipe: str | Path = DEFAULT_RECIPE,
     profile: str | None = None,
     eval_data: str | Path | None = None,
     seed: int | None = None,
@@ -105,14 +107,18 @@ def run_recipe(
 ) -> Run:
     show_messages()
     config = resolve_train(recipe, flags, rewards, detect_profile=detect_profile)
+    first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
 
     def job(ranks: Ranks | None) -> Run:
         # A used folder is refused before the data is read.
         if RunFolder(out).earlier_record(resume=resume) is None and resume:
             log.info("There is no run in '%s' to resume, so one is started.", out)
         if isinstance(config, Pipeline):
-            return run_pipeline(config, out, ranks, resume=resume)
-        return prepare_job(config, ranks).run(out, resume=resume)
+            run = run_pipeline(config, out, ranks, resume=resume)
+        else:
+            run = prepare_job(config, ranks).run(out, resume=resume)
+        if first.report:
+            write_report([out], RunFolder(out).report, Goal())
+        return run
 
-    first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
     return drive(job, first.hardware)

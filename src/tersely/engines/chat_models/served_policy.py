@@ -8,9 +8,7 @@ from tersely.engines.settings import Sampling
 from tersely.errors import ServiceError
 from tersely.grading.grader import grade_problem
 from tersely.seeds import derive_seed
-from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
-
-_UNKNOWN_TOKEN = -1
+from tersely.types import UNKNOWN_TOKEN, ExtractMode, Grade, Group, Problem, Rollout
 
 
 class ServedPolicy:
@@ -27,20 +25,21 @@ class ServedPolicy:
         samples: int,
         max_tokens: int,
         sampling: Sampling,
-        on_done: Callable[[], object] = lambda: None,
+        on_done: Callable[[Group], object] = lambda _: None,
     ) -> list[Group]:
         pairs = list(zip(problems, seeds, strict=True))
         questions = [Question(p.messages, derive_seed(seed, i)) for p, seed in pairs for i in range(samples)]
-        found = {}
+        found: list[dict[int, Rollout]] = [{} for _ in problems]
+        groups = {}
         for index, reply in self._backend.complete(questions, max_tokens, sampling):
-            found[index] = self._rollout(reply, problems[index // samples])
-            on_done()
-        groups = []
-        for index, (problem, seed) in enumerate(pairs):
-            rollouts = tuple(found[index * samples + sample] for sample in range(samples))
-            rate = sum(rollout.correct for rollout in rollouts) / samples
-            groups.append(Group(problem, (), rollouts, max_tokens, rate, seed))
-        return groups
+            place, sample = divmod(index, samples)
+            found[place][sample] = self._rollout(reply, problems[place])
+            if len(found[place]) == samples:
+                rollouts = tuple(found[place][sample] for sample in range(samples))
+                rate = sum(rollout.correct for rollout in rollouts) / samples
+                groups[place] = Group(problems[place], (), rollouts, max_tokens, rate, seeds[place])
+                on_done(groups[place])
+        return [groups[place] for place in range(len(problems))]
 
     def _rollout(self, reply: Reply, problem: Problem) -> Rollout:
         if reply.fault or (reply.text and not reply.tokens):
@@ -50,4 +49,4 @@ class ServedPolicy:
                 "Check the server, or raise endpoint.retries or endpoint.timeout."
             )
         verdict = grade_problem(reply.text, problem, self._extract) if reply.finished else Grade("cut_off")
-        return Rollout((_UNKNOWN_TOKEN,) * reply.tokens, reply.text, verdict)
+        return Rollout((UNKNOWN_TOKEN,) * reply.tokens, reply.text, verdict)

@@ -1,6 +1,7 @@
 """Calls from the driver, rank 0, to all ranks."""
 
 import atexit
+import gc
 import logging
 import os
 import re
@@ -62,6 +63,10 @@ class Ranks:
     def all(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         return self.each(function, [arguments] * self.count)
 
+    def unload(self) -> None:
+        """Free every rank's learner and sampler."""
+        self.all(unload)
+
     def serve(self) -> Any:
         while not isinstance(call := self._receive(None), _Ending):
             self._answer(*call)
@@ -82,6 +87,11 @@ class Ranks:
         own = function(self.station, *arguments)
         dist.gather_object(own, results if dist.get_rank() == 0 else None, dst=0, group=self._control)
         return results
+
+
+def unload(station: Station) -> None:
+    station.learner = station.sampler = station.gathered = None
+    gc.collect()
 
 
 def drive(job: Callable[[Ranks | None], T], settings: HardwareSettings) -> T:

@@ -1,7 +1,6 @@
 """The driver's learner and sampler, which divide their work among the ranks."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -11,12 +10,12 @@ from torch import Tensor
 
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.checkpoint import find_folder
-from tersely.engines.cluster.ranks import Ranks, Station
+from tersely.engines.cluster.ranks import Ranks, Station, unload
 from tersely.engines.cluster.shard import ShardLearner
 from tersely.engines.export import export_model
 from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Objective, Update
-from tersely.engines.sampler import Completion, Request
+from tersely.engines.sampler import Completion, OnDone, Request
 from tersely.engines.samplers import build_sampler
 from tersely.engines.settings import LearnerSettings, SamplerSettings, Sampling
 from tersely.types import Example
@@ -81,13 +80,16 @@ class SpreadSampler:
         ranks.all(_open_sampler, chat, settings)
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
     ) -> list[list[Completion]]:
         shares = [range(rank, len(requests), self._ranks.count) for rank in range(self._ranks.count)]
         found = self._ranks.each(_generate, [([requests[i] for i in share], sampling) for share in shares])
-        for _ in range(sum(request.samples for request in requests)):
-            on_done()
-        return _in_order(shares, found)
+        completions = _in_order(shares, found)
+        for request, rows in zip(requests, completions, strict=True):
+            for row in rows:
+                row.request = request  # it came back from its rank as a copy
+            on_done(rows)
+        return completions
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Each rank gathers them from the shards itself."""
@@ -144,8 +146,7 @@ def _open_learner(
     dtype: Any,
     options: dict[str, Any],
 ) -> None:
-    station.learner = station.sampler = None
-    gc.collect()  # the stage before must be gone before this one takes its memory
+    unload(station)  # the stage before must be gone before this one takes its memory
     station.hardware = Hardware(station.hardware.device, dtype)
     station.learner = ShardLearner(find_folder(model), chat, settings, station.hardware, **options)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.http import RequestError
 from tersely.engines.learner import Trainable
-from tersely.engines.sampler import Completion, Request
+from tersely.engines.sampler import Completion, OnDone, Request
 from tersely.engines.settings import SamplerSettings, Sampling
 from tersely.engines.vllm import probe
 from tersely.engines.vllm.server import Server
@@ -62,7 +62,7 @@ class VllmSampler:
                 self._probes[server].check_new(sample)
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object] = lambda: None
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
     ) -> list[list[Completion]]:
         def work(place: int) -> list[list[Completion]]:
             server, share = self._servers[place], requests[place :: len(self._servers)]
@@ -73,12 +73,13 @@ class VllmSampler:
         return [shares[index % count][index // count] for index in range(len(requests))]
 
     def _sample(
-        self, server: Server, requests: Sequence[Request], sampling: Sampling, on_done: Callable[[], object]
+        self, server: Server, requests: Sequence[Request], sampling: Sampling, on_done: OnDone
     ) -> list[list[Completion]]:
         def complete(request: Request) -> list[Completion]:
             rows = server.complete(request, sampling, self._chat)
-            for _ in rows:
-                on_done()
+            if server.version() != self._tag:
+                raise RequestError("its weights changed while it sampled")
+            on_done(rows)
             return rows
 
         if server.version() != self._tag:
@@ -86,10 +87,7 @@ class VllmSampler:
             if sample := self._deliver(server, None):
                 self._probes[server].check_again(sample)
         group_size = min((request.samples for request in requests), default=1)
-        found = _in_threads(complete, requests, math.ceil(self._settings.rows / group_size))
-        if server.version() != self._tag:
-            raise RequestError("its weights changed while it sampled")
-        return found
+        return _in_threads(complete, requests, math.ceil(self._settings.rows / group_size))
 
     def _deliver(self, server: Server, expected: str | None) -> Completion | None:
         """Returns the server's sample for the probe."""

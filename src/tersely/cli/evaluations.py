@@ -1,0 +1,52 @@
+"""Evaluations on standard output."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich.table import Table
+
+from tersely.cli.output import console, table
+
+if TYPE_CHECKING:
+    from tersely import Evaluation, Suite
+
+
+def show(result: Evaluation) -> None:
+    figures = Table(box=None, show_header=False, pad_edge=False)
+    figures.add_row("Problems", f"{result.problems} x {result.samples} samples")
+    figures.add_row("Pass@1", _accuracy(result))
+    for k, share in list(result.pass_at_k.items())[1:]:
+        figures.add_row(f"Pass@{k}", f"{share:.1%}")
+    if result.samples > 1:
+        figures.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
+    figures.add_row("Mean tokens", _tokens(result))
+    figures.add_row("Cut off", f"{result.truncated:.1%}, under a limit of {result.max_tokens} tokens")
+    if result.grader_failures:
+        figures.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
+    console.print(figures)
+    if result.parallel:
+        timings = table("Samples at once", "Seconds", "Pass@K", "Majority")
+        for row in result.parallel:
+            timings.add_row(
+                str(row["k"]), f"{row['seconds']:.2f}", f"{row['pass_at_k']:.1%}", f"{row['majority']:.1%}"
+            )
+        console.print(timings)
+
+
+def show_sets(suite: Suite) -> None:
+    rows = table("Set", "Problems", "Pass@1", "Mean tokens", "Cut off")
+    for name, result in suite.sets.items():
+        rows.add_row(
+            name, f"{result.problems:,}", _accuracy(result), _tokens(result), f"{result.truncated:.1%}"
+        )
+    rows.add_row("Mean", "", f"{suite.pass_at_1:.1%}", f"{suite.mean_tokens:.1f}", f"{suite.truncated:.1%}")
+    console.print(rows)
+
+
+def _accuracy(result: Evaluation) -> str:
+    return "{:.1%} ({:.1%} to {:.1%})".format(result.pass_at_1, *result.pass_at_1_ci)
+
+
+def _tokens(result: Evaluation) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(result.mean_tokens, *result.mean_tokens_ci)

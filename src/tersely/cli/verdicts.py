@@ -1,0 +1,75 @@
+"""Verdicts on standard output, and in the exit status."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import typer
+
+from tersely.cli import output
+from tersely.cli.output import console, table
+from tersely.types import describe_control
+
+if TYPE_CHECKING:
+    from tersely import Comparison, Demo, Proof
+
+C = TypeVar("C", bound="Comparison")
+
+_NO_PASS = 3
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+
+
+def present(job: Callable[[], C], show: Callable[[C], None], as_json: bool) -> None:
+    if output.present(job, show, as_json).verdict != "pass":
+        raise typer.Exit(_NO_PASS)
+
+
+def show_comparison(result: Comparison) -> None:
+    rows = table("", "Before", "After", "Change", "95% interval")
+    rows.add_row(
+        "Accuracy",
+        f"{result.accuracy_before:.1%}",
+        f"{result.accuracy_after:.1%}",
+        f"{100 * result.accuracy_change:+.1f} points",
+        " to ".join(f"{100 * bound:+.1f}" for bound in result.accuracy_change_ci),
+    )
+    rows.add_row(
+        "Tokens",
+        f"{result.tokens_before:.1f}",
+        f"{result.tokens_after:.1f}",
+        f"{-result.token_cut:+.1%}",
+        " to ".join(f"{-bound:+.1%}" for bound in reversed(result.token_cut_ci)),
+    )
+    console.print(rows)
+    console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
+    console.print(result.reason)
+
+
+def show_proof(proof: Proof) -> None:
+    rows = table("The original, without training", "Accuracy", "Tokens", "Verdict")
+    for kind, control in proof.controls.items():
+        figures = f"{control.accuracy_after:.1%}", f"{control.tokens_after:.1f}"
+        rows.add_row(describe_control(kind, proof.control_limit), *figures, control.verdict)
+    console.print(rows)
+    show_comparison(proof)
+    if proof.verdict != "pass":
+        for doubt in proof.doubts:
+            console.print(f"Noted before training: {doubt}")
+    print(f"\nThe {'model' if proof.verdict == 'pass' else 'best model found'} is in {proof.model}")
+    print(f"The report is in {proof.report}")
+
+
+def show_demo(demo: Demo) -> None:
+    for pair in demo.examples:
+        console.print(f"\n{pair[0]['problem']}", style="bold")
+        sides = table()
+        sides.expand = True
+        for title, row in zip(("Before", "After"), pair, strict=True):
+            sides.add_column(
+                f"{title}: {row['tokens']} tokens, {'right' if row['correct'] else 'wrong'}", ratio=1
+            )
+        sides.add_row(*(row["response"].strip() for row in pair))
+        console.print(sides)
+    console.print("On wordings that training never saw", style="bold")
+    show_proof(demo)

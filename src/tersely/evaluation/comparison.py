@@ -1,0 +1,134 @@
+"""Whether a change of model meets a goal, judged on the same problems."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tersely.config.schema import Goal
+from tersely.evaluation import intervals
+from tersely.evaluation.intervals import Estimate, Values
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+_FOUR_TIMES_IN_FIVE = (intervals.Z + 0.84) / intervals.Z  # the margin, in half-widths, that settles so often
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Each problem's mean over its samples."""
+
+    accuracy: Values
+    tokens: Values
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Shares run from 0 to 1, the goal's too, and each `_ci` is a 95% interval.
+
+    With an inconclusive verdict, a test of `problems_needed` would settle it four times in five if the
+    measured figures are the true ones. It is None if they lie on the goal itself.
+    """
+
+    verdict: Verdict
+    reason: str
+    accuracy_before: float
+    accuracy_after: float
+    accuracy_change: float
+    accuracy_change_ci: tuple[float, float]
+    tokens_before: float
+    tokens_after: float
+    token_cut: float
+    token_cut_ci: tuple[float, float]
+    goal_cut: float
+    goal_max_loss: float
+    problems: int
+    problems_needed: int | None
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """One half of a goal: the estimate must be at least `least`."""
+
+    estimate: Estimate
+    least: float
+
+    @property
+    def margin(self) -> float:
+        return self.estimate.value - self.least
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.estimate.low >= self.least:
+            return "pass"
+        return "fail" if self.estimate.high < self.least else "inconclusive"
+
+    def problems_needed(self, problems: int) -> float:
+        if self.verdict != "inconclusive":
+            return problems
+        if math.isclose(self.margin, 0, abs_tol=1e-9):
+            return math.inf
+        bound = self.estimate.low if self.margin > 0 else self.estimate.high
+        return problems * (_FOUR_TIMES_IN_FIVE * (self.estimate.value - bound) / self.margin) ** 2
+
+
+def requirements(before: Outcomes, after: Outcomes, goal: Goal) -> tuple[Requirement, Requirement]:
+    """For accuracy, and for length."""
+    return (
+        Requirement(intervals.accuracy_change(before.accuracy, after.accuracy), -goal.max_loss / 100),
+        Requirement(intervals.token_cut(before.tokens, after.tokens), goal.cut / 100),
+    )
+
+
+def judge(before: Outcomes, after: Outcomes, goal: Goal) -> Comparison:
+    accuracy, cut = both = requirements(before, after, goal)
+    verdicts, problems = {part.verdict for part in both}, len(before.accuracy)
+    verdict: Verdict = "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
+    needed = _problems_needed(both, problems) if verdict == "inconclusive" else None
+    reason = f"{_about_accuracy(accuracy)} {_about_length(cut)}"
+    if needed:
+        outcome = "pass" if all(part.margin > 0 for part in both) else "fail"
+        reason += f" If these figures hold, about {needed:,} problems would settle it as a {outcome}."
+    elif verdict == "inconclusive":
+        reason += " The result lies on the goal itself, so no number of problems would settle it."
+    return Comparison(
+        verdict=verdict,
+        reason=reason,
+        accuracy_before=float(before.accuracy.mean()),
+        accuracy_after=float(after.accuracy.mean()),
+        accuracy_change=accuracy.estimate.value,
+        accuracy_change_ci=accuracy.estimate.interval,
+        tokens_before=float(before.tokens.mean()),
+        tokens_after=float(after.tokens.mean()),
+        token_cut=cut.estimate.value,
+        token_cut_ci=cut.estimate.interval,
+        goal_cut=goal.cut / 100,
+        goal_max_loss=goal.max_loss / 100,
+        problems=problems,
+        problems_needed=needed,
+    )
+
+
+def _problems_needed(parts: tuple[Requirement, ...], problems: int) -> int | None:
+    """One part that fails settles it; to pass, both must."""
+    failing = [part.problems_needed(problems) for part in parts if part.margin < 0]
+    needed = min(failing) if failing else max(part.problems_needed(problems) for part in parts)
+    return math.ceil(needed) if math.isfinite(needed) else None
+
+
+def _about_accuracy(accuracy: Requirement) -> str:
+    low, high, least = (100 * share for share in (*accuracy.estimate.interval, accuracy.least))
+    goal = f"the goal is {least + 0:+g} or better"
+    return {
+        "pass": f"Accuracy holds: its change is at least {low:+.1f} points, and {goal}.",
+        "fail": f"Accuracy falls short: its change is at most {high:+.1f} points, and {goal}.",
+        "inconclusive": f"Accuracy is in doubt: its change is {low:+.1f} to {high:+.1f} points, and {goal}.",
+    }[accuracy.verdict]
+
+
+def _about_length(cut: Requirement) -> str:
+    (low, high), goal = cut.estimate.interval, f"the goal is {100 * cut.least:g}%"
+    return {
+        "pass": f"The token cut is enough: it is at least {low:.1%}, and {goal}.",
+        "fail": f"The token cut falls short: it is at most {high:.1%}, and {goal}.",
+        "inconclusive": f"The token cut is in doubt: it is {low:.1%} to {high:.1%}, and {goal}.",
+    }[cut.verdict]

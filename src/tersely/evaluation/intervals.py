@@ -1,0 +1,114 @@
+"""95% intervals from resampling problems. The samples of one problem are alike, so they move together."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+Values = NDArray[np.float64]
+
+RESAMPLES = 10_000
+Z = 1.96
+
+_TAIL = 0.025
+_FEWEST_TO_RESAMPLE = 10
+_VALUES_AT_ONCE = 2_000_000
+_TINY = 1e-12
+# A handful of problems would otherwise ask for more than their resamples can tell.
+_WIDEST_Z, _WIDEST_PIVOT = 3.0, 10.0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def error(self) -> float:
+        """The standard error that the interval amounts to."""
+        return max((self.high - self.low) / (2 * Z), 1e-9)
+
+    def widened(self, reach: float) -> "Estimate":
+        return Estimate(self.value, min(self.low, self.value - reach), max(self.high, self.value + reach))
+
+    def within(self, lowest: float, highest: float) -> "Estimate":
+        return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
+
+
+def unseen_share(problems: int) -> float:
+    """The share of problems that a test of this size misses altogether one time in twenty."""
+    return 1 - math.pow(2 * _TAIL, 1 / problems)
+
+
+def mean_accuracy(accuracy: Values) -> Estimate:
+    return _mean(accuracy).within(0, 1)
+
+
+def accuracy_change(before: Values, after: Values) -> Estimate:
+    return _mean(after - before).within(-1, 1)
+
+
+def mean_tokens(tokens: Values) -> Estimate:
+    return _ratio(tokens, np.ones_like(tokens))
+
+
+def token_cut(before: Values, after: Values) -> Estimate:
+    """The cut of the total, which is what a user pays for, and not the mean of each problem's cut."""
+    ratio = _ratio(after, before)
+    cut = Estimate(1 - ratio.value, 1 - ratio.high, 1 - ratio.low)
+    if len(before) < _FEWEST_TO_RESAMPLE:
+        cut = cut.widened(unseen_share(len(before)) * max(1, ratio.value))
+    return cut.within(-math.inf, 1)
+
+
+def _mean(values: Values) -> Estimate:
+    """A BCa bootstrap, expanded by Student's t for small sets (Hesterberg, arXiv 1411.5279).
+
+    Resampling finds too little doubt where nearly all problems agree. The unseen share then sets a floor.
+    """
+    value, count = float(values.mean()), len(values)
+    low = high = value
+    if np.ptp(values) > 0:
+        reach = min(math.sqrt(count / (count - 1)) * stats.t.isf(_TAIL, count - 1), _WIDEST_Z)
+        with warnings.catch_warnings(action="ignore"):  # values that differ only by rounding give NaN
+            low, high = stats.bootstrap(
+                (values,),
+                np.mean,
+                n_resamples=RESAMPLES,
+                batch=max(1, _VALUES_AT_ONCE // count),
+                confidence_level=1 - 2 * stats.norm.sf(reach),
+                rng=np.random.default_rng(0),
+            ).confidence_interval
+    mean = Estimate(value, float(np.fmin(low, value)), float(np.fmax(high, value)))
+    unusual = count - np.unique(values.round(9), return_counts=True)[1].max()
+    return mean.widened(unseen_share(count)) if unusual < _FEWEST_TO_RESAMPLE else mean
+
+
+def _ratio(over: Values, under: Values) -> Estimate:
+    """A studentised bootstrap of the logarithm. Lengths have a heavy tail, for which BCa is too narrow."""
+    count, random = len(over), np.random.default_rng(0)
+    over, under = over.clip(min=_TINY), under.clip(min=_TINY)
+    centre, error = _log_ratio(over, under)
+    pivots = []
+    for rows in np.array_split(np.arange(RESAMPLES), math.ceil(RESAMPLES * count / _VALUES_AT_ONCE)):
+        drawn = random.integers(count, size=(len(rows), count))
+        centres, errors = _log_ratio(over[drawn], under[drawn])
+        pivots.append(np.abs(centres - centre) / errors.clip(min=_TINY))
+    reach = min(np.quantile(np.concatenate(pivots), 1 - 2 * _TAIL), _WIDEST_PIVOT) * error
+    value = float(over.sum() / under.sum())
+    return Estimate(value, value * math.exp(-reach), value * math.exp(reach))
+
+
+def _log_ratio(over: Values, under: Values) -> tuple[Values, Values]:
+    """Along the last axis, with its standard error."""
+    top, bottom = over.mean(-1, keepdims=True), under.mean(-1, keepdims=True)
+    influence = over / top - under / bottom
+    return np.log(top / bottom)[..., 0], influence.std(-1) / math.sqrt(over.shape[-1])

@@ -1,0 +1,155 @@
+"""An evaluation's folder: summary.json and samples.jsonl."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from tersely.config.schema import Goal
+from tersely.engines.settings import Sampling
+from tersely.errors import InputError, first_few
+from tersely.evaluation.comparison import Comparison, Outcomes, judge
+from tersely.evaluation.statistics import Evaluation
+from tersely.runs.files import json_line, read_record, whole_folder, write_record
+from tersely.types import Group, response_row
+
+log = logging.getLogger(__name__)
+
+SUMMARY, SAMPLES = "summary.json", "samples.jsonl"
+
+Row = dict[str, Any]
+_Key = tuple[str, str, int]  # question, gold, and how often the two came before
+_NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
+
+
+def sample_rows(group: Group) -> list[Row]:
+    return [{**response_row(group.problem, rollout), "sample": i} for i, rollout in enumerate(group.rollouts)]
+
+
+def write_evaluation(
+    folder: Path, result: Evaluation, groups: Sequence[Group], about: Mapping[str, Any]
+) -> None:
+    with whole_folder(folder) as draft:
+        with (draft / SAMPLES).open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(json_line(row) for group in groups for row in sample_rows(group))
+        write_record(draft / SUMMARY, {**asdict(result), **about})
+
+
+class StoredEvaluation:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / SUMMARY).is_file():
+            raise InputError(f"'{folder}' holds no finished evaluation. {_way_to_one(folder)}")
+        self.record = read_record(folder / SUMMARY)
+        if "sets" in self.record:
+            raise InputError(f"'{folder}' holds several sets. {_way_to_one(folder)}")
+        try:
+            values = {field.name: self.record[field.name] for field in fields(Evaluation)}
+            values["pass_at_k"] = {int(k): share for k, share in values["pass_at_k"].items()}
+            values |= {name: tuple(values[name]) for name in values if name.endswith("_ci")}
+            self.result = Evaluation(**values)
+            self.extract: str = self.record["config"]["extract"]
+            self.settings: dict[str, Any] = self.record["config"]["eval"]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
+
+    def groups(self) -> Iterator[list[Row]]:
+        """The rows of each problem. Missing ones would flatter the model, so they are an error."""
+        rows = self._rows()
+        for _ in range(self.result.problems):
+            group = list(islice(rows, self.result.samples))
+            if len(group) < self.result.samples or len({row["problem"] for row in group}) > 1:
+                raise self._damaged(SAMPLES, "responses are missing or out of order")
+            yield group
+        if next(rows, None):
+            raise self._damaged(SAMPLES, "it has more responses than the summary counts")
+
+    def keyed_groups(self) -> Iterator[tuple[_Key, list[Row]]]:
+        seen: Counter[tuple[str, str]] = Counter()
+        for rows in self.groups():
+            problem = rows[0]["problem"], rows[0]["gold"]
+            yield (*problem, seen[problem]), rows
+            seen[problem] += 1
+
+    @cached_property
+    def means(self) -> dict[_Key, tuple[float, float]]:
+        """Each problem's accuracy and tokens."""
+        return {
+            key: (fmean(row["correct"] for row in rows), fmean(row["tokens"] for row in rows))
+            for key, rows in self.keyed_groups()
+        }
+
+    def _rows(self) -> Iterator[Row]:
+        try:
+            with (self.folder / SAMPLES).open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if line.strip():
+                        yield self._row(number, line)
+        except OSError as error:
+            raise self._damaged(SAMPLES, error.strerror or "it cannot be read") from error
+
+    def _row(self, number: int, line: bytes) -> Row:
+        try:
+            row: Row = json.loads(line)
+            if all(isinstance(row[name], kind) for name, kind in _NEEDED.items()):
+                return row
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise self._damaged(SAMPLES, f"line {number} is no response")
+
+    def _damaged(self, name: str, cause: str) -> InputError:
+        return InputError(f"'{self.folder / name}' is damaged: {cause}. Restore it, or evaluate again.")
+
+
+def pair(before: StoredEvaluation, after: StoredEvaluation) -> tuple[Outcomes, Outcomes]:
+    """Problems are matched by question and gold, in any order. Repeats of one count as one problem."""
+    if difference := _difference(before, after):
+        raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
+    repeats: dict[tuple[str, str], list[_Key]] = {}
+    for key in before.means:
+        repeats.setdefault(key[:2], []).append(key)
+
+    def outcomes(side: StoredEvaluation) -> Outcomes:
+        means = [np.mean([side.means[key] for key in keys], axis=0) for keys in repeats.values()]
+        return Outcomes(*np.transpose(means))
+
+    return outcomes(before), outcomes(after)
+
+
+def compare_stored(before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> Comparison:
+    outcomes = pair(before, after)
+    if names := [
+        name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)
+    ]:
+        log.warning("The evaluations differ in %s, which may explain part of the change.", ", ".join(names))
+    return judge(*outcomes, goal)
+
+
+def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
+    if unmatched := before.means.keys() ^ after.means.keys():
+        return (
+            f"their problems differ ({len(before.means):,} and {len(after.means):,}, of which "
+            f"{len(unmatched):,} have no match). Evaluate both with the same --data and --limit."
+        )
+    if before.extract != after.extract:
+        return (
+            f"their graders differ ({before.extract} and {after.extract}). Use the same --extract for both."
+        )
+    if (limits := (before.result.max_tokens, after.result.max_tokens))[0] != limits[1]:
+        return "their token limits differ ({} and {}). Use the same --max-tokens for both.".format(*limits)
+    return None
+
+
+def _way_to_one(folder: Path) -> str:
+    inner = [path.parent for depth in ("*", "*/*") for path in sorted(folder.glob(f"{depth}/{SUMMARY}"))]
+    if inner:
+        return f"Name one inside it: {first_few([path.relative_to(folder).as_posix() for path in inner])}."
+    return "Name the --out of `tersely eval`; if that was interrupted, run it again."

@@ -1,0 +1,86 @@
+"""The responses that a report shows. They are taken in order, so that none is picked for its looks."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.mining.alignment import Move, align
+from tersely.mining.conformance import bounded, compare_traces
+
+_EACH_KIND = 2
+_LOGGED = 4
+_KINDS = {
+    (True, True): "Right both times",
+    (False, True): "Now right",
+    (True, False): "Now wrong",
+    (False, False): "Wrong both times",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """`count` problems changed in this way, judged by their first samples."""
+
+    kind: str
+    count: int
+    pairs: list[tuple[Row, Row]]
+
+
+@dataclass
+class Logged:
+    refinements: list[Row] = field(default_factory=list)
+    alignments: list[tuple[Row, list[Move]]] = field(default_factory=list)
+
+
+def changes(before: StoredEvaluation, after: StoredEvaluation) -> list[Change]:
+    was_right = {key: rows[0]["correct"] for key, rows in before.keyed_groups()}
+    counts: Counter[str] = Counter()
+    shown = {}
+    for key, (row, *_) in after.keyed_groups():
+        counts[kind := _KINDS[was_right[key], row["correct"]]] += 1
+        if counts[kind] <= _EACH_KIND:
+            shown[key] = kind, row
+    earlier = {key: rows[0] for key, rows in before.keyed_groups() if key in shown}
+    return [
+        Change(kind, counts[kind], [(earlier[key], row) for key, (own, row) in shown.items() if own == kind])
+        for kind in _KINDS.values()
+        if counts[kind]
+    ]
+
+
+def first_responses(evaluation: StoredEvaluation) -> list[Row]:
+    return [rows[0] for rows in islice(evaluation.groups(), _LOGGED)]
+
+
+def logged(rollouts: Path) -> Logged:
+    """Critiques and alignments from the latest steps that have any, one a step."""
+    refined: dict[int, Row] = {}
+    traced: dict[int, Row] = {}
+    for row in _rows_with(rollouts, b'"critique": ', b'"teacher_trace": '):
+        for found, present in (
+            (refined, row.get("critique")),
+            (traced, row.get("trace") and row.get("teacher_trace")),
+        ):
+            if present:
+                found.setdefault(row["step"], row)
+                if len(found) > _LOGGED:
+                    del found[min(found)]
+    return Logged(list(refined.values()), [(row, _alignment(row)) for row in traced.values()])
+
+
+def _alignment(row: Row) -> list[Move]:
+    teacher = tuple(row["teacher_trace"])
+    return align(compare_traces(tuple(row["trace"]), teacher).tree, bounded(teacher))
+
+
+def _rows_with(path: Path, *marks: bytes) -> Iterator[Row]:
+    """The log may hold gigabytes, so only lines with a mark are parsed."""
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from (
+                json.loads(line) for line in lines if line.endswith(b"\n") and any(m in line for m in marks)
+            )

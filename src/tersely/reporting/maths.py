@@ -1,0 +1,51 @@
+"""Model text as HTML: LaTeX becomes MathML, and everything else stays text."""
+
+import html
+import re
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markupsafe import Markup, escape
+
+_LONGEST_TEXT = 20_000
+# Prices are no maths: as in pandoc, a single $ hugs its formula, and no digit follows the closing one.
+_MATHS = re.compile(
+    r"""\$\$(?P<block>.{1,2000}?)\$\$
+    | \\\[(?P<bracketed>.{1,2000}?)\\\]
+    | \\\((?P<inline>.{1,1000}?)\\\)
+    | (?<![\\$])\$(?P<dollars>(?!\s)[^$\n]{1,1000}(?<![\s\\]))\$(?!\d)
+    | (?P<boxed>\\boxed\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\}){1,500}\})""",
+    re.DOTALL | re.VERBOSE,
+)
+_TAG = re.compile("m[a-z]+")
+_ATTRIBUTES = {"accent", "columnalign", "display", "displaystyle", "linethickness", "mathvariant", "stretchy"}
+
+
+def render(text: str) -> Markup:
+    text = text.strip()
+    if (excess := len(text) - _LONGEST_TEXT) > 0:
+        half = _LONGEST_TEXT // 2
+        text = f"{text[:half]}\n\n[{excess:,} characters left out]\n\n{text[-half:]}"
+    pieces, done = [], 0
+    for match in _MATHS.finditer(text):
+        pieces += [escape(text[done : match.start()]), _formula(match)]
+        done = match.end()
+    return Markup().join([*pieces, escape(text[done:])])
+
+
+def _formula(match: re.Match[str]) -> Markup:
+    display = "block" if match.lastgroup in ("block", "bracketed") else "inline"
+    try:
+        return _serialise(convert_to_element(match[str(match.lastgroup)], display=display))
+    except Exception:  # models write broken LaTeX, on which the converter raises many unrelated types
+        return escape(match[0])
+
+
+def _serialise(element: Element) -> Markup:
+    """The converter's own output is not escaped, and may hold links and styles that the model chose."""
+    tag = element.tag if _TAG.fullmatch(element.tag) else "mrow"
+    attributes = Markup().join(
+        Markup(' {}="{}"').format(name, value) for name, value in element.items() if name in _ATTRIBUTES
+    )
+    inside = escape(html.unescape(element.text or "")) + Markup().join(map(_serialise, element))
+    return Markup("<{0}{1}>{2}</{0}>").format(tag, attributes, inside)

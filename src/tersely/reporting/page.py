@@ -1,0 +1,149 @@
+"""Putting the report together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tersely.config.layers import flatten
+from tersely.config.schema import Goal
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.reporting import charts, excerpts, maths
+from tersely.reporting.charts import Chart, Line
+from tersely.reporting.subjects import Subject, read_subjects
+from tersely.runs.files import whole_file
+from tersely.runs.folder import ROLLOUTS
+from tersely.types import describe_control
+
+# By title: the axis, and the metrics that are drawn on it.
+_CURVES = {
+    "Accuracy while training": (
+        "accuracy",
+        {"accuracy": "training, within the limit", "eval_pass_at_1": "held out"},
+    ),
+    "Length while training": (
+        "tokens",
+        {"mean_tokens": "training", "eval_mean_tokens": "held out", "max_tokens": "limit"},
+    ),
+    "Entropy": ("nats a token", {"entropy": ""}),
+    "Groups that teach something": ("share of groups", {"informative": ""}),
+    "Gradient norm": ("norm", {"grad_norm": ""}),
+    "Conformance": ("reward", {"reward_conformance": ""}),
+    "Groups rescued by a critique": ("groups", {"groups_rescued": ""}),
+    "Supervised loss": ("nats a token", {"supervised_loss": ""}),
+}
+
+
+def write_report(folders: Sequence[Path], file: Path, goal: Goal) -> None:
+    subjects = read_subjects(folders, goal)
+    measured = {
+        f"{subject.name}: {label}" if subject.run and len(subjects) > 1 else label: evaluation
+        for subject in subjects
+        for label, evaluation in subject.measured.items()
+    }
+    plain = {label: one for label, one in measured.items() if not one.settings.get("control")}
+    page = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            subjects=subjects,
+            measured=measured,
+            plain=plain,
+            results=list(_results(subjects, measured, plain)),
+            curves=list(_curves([subject for subject in subjects if subject.metrics])),
+        )
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with whole_file(file) as out:
+        out.write(page)
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tersely.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "maths": maths.render,
+        "percent": "{:.1%}".format,
+        "points": lambda share: f"{100 * share:+.1f}",
+        "number": "{:,.1f}".format,
+        "grouped": "{:,}".format,
+        "settings": _settings,
+    }
+    templates.globals |= {
+        "changes": excerpts.changes,
+        "first_responses": excerpts.first_responses,
+        "logged": lambda run: excerpts.logged(run.path / ROLLOUTS),
+        "describe_control": describe_control,
+    }
+    return templates
+
+
+def _results(
+    subjects: Sequence[Subject],
+    measured: Mapping[str, StoredEvaluation],
+    plain: Mapping[str, StoredEvaluation],
+) -> Iterator[Chart]:
+    if not measured:
+        return
+    corners = {
+        ((1 - v["goal_cut"]) * v["tokens_before"], v["accuracy_before"] - v["goal_max_loss"])
+        for subject in subjects
+        if (v := subject.verdict)
+    }
+    results = {label: evaluation.result for label, evaluation in measured.items()}
+    yield charts.accuracy_and_length(results, corners.pop() if len(corners) == 1 else None)
+    plain = plain or measured
+    yield charts.histogram(
+        {label: [r["tokens"] for rows in one.groups() for r in rows] for label, one in plain.items()}
+    )
+    by_limit = {label: _line(results[label].by_limit, "limit", "accuracy") for label in plain}
+    yield charts.lines("Accuracy under a token limit", "token limit", "accuracy", by_limit, doubling=True)
+    if timed := {
+        f"{label}: {name}": _line(result.parallel, "seconds", key)
+        for label, result in results.items()
+        for key, name in (("pass_at_k", "Pass@K"), ("majority", "majority"))
+        if result.parallel
+    }:
+        yield charts.lines(
+            "Parallel thinking: 1, 2, 4, … samples at once", "seconds a problem", "accuracy", timed
+        )
+
+
+def _curves(runs: Sequence[Subject]) -> Iterator[Chart]:
+    rows = {run.name: _steps(run) for run in runs}
+    for title, (axis, metrics) in _CURVES.items():
+        series = {
+            ": ".join(filter(None, (name if len(runs) > 1 else "", label))): line
+            for name, steps in rows.items()
+            for key, label in metrics.items()
+            if (line := _line(steps, "step", key))[0]
+        }
+        if series:
+            yield charts.lines(title, "step", axis, series)
+
+
+def _steps(subject: Subject) -> list[dict[str, Any]]:
+    """The first evaluation, then the metrics. Only a supervised loss says how training goes."""
+    steps = [
+        row | {"supervised_loss": row["loss"]} if row["accuracy"] is None else row for row in subject.metrics
+    ]
+    if subject.run and (first := subject.run.evaluations().get(0)):
+        start = StoredEvaluation(first).result
+        steps.insert(0, {"step": 0, "eval_pass_at_1": start.pass_at_1, "eval_mean_tokens": start.mean_tokens})
+    return steps
+
+
+def _line(rows: Sequence[Mapping[str, Any]], across: str, up: str) -> Line:
+    rows = [row for row in rows if row.get(up) is not None]
+    return [row[across] for row in rows], [row[up] for row in rows]
+
+
+def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    settings = flatten({**record["config"], "version": record.get("versions", {})})
+    return {key: value for key, value in settings.items() if value not in (None, [])}

@@ -1,0 +1,34 @@
+"""`tersely report`."""
+
+from pathlib import Path
+
+from tersely.config.layers import given
+from tersely.config.schema import Goal
+from tersely.errors import InputError
+from tersely.reporting.page import write_report
+from tersely.runs.files import check_writable
+from tersely.runs.progress import show_messages
+
+
+def report(
+    *folders: str | Path,
+    out: str | Path | None = None,
+    cut: float | None = None,
+    max_loss: float | None = None,
+) -> Path:
+    """Write one HTML file for runs and evaluations, and return its path.
+
+    By default that is report.html, inside a single folder or else in the working one. The first evaluation is
+    the "before" of the others. The goal applies where no verdict is stored.
+    """
+    show_messages()
+    if not folders:
+        raise InputError("There is nothing to report on. Name a run's or an evaluation's folder.")
+    paths = list(dict.fromkeys(map(Path, folders)))
+    file = Path(out) if out else (paths[0] if len(paths) == 1 else Path()) / "report.html"
+    if file.is_dir() or (file.exists() and file.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"'{file}' exists and is no HTML file. Give --out a name that ends in .html.")
+    if paths[0].is_dir():
+        check_writable(file.parent)
+    write_report(paths, file, Goal.parse(given(cut=cut, max_loss=max_loss)))
+    return file

@@ -1,0 +1,83 @@
+"""Simulated tests of models whose true accuracy and length are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from tersely.config.schema import Goal
+from tersely.evaluation import intervals
+from tersely.evaluation.comparison import Outcomes, judge
+
+TRIALS = 1500
+POPULATION = 100_000
+
+
+@pytest.fixture(autouse=True)
+def _fewer_resamples(monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 600)
+
+
+@dataclass
+class World:
+    """Problems differ widely in difficulty, hard ones run long, and lengths have a heavy tail."""
+
+    problems: int
+    samples: int
+    ease: float
+    shift: float
+
+    def __post_init__(self):
+        self.random = random = np.random.default_rng(0)
+        logit = random.normal(self.ease, 2, POPULATION)
+        self.rates = 1 / (1 + np.exp(-np.array([logit, logit + random.normal(self.shift, 0.7, POPULATION)])))
+        length = 500 * np.exp(-0.2 * logit + random.normal(0, 0.4, POPULATION))
+        self.lengths = np.array([length, 1.2 * length**0.8 * random.lognormal(0, 0.3, POPULATION)])
+        self.change = self.rates[1].mean() - self.rates[0].mean()
+        self.cut = 1 - self.lengths[1].mean() / self.lengths[0].mean()
+
+    def test(self, goal):
+        chosen, n = self.random.integers(POPULATION, size=self.problems), self.samples
+        accuracy = self.random.binomial(n, self.rates[:, chosen]) / n
+        tokens = self.lengths[:, chosen] * self.random.gamma(4 * n, 1 / (4 * n), accuracy.shape)
+        return judge(Outcomes(accuracy[0], tokens[0]), Outcomes(accuracy[1], tokens[1]), goal)
+
+
+@pytest.mark.parametrize("world", [(30, 16, 0, 0), (100, 1, 1, -0.3), (250, 4, -3, 0.8)])
+def test_intervals_cover_the_truth_and_a_near_miss_seldom_passes(world):
+    world = World(*world)
+    results = [world.test(Goal(cut=100 * world.cut + 0.01, max_loss=100)) for _ in range(TRIALS)]
+    change, cut = (
+        np.array([getattr(r, name) for r in results]).T for name in ("accuracy_change_ci", "token_cut_ci")
+    )
+    covered = [
+        np.mean((low <= true) & (true <= high))
+        for (low, high), true in ((change, world.change), (cut, world.cut))
+    ]
+    passed = [np.mean(change[0] > world.change), np.mean([result.verdict == "pass" for result in results])]
+    print(f"covered {np.round(covered, 3)}, passed {np.round(passed, 3)}")
+    assert all(0.93 <= share <= 0.97 for share in covered), covered
+    assert max(passed) <= 0.05, passed
+
+
+@pytest.mark.parametrize("problems", [20, 100, 300, 450, 600, 800])
+def test_rare_losses_just_outside_the_goal_seldom_pass(problems):
+    """With no gains to show any spread, a plain bootstrap passes a third of these at 100 problems."""
+    right, long = np.ones(problems), np.full(problems, 100.0)
+    chance = 0.0
+    for lost in range(12):
+        after = Outcomes((np.arange(problems) >= lost).astype(float), long / 10)
+        chance += binom.pmf(lost, problems, 0.0101) * (
+            judge(Outcomes(right, long), after, Goal()).verdict == "pass"
+        )
+    assert chance <= 0.05
+
+
+def test_the_problems_needed_mostly_do_settle_it():
+    world = World(100, 4, 0, 0)
+    goal = Goal(cut=10, max_loss=-100 * world.change + 4)
+    results = [world.test(goal) for _ in range(200)]
+    typical = [r.problems_needed for r in results if abs(r.accuracy_change - world.change) < 0.004]
+    world.problems = int(np.median([needed for needed in typical if needed]))
+    assert 0.7 <= np.mean([world.test(goal).verdict == "pass" for _ in range(200)]) <= 0.92
