@@ -28,6 +28,7 @@ MODELS = {
     "qwen2": {"lora_rank": 3, "gradient_checkpointing": True},
     "gpt2": {"micro_batch_tokens": 16},
 }
+SHORTENING = {"eval.max_tokens": 8, "eval_every": 1, "goal.max_loss": -90}  # so that accuracy falls short
 TRAINING = {"prompts": 4, "max_tokens": 8, "lr": 3e-3, "extract": "last-number", "profile": "cpu"}
 SETTINGS = {"hardware.precision": "fp32", "hardware.device": "cpu"}
 
@@ -95,4 +96,7 @@ if __name__ == "__main__":
     )
     tersely.train(
         home / "gpt2", data, home / "pipeline", recipe="lead-pipeline", steps=1, settings=settings, **TRAINING
+    )
+    tersely.shorten(
+        home / "llama", data, home / "short-two", steps=2, settings=settings | SHORTENING, **TRAINING
     )

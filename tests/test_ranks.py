@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from on_two_ranks import LOSSES, MODELS, SETTINGS, TRAINING, batches, take_gradients
+from on_two_ranks import LOSSES, MODELS, SETTINGS, SHORTENING, TRAINING, batches, take_gradients
 from safetensors.torch import load_file
 from support import load_learner, read_jsonl, uneven_examples
 
@@ -64,6 +64,15 @@ def test_two_ranks_give_one_ranks_gradients_for_every_loss(home, model):
         for batch, examples in batches().items():
             expected = take_gradients(learner, examples, loss)
             torch.testing.assert_close(results[model, name, batch], expected, atol=1e-4, rtol=1e-3)
+
+
+def test_shorten_goes_back_and_chooses_alike_on_two_ranks(home, worked):
+    tersely.shorten(
+        home / "llama", worked, home / "short", steps=2, settings=SETTINGS | SHORTENING, **TRAINING
+    )
+    assert "goes back" in (home / "short-two/search.json").read_text()
+    assert (home / "short-two/verdict.json").read_text() == (home / "short/verdict.json").read_text()
+    assert_same_model(home / "short-two", home / "short")
 
 
 def test_a_run_means_the_same_on_any_number_of_ranks(home, worked):

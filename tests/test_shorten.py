@@ -1,6 +1,8 @@
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -149,6 +151,14 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypat
     for name in ("verdict.json", "search.json"):
         assert stored(resumed.folder / name) == stored(whole.folder / name)
     assert made.count("before") == 1
+
+
+def test_a_stopped_run_can_be_told_to_end_where_it_is(shorten, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("tersely.training.loop.deferred_interrupts", lambda: nullcontext(Mock()))
+        with pytest.raises(KeyboardInterrupt):
+            shorten()
+    assert stored(shorten(steps=1, resume=True).folder / "search.json")["chosen"]["step"] == 1
 
 
 def test_the_test_counts_once(shorten, train, problems, monkeypatch):

@@ -4,7 +4,7 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
-from support import read_jsonl
+from support import read_jsonl, write_jsonl
 from vllm_server import VllmServer
 
 import tersely
@@ -52,6 +52,34 @@ def test_several_servers_share_the_work_and_follow_the_learner(train, servers):
     assert all(row["sampler_gap"] < 1e-4 and row["correction_capped"] == 0 for row in run.metrics)
     assert all(server.routes.count("/v1/completions") > 8 for server in servers)
     assert not list(run.folder.glob(".sync*"))
+
+
+def test_shorten_tests_each_models_own_files_on_the_servers(tiny, sums, tmp_path, servers):
+    options = {"max_tokens": 8, "extract": "last-number"}
+    settings = on(*servers, **{"learner.lora_rank": 4, "eval.max_tokens": 8, "eval.samples": 16})
+    proof = tersely.shorten(
+        tiny(),
+        sums,
+        tmp_path / "run",
+        steps=2,
+        lr=0.03,
+        eval_data=write_jsonl(tmp_path / "t.jsonl", [{"question": "3?", "answer": 2}]),
+        settings=settings,
+        **options,
+    )
+    found = {}
+    for name, model in (("before", tiny()), ("after", proof.model)):
+        tersely.evaluate(
+            model,
+            tmp_path / "t.jsonl",
+            tmp_path / name,
+            samples=16,
+            settings={"hardware.precision": "fp32"},
+            **options,
+        )
+        found[name] = read_jsonl(proof.folder / "test" / name / "samples.jsonl")
+        assert found[name] == read_jsonl(tmp_path / name / "samples.jsonl")
+    assert found["before"] != found["after"]
 
 
 @pytest.mark.parametrize("sync", SYNCS)

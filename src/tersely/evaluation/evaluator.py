@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +58,12 @@ class Evaluator:
     def plan(self) -> dict[str, Any]:
         """What decides the responses."""
         config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval"})
-        return {"config": config, "data_fingerprint": fingerprint(self.problems)}
+        return {
+            "config": config,
+            "model_files": _files_of(self._config.model),
+            "data_fingerprint": fingerprint(self.problems),
+            "data_lines": _digest(problem.id for problem in self.problems),
+        }
 
     def sample(self, policy: Policy | ServedPolicy, journal: Journal | None = None) -> list[Group]:
         groups = journal.finished(self.problems, self.max_tokens) if journal else {}
@@ -76,7 +81,7 @@ class Evaluator:
 
     def run(self, policy: Policy | ServedPolicy, out: Path, *, resumable: bool = False) -> Evaluation:
         """`resumable` suits a saved model. Weights in training may differ when a step is run again."""
-        plan = self.plan | {"model_files": _files_of(self._config.model), "lines": self._lines}
+        plan = self.plan
         with open_journal(out, plan) if resumable else nullcontext() as journal:
             groups = self.sample(policy, journal)
             evaluation = summarise(groups, self._config.eval.difficulty_columns)
@@ -85,12 +90,8 @@ class Evaluator:
         if evaluation.no_answer > 0.5 and self._config.extract == "committed":
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
         config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
-        write_evaluation(out, evaluation, groups, self.plan | {"config": config, "versions": versions()})
+        write_evaluation(out, evaluation, groups, plan | {"config": config, "versions": versions()})
         return evaluation
-
-    @property
-    def _lines(self) -> int:
-        return derive_seed(*(problem.id for problem in self.problems))
 
     def _attempt(
         self,
@@ -121,7 +122,11 @@ class Evaluator:
         return table
 
 
-def _files_of(model: str) -> list[int]:
+def _files_of(model: str) -> str:
     """Tells a model's folder from the same folder after more training."""
-    files = [path for path in Path(model).glob("*") if path.is_file()] if Path(model).is_dir() else []
-    return [path.stat().st_mtime_ns for path in sorted(files)]
+    files = sorted(path for path in Path(model).glob("*") if path.is_file())
+    return _digest(path.stat().st_mtime_ns for path in files)
+
+
+def _digest(values: Iterable[int | str]) -> str:
+    return f"{derive_seed(*values):x}"

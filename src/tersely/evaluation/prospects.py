@@ -89,10 +89,10 @@ class Validation:
                 f"The goal may be out of reach: only {accuracy:.1%} of the original's responses are right, "
                 "too few to learn from. Use easier data or a stronger model."
             )
-        elif fit < SCARCE * len(rows) or fit < FEW_OF_THE_CORRECT * len(correct):
+        elif fit < FEW_OF_THE_CORRECT * len(correct):
             yield (
                 f"The goal may be out of reach: it asks for {target:.0f} tokens a response, and only {fit} "
-                f"of the original's {len(rows)} are both right and that short. A lower --cut is safer."
+                f"of the original's {len(correct)} correct responses are that short. A lower --cut is safer."
             )
         if accuracy <= self.goal.max_loss / 100:
             yield f"The original is right {accuracy:.1%} of the time, and the goal lets it lose all that."

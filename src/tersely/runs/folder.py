@@ -67,9 +67,6 @@ class RunFolder:
     def candidate(self, kind: str, step: int) -> Path:
         return self.candidates / f"{kind}-{step:06d}"
 
-    def saved_state(self) -> dict[str, Any]:
-        return dict(read_record(self._checkpoint_folders()[-1] / "state.json")["state"])
-
     def evaluations(self) -> dict[int, Path]:
         return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}
 

@@ -86,6 +86,8 @@ class Loop:
                 if stop:
                     log.info("Step %d is saved. Run the same command with --resume to go on.", done)
                     raise KeyboardInterrupt
+        if "eval_pass_at_1" not in history[-1]:  # resumed with no steps left, to end early
+            self._evaluate(done, last=True)
 
     def _rate(self, number: int) -> float:
         return self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))

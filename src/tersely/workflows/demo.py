@@ -8,8 +8,9 @@ from pathlib import Path
 from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
-from tersely.config.schema import Goal
+from tersely.config.schema import EvalConfig, Goal
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.cluster.ranks import drive
 from tersely.engines.hardware import detect_profile
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.stored import Row, StoredEvaluation
@@ -56,12 +57,14 @@ def demo(
     run_recipe(str(recipe), flags, folder.path, resume=resume)
 
     config = resolve_eval(shared | _TESTING, detect_profile=detect_profile)
-    test = Evaluator(
-        load_problems(config.data, config.columns, purpose="eval"), config, ChatFormat.load(MODEL)
-    )
+    return drive(lambda _: _test(folder, config), config.hardware)
+
+
+def _test(folder: RunFolder, config: EvalConfig) -> Demo:
+    problems = load_problems(config.data, config.columns, purpose="eval")
     with folder.locked():
         shutil.rmtree(folder.tests / "after", ignore_errors=True)  # a resumed demo may have trained on
-        proof = prove(folder, test, config, Goal(), _LIMIT)
+        proof = prove(folder, Evaluator(problems, config, ChatFormat.load(MODEL)), config, Goal(), _LIMIT)
     before, after = (StoredEvaluation(folder.tests / name).groups() for name in ("before", "after"))
     pairs = islice(zip(before, after, strict=True), _SHOWN_PROBLEMS)
     return Demo(**vars(proof), examples=[(first[0], second[0]) for first, second in pairs])

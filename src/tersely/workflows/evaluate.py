@@ -99,7 +99,8 @@ def evaluate_sets(
     folders = {
         out / name: source for name, source in _named(sets or load_preset(options["preset"])["sets"]).items()
     }
-    if not (out.is_dir() and set(out.glob("[!.]*")) <= {*folders, *([out / SUMMARY] if resume else [])}):
+    own = {*folders, *([out / SUMMARY, *out.glob("*.html")] if resume else [])}
+    if not (out.is_dir() and set(out.glob("[!.]*")) <= own):
         check_unused(out)
     suite = _gathered({path.name: one for path, one in _evaluate_each(folders, flags, resume=True).items()})
     write_record(out / SUMMARY, asdict(suite))

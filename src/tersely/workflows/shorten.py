@@ -1,6 +1,7 @@
 """`tersely shorten`."""
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def shorten(
             else:
                 job.run(folder.path, resume=resume)
                 job.choose(folder)
+            shutil.rmtree(folder.candidates, ignore_errors=True)
             search = read_record(folder.search)
             return prove(folder, job.test, config, config.goal, search["chosen"]["limit"], search["doubts"])
 

@@ -18,7 +18,6 @@ from tersely.problems import splitting
 from tersely.problems.loading import fingerprint, load_problems
 from tersely.runs.files import link_folder, write_record
 from tersely.runs.folder import RunFolder
-from tersely.training.course import Course
 from tersely.training.diagnosis import diagnose
 from tersely.training.guide import GuidedStep
 from tersely.training.loop import Loop
@@ -40,7 +39,7 @@ class ShortenJob(ReinforcementJob):
         """After `run`. Leaves the chosen model as the run's, and then search.json, which says how it won."""
         if self._ranks:
             self._ranks.unload()
-        course = Course.from_state(folder.saved_state()["course"])
+        course = self._course
         chosen, merged = course.best, False
         best, merges = chosen.prospect, []
         for check in course.worth_merging:
@@ -61,7 +60,6 @@ class ShortenJob(ReinforcementJob):
                 "merges": merges,
             },
         )
-        shutil.rmtree(folder.candidates)
 
     def _hold_out(self, problems: list[Problem], given: list[Problem]) -> tuple[list[Problem], list[Problem]]:
         config, split, count = self.config, self.config.split, len(splitting.distinct(problems))
@@ -97,7 +95,7 @@ class ShortenJob(ReinforcementJob):
         config, policy, evaluator = self.config, open_policy(), self._validator()
         write_record(folder.split, self._split)
         step = self._step(folder, learner, policy, started=started)
-        guide = GuidedStep(config, folder, learner, step, self._validation(folder))
+        self._guide = guide = GuidedStep(config, folder, learner, step, self._validation(folder))
         return Loop(
             config,
             folder,
@@ -112,6 +110,8 @@ class ShortenJob(ReinforcementJob):
 
     def _leave_model(self, folder: RunFolder, learner: Trainable) -> None:
         """The guide has left its best, which need not be the last."""
+        self._course = self._guide.course
+        del self._guide  # it holds the learner, whose memory the merges and the test need
 
     def _validator(self, model: Path | None = None) -> Evaluator:
         assert self._evaluator
