@@ -1,5 +1,6 @@
 import functools
 import logging
+import os
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ from tersely.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny products are slower in parallel
+os.environ["OMP_NUM_THREADS"] = "1"  # in the programs that tests start, too
 
 
 def pytest_runtest_setup(item):

@@ -61,7 +61,7 @@ def test_intervals_cover_the_truth_and_a_near_miss_seldom_passes(world):
     assert max(passed) <= 0.05, passed
 
 
-@pytest.mark.parametrize("problems", [20, 100, 300, 450, 600, 800])
+@pytest.mark.parametrize("problems", [20, 100, 300, 475, 600, 630, 800])
 def test_rare_losses_just_outside_the_goal_seldom_pass(problems):
     """With no gains to show any spread, a plain bootstrap passes a third of these at 100 problems."""
     right, long = np.ones(problems), np.full(problems, 100.0)

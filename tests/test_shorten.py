@@ -30,7 +30,9 @@ def problems(tmp_path_factory):
 
 
 @pytest.fixture
-def shorten(tiny, problems, tmp_path):
+def shorten(tiny, problems, tmp_path, monkeypatch):
+    monkeypatch.setattr("tersely.workflows.proof.write_report", lambda *_: None)  # it takes seconds
+
     def run(out="run", *, data=problems, settings=None, **options):
         options = {"cut": 20, "max_loss": 5, "steps": 6, "lr": 3e-3, "extract": "last-number"} | options
         settings = {"hardware.precision": "fp32", "eval.max_tokens": 32, "eval_every": 2} | (settings or {})
@@ -58,7 +60,6 @@ def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shor
     run, verdict = proof.folder, stored(proof.folder / "verdict.json")
     assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 40)
     assert list(verdict["controls"]) == ["brief", "cut", "forced"]
-    assert "How the model was chosen" in proof.report.read_text()
     assert not (run / "candidates").exists()
 
     def seen(*logs):
@@ -95,6 +96,7 @@ def test_a_missed_goal_exits_with_3_says_why_and_leaves_a_model(cli, tiny, probl
         words in " ".join(out.split()) for words in ("token cut falls short", "out of reach", "too small")
     )
     assert weights(tmp_path / "run/model")
+    assert "How the model was chosen" in (tmp_path / "run/report.html").read_text()
     status, out, _ = cli("shorten", *flags, "--resume", "--json")
     assert (status, json.loads(out)["verdict"]) == (3, "fail")
 
@@ -132,7 +134,6 @@ def test_a_merge_that_does_better_is_the_model(shorten, foretell, tiny):
 @pytest.mark.parametrize("stop", ["step-000006", "merge-000004", "forced"])
 def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypatch, stop):
     foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": HOLDS, "merge-000004": FALLS})
-    monkeypatch.setattr("tersely.workflows.proof.write_report", lambda *_: None)
     whole = shorten("whole")
     made, run = [], Evaluator.run
 

@@ -55,31 +55,19 @@ def test_several_servers_share_the_work_and_follow_the_learner(train, servers):
 
 
 def test_shorten_tests_each_models_own_files_on_the_servers(tiny, sums, tmp_path, servers):
-    options = {"max_tokens": 8, "extract": "last-number"}
-    settings = on(*servers, **{"learner.lora_rank": 4, "eval.max_tokens": 8, "eval.samples": 16})
+    test = write_jsonl(tmp_path / "test.jsonl", [{"question": "3?", "answer": 2}])
+    settings = on(*servers, **{"eval.max_tokens": 8, "eval.samples": 16, "extract": "last-number"})
+    tersely.evaluate(tiny(), test, tmp_path / "before", settings=settings)
+    adapted = settings | {"learner.lora_rank": 4}
     proof = tersely.shorten(
-        tiny(),
-        sums,
-        tmp_path / "run",
-        steps=2,
-        lr=0.03,
-        eval_data=write_jsonl(tmp_path / "t.jsonl", [{"question": "3?", "answer": 2}]),
-        settings=settings,
-        **options,
+        tiny(), sums, tmp_path / "run", steps=2, lr=0.03, eval_data=test, settings=adapted
     )
-    found = {}
-    for name, model in (("before", tiny()), ("after", proof.model)):
-        tersely.evaluate(
-            model,
-            tmp_path / "t.jsonl",
-            tmp_path / name,
-            samples=16,
-            settings={"hardware.precision": "fp32"},
-            **options,
-        )
-        found[name] = read_jsonl(proof.folder / "test" / name / "samples.jsonl")
-        assert found[name] == read_jsonl(tmp_path / name / "samples.jsonl")
-    assert found["before"] != found["after"]
+    tersely.evaluate(proof.model, test, tmp_path / "after", settings=settings)
+    before, after = (
+        [read_jsonl(f / name / "samples.jsonl") for f in (tmp_path, proof.folder / "test")]
+        for name in ("before", "after")
+    )
+    assert before[0] == before[1] != after[1] == after[0]
 
 
 @pytest.mark.parametrize("sync", SYNCS)

@@ -72,7 +72,8 @@ def token_cut(before: Values, after: Values) -> Estimate:
 def _mean(values: Values) -> Estimate:
     """A BCa bootstrap, expanded by Student's t for small sets (Hesterberg, arXiv 1411.5279).
 
-    Resampling finds too little doubt where nearly all problems agree. The unseen share then sets a floor.
+    Resampling finds too little doubt where nearly all problems agree. The exact binomial bound on the share
+    of the others then sets a floor.
     """
     value, count = float(values.mean()), len(values)
     low = high = value
@@ -88,8 +89,12 @@ def _mean(values: Values) -> Estimate:
                 rng=np.random.default_rng(0),
             ).confidence_interval
     mean = Estimate(value, float(np.fmin(low, value)), float(np.fmax(high, value)))
-    unusual = count - np.unique(values.round(9), return_counts=True)[1].max()
-    return mean.widened(unseen_share(count)) if unusual < _FEWEST_TO_RESAMPLE else mean
+    distinct, counts = np.unique(values.round(9), return_counts=True)
+    departures = np.abs(values.round(9) - distinct[counts.argmax()])
+    if (unusual := int(np.count_nonzero(departures))) >= _FEWEST_TO_RESAMPLE:
+        return mean
+    exact = stats.beta.isf(2 * _TAIL, unusual + 1, count - unusual) - unusual / count
+    return mean.widened(max(unseen_share(count), float(exact * departures.sum()) / max(unusual, 1)))
 
 
 def _ratio(over: Values, under: Values) -> Estimate:
