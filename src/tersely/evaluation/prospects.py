@@ -14,6 +14,7 @@ from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
 from tersely.evaluation.stored import Row, StoredEvaluation, pair
 
 _OFTEN_CUT_OFF = 0.1
+_NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Validation:
                 f"The goal may be out of reach: only {accuracy:.1%} of the original's responses are right, "
                 "too few to learn from. Use easier data or a stronger model."
             )
-        elif fit < FEW_OF_THE_CORRECT * len(correct):
+        elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
             yield (
                 f"The goal may be out of reach: it asks for {target:.0f} tokens a response, and only {fit} "
                 f"of the original's {len(correct)} correct responses are that short. A lower --cut is safer."
