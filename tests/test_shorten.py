@@ -249,6 +249,12 @@ def test_doubts_before_training(tmp_path, right, tokens, test, doubts):
     assert [doubt[: len(start)] for doubt, start in zip(found, doubts, strict=True)] == doubts
 
 
+def test_one_lucky_short_response_does_not_make_a_goal_reachable(tmp_path):
+    tokens = [[5 if n == 0 else 120, 120] for n in range(100)]
+    original = store_evaluation(tmp_path / "e", [[n < 10, 0] for n in range(100)], tokens)
+    assert "only 1 of the original's 10 correct" in Validation(original, Goal(), 5000, 4).doubts()[0]
+
+
 @pytest.mark.parametrize(
     ("right", "fell", "sure"), [(80, False, True), (48, False, False), (35, True, False)]
 )
