@@ -91,6 +91,7 @@ def test_runs_show_their_curves_critiques_and_alignments(visit, train, worked, t
     ("text", "formulas"),
     [
         ("From $5 to $6.", 0),
+        ("\\begin{align*} a &= 1 \\\\ &= \\boxed{b} \\end{align*} $c$", 2),
         ("$5 + $3 = $8", 0),
         ("a \\$1 or b\\$", 0),
         ("$x$, \\(y\\) and $$z$$", 3),

@@ -14,6 +14,7 @@ _MATHS = re.compile(
     | \\\[(?P<bracketed>.{1,2000}?)\\\]
     | \\\((?P<inline>.{1,1000}?)\\\)
     | (?<![\\$])\$(?P<dollars>(?!\s)[^$\n]{1,1000}(?<![\s\\]))\$(?!\d)
+    | (?P<environment>\\begin\{(?:align|equation)\*?\}.{1,2000}?\\end\{(?:align|equation)\*?\})
     | (?P<boxed>\\boxed\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\}){1,500}\})""",
     re.DOTALL | re.VERBOSE,
 )
@@ -34,7 +35,7 @@ def render(text: str) -> Markup:
 
 
 def _formula(match: re.Match[str]) -> Markup:
-    display = "block" if match.lastgroup in ("block", "bracketed") else "inline"
+    display = "block" if match.lastgroup in ("block", "bracketed", "environment") else "inline"
     try:
         return _serialise(convert_to_element(match[str(match.lastgroup)], display=display))
     except Exception:  # models write broken LaTeX, on which the converter raises many unrelated types
