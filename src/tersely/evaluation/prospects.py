@@ -92,8 +92,8 @@ class Validation:
             )
         elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
             yield (
-                f"The goal may be out of reach: it asks for {target:.0f} tokens a response, and only {fit} "
-                f"of the original's {len(correct)} correct responses are that short. A lower --cut is safer."
+                f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits only "
+                f"{fit} of the original's {len(correct)} correct ones. A lower --cut is safer."
             )
         if accuracy <= self.goal.max_loss / 100:
             yield f"The original is right {accuracy:.1%} of the time, and the goal lets it lose all that."
