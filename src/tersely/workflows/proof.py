@@ -50,10 +50,10 @@ def prove(
     _evaluate(folder, config, {"before": test, **controls})
     _evaluate(folder, config.model_copy(update={"model": str(trained)}), {"after": test.variant(trained)})
 
+    before = StoredEvaluation(folder.tests / "before")
+
     def judged(name: str) -> Comparison:
-        return compare_stored(
-            StoredEvaluation(folder.tests / "before"), StoredEvaluation(folder.tests / name), goal
-        )
+        return compare_stored(before, StoredEvaluation(folder.tests / name), goal)
 
     proof = Proof(
         **vars(judged("after")),
