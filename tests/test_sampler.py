@@ -1,3 +1,4 @@
+import itertools
 import math
 import shutil
 import sys
@@ -107,14 +108,27 @@ def test_a_response_depends_on_its_seed_and_not_on_the_batch(tiny, architecture)
     assert len({tuple(row) for rows in together for row in rows}) > 10
 
 
-def test_a_prompt_is_prefilled_once_and_finished_rows_leave(tiny, monkeypatch):
+def test_a_prompt_and_each_distinct_start_of_a_response_are_computed_once(tiny, monkeypatch):
     computed = []
     hidden = Decoder.hidden
     monkeypatch.setattr(Decoder, "hidden", lambda s, t, *rest: computed.append(len(t)) or hidden(s, t, *rest))
     request = requests(samples=16, max_tokens=30)[1]
-    (rows,) = load_sampler(tiny(), rows=8).generate([request], Sampling())
+    (rows,) = load_sampler(tiny()).generate([request], Sampling())
     assert len({len(row.token_ids) for row in rows}) > 3
-    assert sum(computed) == len(request.prompt_ids) + sum(len(row.token_ids) - 1 for row in rows)
+    starts = [tuple(row.token_ids[:end]) for row in rows for end in range(1, len(row.token_ids))]
+    assert sum(computed) - len(request.prompt_ids) == len(set(starts)) < len(starts)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_responses_that_part_after_a_common_start_keep_their_own_log_probs(tiny, compiled):
+    sampler = load_sampler(tiny(), rows=11, compiled_attention=compiled)
+    sampler._stop_ids = frozenset()
+    asked = [Request(r.prompt_ids, 8, 40 - 9 * r.seed, r.seed) for r in requests()]
+    groups = sampler.generate(asked, Sampling(temperature=0.05))
+    assert any(
+        a[:3] == b[:3] and a != b for rows in tokens_of(groups) for a, b in itertools.combinations(rows, 2)
+    )
+    assert_log_probs_match(tiny(), groups, temperature=0.05, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,11 +56,10 @@ class PagedSampler:
         batch.waiting.extend(row for rows in completions for row in rows)
         while batch.waiting or batch.running:
             if rows := batch.admit():
-                hidden = batch.prefill(rows)
+                logits = batch.prefill(rows)
             else:
-                rows, hidden = batch.running, batch.decode()
-            uniforms = [row.generator.random() for row in rows]
-            tokens, log_probs = draw_tokens(self._decoder.logits(hidden), uniforms, sampling)
+                rows, logits = batch.running, batch.decode()
+            tokens, log_probs = draw_tokens(logits, [row.generator.random() for row in rows], sampling)
             for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
                 row.add(token, log_prob, self._stop_ids)
                 if row.done:
@@ -117,6 +116,7 @@ class _Batch:
         self._prompts, self._responses = prompts, responses
         self._attention = attention
         self._prompt_ends: dict[Request, Tensor] = {}
+        self._texts: dict[Completion, int] = {}  # rows that were equal at the last decode share a number
 
     def admit(self) -> list[Completion]:
         """Start waiting rows, once enough places are free to be worth a prefill."""
@@ -134,20 +134,27 @@ class _Batch:
         return rows
 
     def prefill(self, rows: Sequence[Completion]) -> Tensor:
-        """The hidden state at the end of each row's prompt."""
+        """The logits at the end of each row's prompt."""
         new = list(dict.fromkeys(row.request for row in rows if row.request not in self._prompt_ends))
         for members in pack([request.prompt_ids for request in new], _PREFILL_TOKENS):
             self._store_prompts([new[member] for member in members])
-        return torch.stack([self._prompt_ends[row.request] for row in rows])
+        return self._decoder.logits(torch.stack([self._prompt_ends[row.request] for row in rows]))
 
     def decode(self) -> Tensor:
-        """The hidden state after each running row's latest token."""
+        """The logits after each running row's latest token. Equal rows share every product."""
         rows = self.running
-        latest = [(row.token_ids[-1], len(row.request.prompt_ids) + len(row.token_ids) - 1) for row in rows]
-        tokens, positions = torch.tensor(latest, device=self._device).T
-        prompts = [row.request for row in rows]
-        attention = self._attention(self._prompts, self._responses, prompts, rows)
-        return self._decoder.hidden(tokens, positions, attention)
+        attention = self._attention(self._prompts, self._responses, [row.request for row in rows], rows)
+        distinct = self._number_texts()
+        if len(distinct) == len(rows):
+            return self._logits(rows, attention)
+        spread = torch.tensor([self._texts[row] for row in rows], device=self._device)
+        gather = torch.tensor(distinct, device=self._device)
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            # Each row keeps its own pages, for when it parts from its equals.
+            return attention(layer, queries[spread], keys[spread], values[spread])[gather]
+
+        return self._logits([rows[index] for index in distinct], attend)[spread]
 
     def retire(self) -> None:
         for row in self.running:
@@ -160,6 +167,23 @@ class _Batch:
         for request in [request for request in self._prompt_ends if request not in needed]:
             self._prompts.release(request)
             del self._prompt_ends[request]
+
+    def _number_texts(self) -> list[int]:
+        """Number the distinct texts of the running rows, and return the index of each one's first row."""
+        numbers: dict[Hashable, int] = {}
+        before, self._texts = self._texts, {}
+        firsts = []
+        for index, row in enumerate(self.running):
+            text = before.get(row, row.request), row.token_ids[-1]
+            if text not in numbers:
+                firsts.append(index)
+            self._texts[row] = numbers.setdefault(text, len(numbers))
+        return firsts
+
+    def _logits(self, rows: Sequence[Completion], attend: Attend) -> Tensor:
+        latest = [(row.token_ids[-1], len(row.request.prompt_ids) + len(row.token_ids) - 1) for row in rows]
+        tokens, positions = torch.tensor(latest, device=self._device).T
+        return self._decoder.logits(self._decoder.hidden(tokens, positions, attend))
 
     def _store_prompts(self, requests: Sequence[Request]) -> None:
         tree = PrefixTree([request.prompt_ids for request in requests], self._device)
