@@ -6,30 +6,38 @@ validation problems, so run with `--skip combined` until those are known.
 """
 
 import argparse
-import csv
 import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
+import torch
 from common import MODEL
 from filelock import FileLock, Timeout
+from study_results import (
+    FULL,
+    RECIPES,
+    RESULTS,
+    SEEDS,
+    Measurement,
+    Split,
+    append_result,
+    preferred,
+    read_results,
+)
 
 import tersely
+from tersely.engines.hardware import Hardware
+from tersely.engines.settings import HardwareSettings
 from tersely.runs.files import link_folder
 
-RESULTS = Path(__file__).parents[1] / "docs" / "study.csv"
 BUDGET, TRIAL_BUDGET, DLER_BEFORE_DA = 100_000, 30_000, 75_000
 TRIAL_LIMITS = (32, 56)
 MAWPS_LIMIT = 64
-SEEDS = (0, 1, 2)
-RECIPES = ("dler", "lead", "grpo", "critique", "pm4grpo", "combined")  # da-dler branches off dler's run
-FULL = "combined-full"
 WITHOUT = {
     "critique": {"refiner": "none"},
     "conformance": {"rewards.conformance": False},
@@ -38,8 +46,6 @@ WITHOUT = {
     "difficulty limits": {"limit": "fixed"},
 }
 CONTROLS = {"untrained": {}, "be brief": {"eval.control": "brief"}}
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -64,32 +70,15 @@ class Arm:
 DEMO = Task("demo", "demo:train", "demo:test")
 
 
-def read_results(path: Path) -> list[Row]:
-    if not path.exists():
-        return []
-    with path.open(newline="") as file:
-        text_fields = ("task", "name", "split")
-        return [
-            {key: value if key in text_fields else json.loads(value) for key, value in row.items()}
-            for row in csv.DictReader(file)
-        ]
-
-
-def preferred(rows: list[Row]) -> Row:
-    """The shortest of the rows whose accuracy is within a standard error of the best."""
-    best = max(rows, key=lambda row: row["accuracy"])
-    close = [row for row in rows if row["accuracy"] >= best["accuracy"] - best["accuracy_error"]]
-    return min(close, key=lambda row: row["tokens"])
-
-
 class Study:
     def __init__(self, results: Path, work: Path) -> None:
         self._results, self._work = results, work
         work.mkdir(parents=True, exist_ok=True)
 
     def arms(self, mawps: Task | None) -> Iterator[Arm]:
-        yield Arm(DEMO, FULL)
-        yield from (Arm(DEMO, recipe) for recipe in RECIPES[:2])
+        """One seed of everything comes first, so that a study cut short still compares all recipes."""
+        singles = [recipe for recipe in RECIPES if recipe != "combined"]
+        yield from (Arm(DEMO, recipe) for recipe in (FULL, *singles, *CONTROLS))
         yield from (Arm(DEMO, FULL, without=part) for part in WITHOUT)
         yield from (Arm(DEMO, recipe, seed) for seed in SEEDS for recipe in (*RECIPES, *CONTROLS))
         if mawps:
@@ -97,6 +86,8 @@ class Study:
 
     def measure(self, arm: Arm) -> None:
         """Does nothing if the arm is measured, or another process has it."""
+        if arm.recipe == "da-dler":  # it branches off dler's run
+            arm = replace(arm, recipe="dler")
         with suppress(Timeout), self._lock(f"{arm.task.name}-{arm.name}-{arm.seed}", blocking=False):
             if self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
                 return
@@ -116,7 +107,7 @@ class Study:
                 if not self._rows(name=recipe, split="trial", limit=limit):
                     model, sampled = self._train(arm, limit, TRIAL_BUDGET)
                     self._evaluate(arm, model, "trial", limit, sampled)
-            winner = preferred(self._rows(name=recipe, split="trial"))["limit"]
+            winner = preferred(self._rows(name=recipe, split="trial")).limit
             for loser in set(TRIAL_LIMITS) - {winner}:
                 _drop_weights(self._folder(arm, loser))
         return winner
@@ -145,9 +136,9 @@ class Study:
             max_tokens=limit,
             lr=4e-5,
             extract="last-number",
-            save_every=20,
+            save_every=5,
             resume=True,
-            settings={"keep_checkpoints": 1, **WITHOUT.get(arm.without, {})},
+            settings={"keep_checkpoints": 1, "report": False, **WITHOUT.get(arm.without, {})},
         )
         return run.model, sum(row["sampled_tokens"] for row in run.metrics)
 
@@ -158,7 +149,7 @@ class Study:
         self._evaluate(arm, model, "test", limit, sampled)
         _drop_weights(model.parent)
 
-    def _evaluate(self, arm: Arm, model: str | Path, split: str, limit: int, sampled: int) -> None:
+    def _evaluate(self, arm: Arm, model: str | Path, split: Split, limit: int, sampled: int) -> None:
         out = self._folder(arm, limit).with_suffix(f".{split}")
         shutil.rmtree(out, ignore_errors=True)
         tersely.evaluate(
@@ -171,25 +162,30 @@ class Study:
             seed=arm.seed,
             settings=CONTROLS.get(arm.recipe),
         )
-        row = {"task": arm.task.name, "name": arm.name, "split": split, "seed": arm.seed, "limit": limit}
-        row |= {"sampled_tokens": sampled, **_means(out / "samples.jsonl")}
-        with self._lock("results"), self._results.open("a", newline="") as file:
-            writer = csv.DictWriter(file, list(row), lineterminator="\n")
-            if not file.tell():
-                writer.writeheader()
-            writer.writerow(row)
+        row = Measurement(
+            arm.task.name,
+            arm.name,
+            split,
+            arm.seed,
+            limit,
+            sampled,
+            *_mean_and_error(out / "samples.jsonl", "correct"),
+            *_mean_and_error(out / "samples.jsonl", "tokens"),
+            _processor(),
+        )
+        with self._lock("results"):
+            append_result(self._results, row)
 
     def _best_without_teacher(self) -> list[str]:
-        names = [name for name in (*RECIPES, "da-dler") if name != "pm4grpo"]
+        names = [name for name in RECIPES if name != "pm4grpo"]
         tests = {name: self._rows(task=DEMO.name, name=name, split="test") for name in names}
         if any(len(rows) < len(SEEDS) for rows in tests.values()):
             return []  # the process that measures the last of them goes on to MAWPS
-        best = sorted(names, key=lambda name: -fmean(row["accuracy"] for row in tests[name]))[:3]
-        return list(dict.fromkeys(name.removeprefix("da-") for name in best))
+        return sorted(names, key=lambda name: -fmean(row.accuracy for row in tests[name]))[:3]
 
-    def _rows(self, **wanted: Any) -> list[Row]:
+    def _rows(self, **wanted: object) -> list[Measurement]:
         with self._lock("results"):
-            return [row for row in read_results(self._results) if wanted.items() <= row.items()]
+            return read_results(self._results, **wanted)
 
     def _folder(self, arm: Arm, limit: int) -> Path:
         return self._work / f"{arm.task.name}-{arm.name}-{limit}-{arm.seed}".replace(" ", "-")
@@ -198,19 +194,20 @@ class Study:
         return FileLock(self._work / f".{name}.lock", blocking=blocking)
 
 
-def _means(samples: Path) -> Row:
-    """Each mean with its standard error over problems."""
+def _mean_and_error(samples: Path, field: str) -> tuple[float, float]:
+    """The error is the standard error over problems."""
     problems = defaultdict(list)
     for row in map(json.loads, samples.read_bytes().splitlines()):
-        problems[row["id"]].append(row)
-    means = {}
-    for name, field in (("accuracy", "correct"), ("tokens", "tokens")):
-        values = [fmean(row[field] for row in rows) for rows in problems.values()]
-        means |= {
-            name: round(fmean(values), 4),
-            f"{name}_error": round(stdev(values) / len(values) ** 0.5, 4),
-        }
-    return means
+        problems[row["id"]].append(row[field])
+    means = [fmean(values) for values in problems.values()]
+    return round(fmean(means), 4), round(stdev(means) / len(means) ** 0.5, 4)
+
+
+def _processor() -> str:
+    hardware = Hardware.detect(HardwareSettings())
+    on_gpu = hardware.device.type == "cuda"
+    name = torch.cuda.get_device_name(hardware.device) if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
+    return f"{name} {'bf16' if hardware.dtype == torch.bfloat16 else 'fp32'}"
 
 
 def _drop_weights(run: Path) -> None:

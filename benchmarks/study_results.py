@@ -1,0 +1,55 @@
+"""The study's results file: one row for each measurement."""
+
+import csv
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+RESULTS = Path(__file__).parents[1] / "docs" / "study.csv"
+RECIPES = ("dler", "da-dler", "lead", "critique", "grpo", "pm4grpo", "combined")
+FULL = "combined-full"
+SEEDS = (0, 1, 2)
+
+Split = Literal["trial", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """An error is the standard error over problems. A trial is a short run, on validation problems."""
+
+    task: str
+    name: str
+    split: Split
+    seed: int
+    limit: int
+    sampled_tokens: int
+    accuracy: float
+    accuracy_error: float
+    tokens: float
+    tokens_error: float
+    processor: str
+
+
+def read_results(path: Path, **wanted: object) -> list[Measurement]:
+    if not path.exists():
+        return []
+    with path.open(newline="") as file:
+        rows = TypeAdapter(list[Measurement]).validate_python(list(csv.DictReader(file)))
+    return [row for row in rows if wanted.items() <= asdict(row).items()]
+
+
+def append_result(path: Path, row: Measurement) -> None:
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, [field.name for field in fields(row)], lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(asdict(row))
+
+
+def preferred(rows: list[Measurement]) -> Measurement:
+    """The shortest of the rows whose accuracy is within a standard error of the best."""
+    best = max(rows, key=lambda row: row.accuracy)
+    close = [row for row in rows if row.accuracy >= best.accuracy - best.accuracy_error]
+    return min(close, key=lambda row: row.tokens)
