@@ -14,6 +14,7 @@ from tersely import InputError
 from tersely.config.schema import Goal
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.prospects import Prospect, Validation
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.training.course import Course
 from tersely.training.guide import GuidedStep
 
@@ -44,7 +45,7 @@ def shorten(tiny, problems, tmp_path, monkeypatch):
 @pytest.fixture
 def foretell(monkeypatch):
     """Has validation say what the test wants, by the name of the evaluation."""
-    return lambda script: monkeypatch.setattr(Validation, "prospect", lambda _, folder: script[folder.name])
+    return lambda script: monkeypatch.setattr(Validation, "prospect", lambda _, it: script[it.folder.name])
 
 
 def weights(folder):
@@ -261,5 +262,5 @@ def test_one_lucky_short_response_does_not_make_a_goal_reachable(tmp_path):
 def test_noise_is_no_fall(tmp_path, right, fell, sure):
     before = store_evaluation(tmp_path / "a", [[n < 50] for n in range(100)], [[100]] * 100)
     after = store_evaluation(tmp_path / "b", [[20 <= n < 20 + right] for n in range(100)], [[10]] * 100)
-    prospect = Validation(before, Goal(), 1000, 4).prospect(after)
+    prospect = Validation(before, Goal(), 1000, 4).prospect(StoredEvaluation(after))
     assert (prospect.fell, prospect.chance > 0.95) == (fell, sure)

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from tersely.errors import InputError
+from tersely.errors import InputError, ServiceError
 
 if TYPE_CHECKING:
     from tersely.engines.memory import Memory
@@ -41,6 +41,7 @@ __all__ = [
     "Proof",
     "Rescue",
     "Run",
+    "ServiceError",
     "Suite",
     "check",
     "compare",

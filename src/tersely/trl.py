@@ -16,7 +16,7 @@ from tersely.methods.rewards import Reward
 from tersely.options import Options
 from tersely.problems.columns import Columns
 from tersely.problems.loading import problems_of
-from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
+from tersely.types import ExtractMode, Group, Problem, Rollout, solve_rate
 
 if TYPE_CHECKING:
     from tersely.engines.chat_format import ChatFormat
@@ -104,14 +104,11 @@ class RewardFunction:
         for _, completion, ids in responses:
             text = self._chat.decode(ids) if self._chat else _text(completion)
             stopped = bool(ids) and ids[-1] in self._chat.stop_ids if self._chat else len(ids) < limit
-            grade = Grade("cut_off")
-            if stopped:
-                grade = grade_problem(
-                    text, problem, self._settings.extract, opens_thinking=is_thinking(prefix)
-                )
+            grade = grade_problem(
+                text, problem, self._settings.extract, opens_thinking=is_thinking(prefix), finished=stopped
+            )
             rollouts.append(Rollout(tuple(ids), text, grade))
-        rate = sum(rollout.correct for rollout in rollouts) / len(rollouts)
-        return Group(problem, (), tuple(rollouts), limit, rate, reply_prefix=prefix)
+        return Group(problem, (), tuple(rollouts), limit, solve_rate(rollouts), reply_prefix=prefix)
 
 
 def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:

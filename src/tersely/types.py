@@ -142,6 +142,10 @@ class Plan:
     max_tokens: int
 
 
+def solve_rate(rollouts: Sequence[Rollout]) -> float:
+    return sum(rollout.correct for rollout in rollouts) / len(rollouts)
+
+
 def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
     """The fields that rollouts.jsonl and samples.jsonl share."""
     return {

@@ -1,6 +1,5 @@
 """A model that answers problems: prompt, sample, decode and grade."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -8,12 +7,9 @@ from itertools import takewhile
 from tersely.engines.chat_format import ChatFormat, Prompt
 from tersely.engines.sampler import Completion, Request, Sampler
 from tersely.engines.settings import Sampling
-from tersely.errors import InputError, first_few
 from tersely.grading.grader import grade_problem
 from tersely.grading.thinking import continuing, is_thinking
-from tersely.types import ExtractMode, Grade, Group, Problem, Rollout
-
-log = logging.getLogger(__name__)
+from tersely.types import ExtractMode, Grade, Group, Problem, Rollout, solve_rate
 
 
 class Policy:
@@ -42,7 +38,7 @@ class Policy:
             request = completions[0].request
             problem, prompt = asked[request]
             rollouts = tuple(self.rollout(completion, problem, prompt) for completion in completions)
-            rate = sum(rollout.correct for rollout in rollouts) / samples
+            rate = solve_rate(rollouts)
             groups[request] = Group(
                 problem, prompt.token_ids, rollouts, max_tokens, rate, request.seed, prompt.reply_prefix
             )
@@ -53,9 +49,9 @@ class Policy:
 
     def rollout(self, completion: Completion, problem: Problem, prompt: Prompt) -> Rollout:
         text = self.chat.decode(completion.token_ids)
-        verdict = Grade("cut_off")
-        if completion.stopped:
-            verdict = grade_problem(text, problem, self.extract, opens_thinking=prompt.opens_thinking)
+        verdict = grade_problem(
+            text, problem, self.extract, opens_thinking=prompt.opens_thinking, finished=completion.stopped
+        )
         return Rollout(tuple(completion.token_ids), text, verdict, tuple(completion.log_probs))
 
     def adopt(self, text: str, group: Group, *, finished: bool) -> Rollout:
@@ -66,9 +62,7 @@ class Policy:
         stopped = (finished or not token_ids) and len(token_ids) < group.limit
         token_ids = token_ids + self.chat.stop_ids[:1] if stopped else token_ids[: group.limit]
         text = self.chat.decode(token_ids)
-        verdict = Grade("cut_off")
-        if stopped:
-            verdict = grade_problem(text, group.problem, self.extract, opens_thinking=opened)
+        verdict = grade_problem(text, group.problem, self.extract, opens_thinking=opened, finished=stopped)
         return Rollout(token_ids, text, verdict)
 
     def cut(self, group: Group, limit: int) -> Group:
@@ -82,16 +76,3 @@ class Policy:
         limit = max(1, min(limit, group.limit))
         rollouts = tuple(shorten(r) if r.tokens > limit else r for r in group.rollouts)
         return replace(group, rollouts=rollouts, limit=limit)
-
-
-def fitting_problems(problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str) -> list[Problem]:
-    """Problems whose prompts have at most `room` tokens. The rest are listed and left out, never cut."""
-    fits = [len(chat.prompt(problem.messages).token_ids) <= room for problem in problems]
-    if not any(fits):
-        raise InputError(f"Every prompt is longer than the {max(room, 0)} tokens that it may have. {fix}")
-    if overlong := [problem.id for problem, fit in zip(problems, fits, strict=True) if not fit]:
-        listed = first_few(overlong)
-        log.warning(
-            "Problems left out for a prompt over %d tokens (%d): %s. %s", room, len(overlong), listed, fix
-        )
-    return [problem for problem, fit in zip(problems, fits, strict=True) if fit]

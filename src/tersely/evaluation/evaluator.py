@@ -12,7 +12,8 @@ from typing import Any
 from tersely.config.schema import EvalConfig
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.chat_models.served_policy import ServedPolicy
-from tersely.engines.policy import Policy, fitting_problems
+from tersely.engines.policy import Policy
+from tersely.engines.prompt_room import fitting_problems
 from tersely.errors import InputError
 from tersely.evaluation.breakdowns import Table
 from tersely.evaluation.controls import attempt_under_control

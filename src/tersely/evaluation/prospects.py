@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import NormalDist, fmean, variance
 
@@ -52,15 +53,19 @@ class Prospect:
 
 @dataclass(frozen=True)
 class Validation:
-    """`original` is the folder of the original model's evaluation."""
+    """`original` is the folder of the original model's evaluation. It is read when first needed."""
 
     original: Path
     goal: Goal
     test_problems: int
     test_samples: int
 
-    def prospect(self, candidate: Path) -> Prospect:
-        before, after = pair(StoredEvaluation(self.original), StoredEvaluation(candidate))
+    @cached_property
+    def _before(self) -> StoredEvaluation:
+        return StoredEvaluation(self.original)
+
+    def prospect(self, candidate: StoredEvaluation) -> Prospect:
+        before, after = pair(self._before, candidate)
         accuracy, cut = requirements(before, after, self.goal)
         size_ratio = len(before.accuracy) / self.test_problems
         return Prospect(
@@ -74,7 +79,7 @@ class Validation:
 
     def doubts(self) -> list[str]:
         """What the original's responses say against the goal, or against its test."""
-        groups = list(StoredEvaluation(self.original).groups())
+        groups = list(self._before.groups())
         return [
             *self._about_the_goal([row for rows in groups for row in rows]),
             *self._about_the_test(groups),

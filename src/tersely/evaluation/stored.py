@@ -87,6 +87,11 @@ class StoredEvaluation:
             for key, rows in self.keyed_groups()
         }
 
+    @cached_property
+    def lengths(self) -> list[tuple[int, bool]]:
+        """Each response's tokens, and whether it was correct."""
+        return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
+
     def _rows(self) -> Iterator[Row]:
         try:
             with (self.folder / SAMPLES).open("rb") as file:

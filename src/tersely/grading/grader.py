@@ -23,9 +23,16 @@ def grade(
 
 
 def grade_problem(
-    response: str, problem: Problem, extract: ExtractMode, *, opens_thinking: bool = False
+    response: str,
+    problem: Problem,
+    extract: ExtractMode,
+    *,
+    opens_thinking: bool = False,
+    finished: bool = True,
 ) -> Grade:
     """As `grade`, but a choice may also be given by its text, and the problem's tolerance applies."""
+    if not finished:
+        return Grade("cut_off")
     reply = thinking.reply(response, opened=opens_thinking)
     if extract == "last-number" and reply is not None and not reply.strip():
         reply = response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in its thinking

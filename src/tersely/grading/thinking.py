@@ -15,11 +15,16 @@ def reply(response: str, *, opened: bool = False) -> str | None:
     return response.rpartition(CLOSE)[2]
 
 
-def continuing(text: str, *, opened: bool, conclusion: str | None = None) -> str:
+def conclusion(gold: str) -> str:
+    """A reply for a solution that is all thinking."""
+    return f"The answer is \\boxed{{{gold}}}."
+
+
+def continuing(text: str, *, opened: bool, gold: str = "") -> str:
     """A whole solution as the continuation of a prompt, so that its thinking is opened once, and closed.
 
     Where the prompt `opened` the thinking and the text has none, the text becomes the thinking, and the reply
-    is the `conclusion` or the text's last line.
+    states the `gold`, or repeats the text's last line.
     """
     text = text.strip()
     if not opened:
@@ -27,4 +32,4 @@ def continuing(text: str, *, opened: bool, conclusion: str | None = None) -> str
     if text.startswith(OPEN) or CLOSE in text:
         return text.removeprefix(OPEN).lstrip()
     last_line = text.rpartition("\n")[2]
-    return f"{text}\n{CLOSE}\n\n{conclusion or last_line}"
+    return f"{text}\n{CLOSE}\n\n{conclusion(gold) if gold else last_line}"

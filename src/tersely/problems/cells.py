@@ -100,7 +100,7 @@ def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | 
     texts = [text for text in candidates if isinstance(text, str) and text.strip()]
     if texts:
         return encodable(with_thinking(thoughts, texts[0]))
-    reply = f"The answer is \\boxed{{{gold}}}."
+    reply = thinking.conclusion(gold)
     return None if (whole := with_thinking(thoughts, reply)) == reply else encodable(whole)
 
 

@@ -99,9 +99,7 @@ def _results(
     results = {label: evaluation.result for label, evaluation in measured.items()}
     yield charts.accuracy_and_length(results, corners.pop() if len(corners) == 1 else None)
     plain = plain or measured
-    yield charts.histogram(
-        {label: [r["tokens"] for rows in one.groups() for r in rows] for label, one in plain.items()}
-    )
+    yield charts.histogram({label: [tokens for tokens, _ in one.lengths] for label, one in plain.items()})
     by_limit = {label: _line(results[label].by_limit, "limit", "accuracy") for label in plain}
     yield charts.lines("Accuracy under a token limit", "token limit", "accuracy", by_limit, doubling=True)
     if timed := {

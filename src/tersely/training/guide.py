@@ -56,10 +56,8 @@ class GuidedStep:
 
     def steer(self, step: int, *, last: bool) -> None:
         """Act on the validation after `step`."""
-        evaluation = self._folder.evaluation(step)
-        lengths = [
-            (row["tokens"], row["correct"]) for rows in StoredEvaluation(evaluation).groups() for row in rows
-        ]
+        evaluation = StoredEvaluation(self._folder.evaluation(step))
+        lengths = evaluation.lengths
         if step == 0:
             self.course = Course.begin(lengths, self._config.goal.cut / 100, self._config.max_tokens)
             for doubt in self._validation.doubts():

@@ -79,8 +79,7 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     examples, overlong = [], []
     for problem in solved:
         prompt = chat.prompt(problem.messages)
-        conclusion = problem.gold and f"The answer is \\boxed{{{problem.gold}}}."
-        text = continuing(problem.solution or "", opened=prompt.opens_thinking, conclusion=conclusion)
+        text = continuing(problem.solution or "", opened=prompt.opens_thinking, gold=problem.gold)
         token_ids = chat.encode(text)
         if token_ids[-1] not in chat.stop_ids:
             token_ids += chat.stop_ids[:1]

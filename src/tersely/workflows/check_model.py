@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tersely.config.schema import EvalSettings, TrainConfig
 from tersely.engines.chat_format import ChatFormat
-from tersely.errors import InputError, first_few
+from tersely.engines.prompt_room import split_by_room
+from tersely.errors import first_few
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.readiness import Readiness, measure_readiness
 from tersely.seeds import derive_seed
@@ -41,10 +42,7 @@ def check_model(config: TrainConfig, problems: Sequence[Problem], samples: int, 
     """It samples as training does, but past the limit, to see what the limit would cut."""
     chat = ChatFormat.load(config.model)
     room, fix = prompt_room(config, chat)
-    fits = [len(chat.prompt(problem.messages).token_ids) <= room for problem in problems]
-    usable = [problem for problem, fit in zip(problems, fits, strict=True) if fit]
-    if not usable:
-        raise InputError(f"Every prompt is longer than the {room} tokens that it may have. {fix}")
+    usable, overlong = split_by_room(problems, chat, room, fix)
     chosen = random.Random(derive_seed(config.seed, "check")).sample(usable, min(count, len(usable)))
     reach = max(config.max_tokens, min(_BEYOND_THE_LIMIT * config.max_tokens, config.eval.max_tokens))
     drawing = EvalSettings(**config.sampling.model_dump(), samples=samples, max_tokens=reach)
@@ -59,6 +57,6 @@ def check_model(config: TrainConfig, problems: Sequence[Problem], samples: int, 
         stop_tokens=[str(chat.tokenizer.decode([token])) for token in chat.stop_ids],
         context_length=chat.context_length,
         prompt_room=room,
-        overlong=[problem.id for problem, fit in zip(problems, fits, strict=True) if not fit],
+        overlong=overlong,
         responses=measure_readiness(groups, config.max_tokens),
     )

@@ -17,7 +17,8 @@ from tersely.engines.cluster.ranks import Ranks
 from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Trainable
 from tersely.engines.models import has_fast_path, outline_model
-from tersely.engines.policy import Policy, fitting_problems
+from tersely.engines.policy import Policy
+from tersely.engines.prompt_room import fitting_problems
 from tersely.engines.vllm.server import Server
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator

@@ -14,6 +14,7 @@ from tersely.engines.policy import Policy
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.prospects import Prospect, Validation
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.problems import splitting
 from tersely.problems.loading import fingerprint, load_problems
 from tersely.runs.files import link_folder, write_record
@@ -133,6 +134,6 @@ class ShortenJob(ReinforcementJob):
             return None
         config = self.config.model_copy(update={"model": str(model.resolve())})
         self._validator(model).run(load_policy(config, self._chat), out)
-        prospect = self._validation(folder).prospect(out)
+        prospect = self._validation(folder).prospect(StoredEvaluation(out))
         log.info(f"The selective merge of step {step}, on validation: {prospect}.")
         return prospect

@@ -8,7 +8,7 @@ from tersely.engines.settings import Sampling
 from tersely.errors import ServiceError
 from tersely.grading.grader import grade_problem
 from tersely.seeds import derive_seed
-from tersely.types import UNKNOWN_TOKEN, ExtractMode, Grade, Group, Problem, Rollout
+from tersely.types import UNKNOWN_TOKEN, ExtractMode, Group, Problem, Rollout, solve_rate
 
 
 class ServedPolicy:
@@ -36,7 +36,7 @@ class ServedPolicy:
             found[place][sample] = self._rollout(reply, problems[place])
             if len(found[place]) == samples:
                 rollouts = tuple(found[place][sample] for sample in range(samples))
-                rate = sum(rollout.correct for rollout in rollouts) / samples
+                rate = solve_rate(rollouts)
                 groups[place] = Group(problems[place], (), rollouts, max_tokens, rate, seeds[place])
                 on_done(groups[place])
         return [groups[place] for place in range(len(problems))]
@@ -48,5 +48,5 @@ class ServedPolicy:
                 f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
                 "Check the server, or raise endpoint.retries or endpoint.timeout."
             )
-        verdict = grade_problem(reply.text, problem, self._extract) if reply.finished else Grade("cut_off")
+        verdict = grade_problem(reply.text, problem, self._extract, finished=reply.finished)
         return Rollout((UNKNOWN_TOKEN,) * reply.tokens, reply.text, verdict)
