@@ -19,10 +19,12 @@ import torch
 from common import MODEL
 from filelock import FileLock, Timeout
 from study_results import (
+    CONTROLS,
     FULL,
     RECIPES,
     RESULTS,
     SEEDS,
+    WITHOUT,
     Measurement,
     Split,
     append_result,
@@ -38,14 +40,6 @@ from tersely.runs.files import link_folder
 BUDGET, TRIAL_BUDGET, DLER_BEFORE_DA = 100_000, 30_000, 75_000
 TRIAL_LIMITS = (32, 56)
 MAWPS_LIMIT = 64
-WITHOUT = {
-    "critique": {"refiner": "none"},
-    "conformance": {"rewards.conformance": False},
-    "length reward": {"rewards.lead": False, "rewards.correct": True},
-    "difficulty weights": {"advantage.difficulty": False},
-    "difficulty limits": {"limit": "fixed"},
-}
-CONTROLS = {"untrained": {}, "be brief": {"eval.control": "brief"}}
 
 
 @dataclass(frozen=True)

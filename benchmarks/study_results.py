@@ -1,4 +1,4 @@
-"""The study's results file: one row for each measurement."""
+"""What the study compares, and its results file: one row for each measurement."""
 
 import csv
 from dataclasses import asdict, dataclass, fields
@@ -11,6 +11,14 @@ RESULTS = Path(__file__).parents[1] / "docs" / "study.csv"
 RECIPES = ("dler", "da-dler", "lead", "critique", "grpo", "pm4grpo", "combined")
 FULL = "combined-full"
 SEEDS = (0, 1, 2)
+WITHOUT = {
+    "critique": {"refiner": "none"},
+    "conformance": {"rewards.conformance": False},
+    "length reward": {"rewards.lead": False, "rewards.correct": True},
+    "difficulty weights": {"advantage.difficulty": False},
+    "difficulty limits": {"limit": "fixed"},
+}
+CONTROLS = {"untrained": {}, "be brief": {"eval.control": "brief"}}
 
 Split = Literal["trial", "validation", "test"]
 
