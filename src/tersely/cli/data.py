@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import tersely
 from tersely.cli import findings, flags, output, traces
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import parse_assignments
 
 
@@ -16,7 +17,7 @@ def check(
     eval_data: Annotated[
         str | None, Option(help="Evaluation problems that the data must not repeat.")
     ] = None,
-    recipe: flags.Recipe = "dler",
+    recipe: flags.Recipe = DEFAULT_RECIPE,
     max_tokens: flags.MaxTokens = None,
     extract: flags.Extract = None,
     samples: Annotated[int, Option(help="With a model, responses a problem.")] = 4,

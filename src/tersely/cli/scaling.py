@@ -10,6 +10,7 @@ from typer import Context, Option
 
 import tersely
 from tersely.cli import flags, output
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import parse_assignments
 from tersely.engines.vllm.launch import is_loopback, server_command
 from tersely.errors import InputError
@@ -18,7 +19,7 @@ from tersely.workflows.run_record import locate
 
 def estimate(
     model: Annotated[str | None, flags.MODEL] = None,
-    recipe: flags.Recipe = "dler",
+    recipe: flags.Recipe = DEFAULT_RECIPE,
     profile: flags.Profile = None,
     ranks: Annotated[int, Option(help="The number of GPUs that learn.")] = 1,
     gpu_gb: Annotated[float | None, Option(help="The memory of each. By default, this machine's.")] = None,

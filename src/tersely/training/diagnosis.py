@@ -8,6 +8,17 @@ from tersely.config.schema import TrainConfig
 from tersely.evaluation.readiness import SCARCE
 
 _PATIENCE = 3
+_COUNTED_FAULTS = {
+    "conformance_failures": "The labeller failed on {} responses. They get their group's mean conformance.",
+    "critique_prompts_shortened": (
+        "{} prompts for a critique or a refinement did not fit the context, "
+        "and lost the middle of the earlier response, or then of the critique."
+    ),
+    "critique_failures": (
+        "{} responses got no refinement: a model failed, the critic contradicted the "
+        "grader, or the problem alone filled the context."
+    ),
+}
 
 
 def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Iterator[tuple[str, str]]:
@@ -21,13 +32,8 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
         stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
         yield "stalled", f"{stalled} {_cause(latest, config)}"
     if len(history) == _PATIENCE and 0 < (rewarded := fmean(row["accuracy"] for row in history)) < SCARCE:
-        yield (
-            "scarce",
-            (
-                f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may "
-                "shorten the model and ruin it. See why with `tersely check --model`."
-            ),
-        )
+        scarce = f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may"
+        yield "scarce", f"{scarce} shorten the model and ruin it. See why with `tersely check --model`."
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
     for name, reward in config.rewards.items():
@@ -36,27 +42,9 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
                 f"The reward '{name}' is constant at {latest[f'reward_{name}']:g}, so it teaches nothing."
             )
             yield name, f"{constant} {reward.advice_if_constant}"
-    if failures := latest.get("conformance_failures"):
-        yield (
-            "labeller",
-            f"The labeller failed on {failures} responses. They get their group's mean conformance.",
-        )
-    if shortened := latest.get("critique_prompts_shortened"):
-        yield (
-            "shortened",
-            (
-                f"{shortened} prompts for a critique or a refinement did not fit the context, "
-                "and lost the middle of the earlier response, or then of the critique."
-            ),
-        )
-    if failures := latest.get("critique_failures"):
-        yield (
-            "critic",
-            (
-                f"{failures} responses got no refinement: a model failed, the critic contradicted the "
-                "grader, or the problem alone filled the context."
-            ),
-        )
+    for metric, message in _COUNTED_FAULTS.items():
+        if count := latest.get(metric):
+            yield metric, message.format(count)
 
 
 def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:

@@ -16,9 +16,7 @@ class Feed:
         self._count = len(problems)
         self._stream = ProblemStream(problems, config.seed)
         self._keep_rate = 1.0
-        self._streaks: dict[
-            str, int
-        ] = {}  # all-right results in a row, or as a negative number all-wrong ones
+        self._streaks: dict[str, int] = {}  # all-right results in a row; all-wrong ones count down
         self._wakes: dict[str, int] = {}  # the epoch at which a resting problem returns
 
     def take(self, step: int, missing: int) -> tuple[list[Problem], list[int]]:

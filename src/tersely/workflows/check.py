@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given, nest
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline, TrainConfig
@@ -41,7 +42,7 @@ def check(
     model: str | Path | None = None,
     *,
     eval_data: str | Path | None = None,
-    recipe: str | Path = "dler",
+    recipe: str | Path = DEFAULT_RECIPE,
     max_tokens: int | None = None,
     extract: ExtractMode | None = None,
     samples: int = 4,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline, SftConfig, TrainConfig
@@ -25,7 +26,7 @@ ADVICE = (
 def estimate(
     model: str | Path | None = None,
     *,
-    recipe: str | Path = "dler",
+    recipe: str | Path = DEFAULT_RECIPE,
     profile: str | None = None,
     ranks: int = 1,
     gpu_gb: float | None = None,
