@@ -12,6 +12,7 @@ RECIPES = ("dler", "da-dler", "lead", "critique", "grpo", "pm4grpo", "combined")
 FULL = "combined-full"
 SEEDS = (0, 1, 2)
 WITHOUT = {
+    "filter": {"filter": "all"},
     "critique": {"refiner": "none"},
     "conformance": {"rewards.conformance": False},
     "length reward": {"rewards.lead": False, "rewards.correct": True},
