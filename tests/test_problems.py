@@ -140,6 +140,21 @@ def test_unusable_rows_are_left_out_with_their_lines(tmp_path, caplog):
     assert sorted(map(int, re.findall(r"a\.jsonl, line (\d+)", caplog.text))) == list(range(2, 11))
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Nr,Problem Text,Correct Answer,Notes",
+        "question_id,question_text,answer_value,answer_type",
+        "Question number,Word problem,Answer (numeric),Student answer",
+        "task,Question:,reference_answer,response",
+    ],
+)
+def test_a_usual_name_is_known_among_harmless_words(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"Sheet 1\n{header}\n9,What is 1+1?,2,3\n")
+    (problem,) = load(tmp_path / "a.csv")
+    assert (problem.question, problem.gold) == ("What is 1+1?", "2")
+
+
 def test_csv_lines_count_from_the_top_of_the_file(tmp_path, caplog):
     (tmp_path / "a.csv").write_text(CSV + "Q,\nUnquoted, comma,4\n", encoding="utf-8")
     assert [problem.id for problem in load(tmp_path / "a.csv")] == ["2", "3"]
@@ -152,6 +167,7 @@ def test_csv_lines_count_from_the_top_of_the_file(tmp_path, caplog):
     [
         ("a.jsonl", "", "no usable problem"),
         ("a.jsonl", '{"frage": "Q", "answer": 1}', "it has frage, answer.*columns.question=NAME"),
+        ("a.jsonl", '{"question": "Q", "model_answer": 1}', "no column that looks like the answer"),
         ("a.jsonl", '{"question": "Q", "problem": "P", "answer": 1}', "'question' or 'problem'"),
         ("a.json", '[{"question": "Q",\n"answer": }]', "line 2 is not valid JSON"),
         ("a.json", "[" * 100_000, "Cannot read"),

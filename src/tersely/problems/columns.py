@@ -3,23 +3,34 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 from tersely.errors import InputError, suggest
 from tersely.options import Options
+
+
+def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
+    """Such as "Word problem" or "answer_value". Only listed words do, since `question_id` is no question."""
+    triples = product(["", *before.split()], names.split(), ["", *after.split()])
+    return tuple(f"{first}{name}{last}" for first, name, last in triples if first or last)
+
 
 # Earlier tiers win. Two names of one tier with different contents are ambiguous.
 _USUAL_NAMES = {
     "question": (
         ("question", "problem"),
         ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
+        _dressed("the math maths word full", "question problem prompt", "text statement description"),
         ("input", "inputs", "task", "text", "q"),
     ),
     "answer": (
         ("finalanswer", "expectedanswer", "groundtruth", "gold", "goldanswer", "rewardmodel.groundtruth"),
         ("answer", "answers", "answerkey"),
         ("correctanswer", "target", "targets", "label", "gt", "result"),
+        _dressed(
+            "the right true correct expected reference numeric", "answer result", "text value number numeric"
+        ),
         ("solution", "output", "response", "completion", "a"),
     ),
     "solution": (
@@ -141,7 +152,7 @@ def _lettered(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[st
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
+    return re.sub(r"[\s_:*()-]", "", name.lower())
 
 
 def _names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
