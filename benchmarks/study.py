@@ -6,62 +6,38 @@ validation problems, so run with `--skip combined` until those are known.
 """
 
 import argparse
-import json
 import shutil
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-import torch
 from common import MODEL
 from filelock import FileLock, Timeout
 from study_results import (
     CONTROLS,
     FULL,
+    RATES,
     RECIPES,
     RESULTS,
     SEEDS,
+    TUNED_AS,
     WITHOUT,
     Measurement,
     Split,
     append_result,
+    at_tuned_rate,
     preferred,
     read_results,
 )
+from study_runs import DEMO, Arm, Task, evaluate, train
 
-import tersely
-from tersely.engines.hardware import Hardware
-from tersely.engines.settings import HardwareSettings
 from tersely.runs.files import link_folder
 
 BUDGET, TRIAL_BUDGET, DLER_BEFORE_DA = 100_000, 30_000, 75_000
 TRIAL_LIMITS = (32, 56)
 MAWPS_LIMIT = 64
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    train: str
-    test: str
-
-
-@dataclass(frozen=True)
-class Arm:
-    task: Task
-    recipe: str
-    seed: int = 0
-    without: str = ""
-
-    @property
-    def name(self) -> str:
-        return f"{self.recipe} less {self.without}" if self.without else self.recipe
-
-
-DEMO = Task("demo", "demo:train", "demo:test")
 
 
 class Study:
@@ -71,142 +47,101 @@ class Study:
 
     def arms(self, mawps: Task | None) -> Iterator[Arm]:
         """One seed of everything comes first, so that a study cut short still compares all recipes."""
-        singles = [recipe for recipe in RECIPES if recipe != "combined"]
-        yield from (Arm(DEMO, recipe) for recipe in (FULL, *singles, *CONTROLS))
-        yield from (Arm(DEMO, FULL, without=part) for part in WITHOUT)
-        yield from (Arm(DEMO, recipe, seed) for seed in SEEDS for recipe in (*RECIPES, *CONTROLS))
+        yield from map(Arm, CONTROLS)
+        tuned = [recipe for recipe in (FULL, *RECIPES) if recipe not in TUNED_AS]
+        yield from (Arm(recipe, rate=rate) for recipe in tuned for rate in RATES)
+        yield from (Arm(FULL, without=part) for part in WITHOUT)
+        yield from (Arm(recipe, seed=seed) for seed in SEEDS for recipe in (*RECIPES, *CONTROLS))
         if mawps:
-            yield from (Arm(mawps, recipe) for recipe in (*self._best_without_teacher(), *CONTROLS))
+            yield from (Arm(recipe, mawps, limit=MAWPS_LIMIT) for recipe in self._best_without_teacher())
+            yield from (Arm(control, mawps) for control in CONTROLS)
 
     def measure(self, arm: Arm) -> None:
         """Does nothing if the arm is measured, or another process has it."""
         if arm.recipe == "da-dler":  # it branches off dler's run
             arm = replace(arm, recipe="dler")
-        with suppress(Timeout), self._lock(f"{arm.task.name}-{arm.name}-{arm.seed}", blocking=False):
-            if self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
-                return
-            if arm.recipe in CONTROLS:
-                self._evaluate(arm, MODEL, "test", 0, 0)
-                return
-            limit = self._tuned_limit(arm.recipe) if arm.task == DEMO else MAWPS_LIMIT
-            if arm.recipe == "dler":
-                self._branch_off_da_dler(arm, limit)
-            self._finish(arm, limit, *self._train(arm, limit, BUDGET))
+        if arm.recipe not in CONTROLS:
+            recipe = TUNED_AS.get(arm.recipe, arm.recipe)
+            arm = replace(
+                arm, limit=arm.limit or self._tuned_limit(recipe), rate=arm.rate or self._tuned_rate(recipe)
+            )
+        with suppress(Timeout):
+            self._run(arm, blocking=False)
 
     def _tuned_limit(self, recipe: str) -> int:
-        """The winner's run goes on to become seed 0."""
-        arm = Arm(DEMO, recipe)
-        with self._lock(f"tuning-{recipe}"):
-            for limit in TRIAL_LIMITS:
-                if not self._rows(name=recipe, split="trial", limit=limit):
-                    model, sampled = self._train(arm, limit, TRIAL_BUDGET)
-                    self._evaluate(arm, model, "trial", limit, sampled)
+        """The winner's run goes on as the trial of the first rate."""
+        trials = [Arm(recipe, limit=limit, rate=RATES[0]) for limit in TRIAL_LIMITS]
+        with self._lock(f"limit-of-{recipe}"):
+            for arm in trials:
+                if not self._rows(**arm.key, split="trial"):
+                    self._record(arm, "trial", *train(arm, self._folder(arm), TRIAL_BUDGET))
             winner = preferred(self._rows(name=recipe, split="trial")).limit
-            for loser in set(TRIAL_LIMITS) - {winner}:
-                _drop_weights(self._folder(arm, loser))
+            for arm in trials:
+                if arm.limit != winner:
+                    self._drop_weights(arm)
         return winner
 
-    def _branch_off_da_dler(self, dler: Arm, limit: int) -> None:
+    def _tuned_rate(self, recipe: str) -> float:
+        """These trials take the whole budget, since too high a rate wins early and does its harm late."""
+        for rate in RATES:
+            self._run(Arm(recipe, limit=self._tuned_limit(recipe), rate=rate), blocking=True)
+        return preferred(self._rows(name=recipe, split="validation")).rate
+
+    def _run(self, arm: Arm, *, blocking: bool) -> None:
+        informs_a_choice = (
+            arm.task == DEMO and arm.seed == SEEDS[0] and arm.recipe not in (*CONTROLS, "combined")
+        )
+        splits: tuple[Split, ...] = ("validation", "test") if informs_a_choice else ("test",)
+        with self._lock(str(arm), blocking=blocking):
+            if not (missing := [split for split in splits if not self._rows(**arm.key, split=split)]):
+                return
+            if arm.recipe == "dler":
+                self._branch_off_da_dler(arm)
+            model, sampled = (MODEL, 0) if arm.recipe in CONTROLS else train(arm, self._folder(arm), BUDGET)
+            for split in missing:
+                self._record(arm, split, model, sampled)
+            self._drop_weights(arm)
+
+    def _branch_off_da_dler(self, dler: Arm) -> None:
         """It starts from a DLER model, with the paper's three to one split of the budget."""
-        arm = Arm(dler.task, "da-dler", dler.seed)
-        if not self._rows(task=arm.task.name, name=arm.name, seed=arm.seed, split="test"):
-            start = self._folder(dler, limit) / "branch"
-            model, before = self._train(dler, limit, DLER_BEFORE_DA)
+        arm = replace(dler, recipe="da-dler")
+        if not self._rows(**arm.key, split="test"):
+            start = self._folder(dler) / "branch"
+            model, before = train(dler, self._folder(dler), DLER_BEFORE_DA)
             link_folder(model, start)
-            model, after = self._train(arm, limit, BUDGET - before, start)
-            self._finish(arm, limit, model, before + after)
+            model, after = train(arm, self._folder(arm), BUDGET - before, start)
+            self._record(arm, "test", model, before + after)
+            self._drop_weights(arm)
 
-    def _train(self, arm: Arm, limit: int, budget: int, start: str | Path = MODEL) -> tuple[Path, int]:
-        run = tersely.train(
-            start,
-            arm.task.train,
-            self._folder(arm, limit),
-            recipe=arm.recipe,
-            profile="cpu",
-            seed=arm.seed,
-            steps=budget,
-            stop_after_tokens=budget,
-            prompts=16,
-            max_tokens=limit,
-            lr=4e-5,
-            extract="last-number",
-            save_every=5,
-            resume=True,
-            settings={"keep_checkpoints": 1, "report": False, **WITHOUT.get(arm.without, {})},
-        )
-        return run.model, sum(row["sampled_tokens"] for row in run.metrics)
-
-    def _finish(self, arm: Arm, limit: int, model: Path, sampled: int) -> None:
-        """The parts of `combined` are chosen on validation problems, so their runs are measured there too."""
-        if arm.recipe == FULL and not self._rows(name=arm.name, split="validation"):
-            self._evaluate(arm, model, "validation", limit, sampled)
-        self._evaluate(arm, model, "test", limit, sampled)
-        _drop_weights(model.parent)
-
-    def _evaluate(self, arm: Arm, model: str | Path, split: Split, limit: int, sampled: int) -> None:
-        out = self._folder(arm, limit).with_suffix(f".{split}")
-        shutil.rmtree(out, ignore_errors=True)
-        tersely.evaluate(
-            model,
-            arm.task.test if split == "test" else "demo:validation",
-            out,
-            samples=1 if split == "trial" else 2,
-            max_tokens=256,
-            extract="last-number",
-            seed=arm.seed,
-            settings=CONTROLS.get(arm.recipe),
-        )
-        row = Measurement(
-            arm.task.name,
-            arm.name,
-            split,
-            arm.seed,
-            limit,
-            sampled,
-            *_mean_and_error(out / "samples.jsonl", "correct"),
-            *_mean_and_error(out / "samples.jsonl", "tokens"),
-            _processor(),
-        )
+    def _record(self, arm: Arm, split: Split, model: str | Path, sampled: int) -> None:
+        row = evaluate(arm, split, model, sampled, self._work / f"{arm}.{split}")
         with self._lock("results"):
             append_result(self._results, row)
 
     def _best_without_teacher(self) -> list[str]:
-        names = [name for name in RECIPES if name != "pm4grpo"]
-        tests = {name: self._rows(task=DEMO.name, name=name, split="test") for name in names}
-        if any(len(rows) < len(SEEDS) for rows in tests.values()):
+        rows = self._rows(task=DEMO.name)
+        tests = {
+            name: [row for row in at_tuned_rate(rows, name) if row.split == "test"]
+            for name in RECIPES
+            if name != "pm4grpo"
+        }
+        if any(len(own) < len(SEEDS) for own in tests.values()):
             return []  # the process that measures the last of them goes on to MAWPS
-        return sorted(names, key=lambda name: -fmean(row.accuracy for row in tests[name]))[:3]
+        return sorted(tests, key=lambda name: -fmean(row.accuracy for row in tests[name]))[:3]
 
     def _rows(self, **wanted: object) -> list[Measurement]:
         with self._lock("results"):
             return read_results(self._results, **wanted)
 
-    def _folder(self, arm: Arm, limit: int) -> Path:
-        return self._work / f"{arm.task.name}-{arm.name}-{limit}-{arm.seed}".replace(" ", "-")
+    def _folder(self, arm: Arm) -> Path:
+        return self._work / str(arm)
+
+    def _drop_weights(self, arm: Arm) -> None:
+        for name in ("checkpoints", "model", "branch"):
+            shutil.rmtree(self._folder(arm) / name, ignore_errors=True)
 
     def _lock(self, name: str, *, blocking: bool = True) -> FileLock:
         return FileLock(self._work / f".{name}.lock", blocking=blocking)
-
-
-def _mean_and_error(samples: Path, field: str) -> tuple[float, float]:
-    """The error is the standard error over problems."""
-    problems = defaultdict(list)
-    for row in map(json.loads, samples.read_bytes().splitlines()):
-        problems[row["id"]].append(row[field])
-    means = [fmean(values) for values in problems.values()]
-    return round(fmean(means), 4), round(stdev(means) / len(means) ** 0.5, 4)
-
-
-def _processor() -> str:
-    hardware = Hardware.detect(HardwareSettings())
-    on_gpu = hardware.device.type == "cuda"
-    name = torch.cuda.get_device_name(hardware.device) if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
-    return f"{name} {'bf16' if hardware.dtype == torch.bfloat16 else 'fp32'}"
-
-
-def _drop_weights(run: Path) -> None:
-    for name in ("checkpoints", "model", "branch"):
-        shutil.rmtree(run / name, ignore_errors=True)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What the study compares, and its results file: one row for each measurement."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
@@ -8,9 +9,11 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 RESULTS = Path(__file__).parents[1] / "docs" / "study.csv"
-RECIPES = ("dler", "da-dler", "lead", "critique", "grpo", "pm4grpo", "combined")
+RECIPES = ("lead", "dler", "da-dler", "critique", "grpo", "pm4grpo", "combined")
 FULL = "combined-full"
 SEEDS = (0, 1, 2)
+RATES = (4e-5, 1.5e-5)
+TUNED_AS = {"da-dler": "dler", "combined": FULL}
 WITHOUT = {
     "filter": {"filter": "all"},
     "critique": {"refiner": "none"},
@@ -33,6 +36,7 @@ class Measurement:
     split: Split
     seed: int
     limit: int
+    rate: float
     sampled_tokens: int
     accuracy: float
     accuracy_error: float
@@ -57,8 +61,15 @@ def append_result(path: Path, row: Measurement) -> None:
         writer.writerow(asdict(row))
 
 
-def preferred(rows: list[Measurement]) -> Measurement:
+def preferred(rows: Sequence[Measurement]) -> Measurement:
     """The shortest of the rows whose accuracy is within a standard error of the best."""
     best = max(rows, key=lambda row: row.accuracy)
     close = [row for row in rows if row.accuracy >= best.accuracy - best.accuracy_error]
     return min(close, key=lambda row: row.tokens)
+
+
+def at_tuned_rate(rows: Sequence[Measurement], name: str) -> list[Measurement]:
+    """The rows of a name, less those at a rate that lost on validation problems."""
+    trials = [row for row in rows if (row.name, row.split) == (TUNED_AS.get(name, name), "validation")]
+    own = [row for row in rows if row.name == name]
+    return [row for row in own if row.rate == preferred(trials).rate] if trials else own

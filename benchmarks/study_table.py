@@ -6,7 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from study_results import CONTROLS, FULL, RECIPES, RESULTS, SEEDS, WITHOUT, Measurement, read_results
+from study_results import (
+    CONTROLS,
+    FULL,
+    RECIPES,
+    RESULTS,
+    SEEDS,
+    WITHOUT,
+    Measurement,
+    at_tuned_rate,
+    read_results,
+)
 
 from tersely.evaluation.intervals import Z
 from tersely.reporting.charts import accuracy_and_length
@@ -53,7 +63,9 @@ def _mean_and_interval(
 
 
 def summaries(rows: Sequence[Measurement], task: str, split: str, names: Iterable[str]) -> dict[str, Summary]:
-    found = {name: [r for r in rows if (r.task, r.split, r.name) == (task, split, name)] for name in names}
+    found = {
+        name: [r for r in at_tuned_rate(rows, name) if (r.task, r.split) == (task, split)] for name in names
+    }
     return {name: Summary.of(own) for name, own in found.items() if own}
 
 
@@ -65,6 +77,7 @@ def tables(rows: Sequence[Measurement]) -> dict[str, str]:
     """By the name under which the manual asks for each."""
     return {
         "demo": _recipe_table(recipes(rows, "demo")),
+        "rates": _rates_table(rows),
         "parts": _parts_table(rows),
         "mawps": _recipe_table(recipes(rows, "mawps")),
     }
@@ -73,12 +86,26 @@ def tables(rows: Sequence[Measurement]) -> dict[str, str]:
 def _recipe_table(measured: Mapping[str, Summary]) -> str:
     def lines() -> Iterator[list[str]]:
         for name, summary in measured.items():
-            limit = summary.rows[0].limit
+            first = summary.rows[0]
             spent = f"{fmean(row.sampled_tokens for row in summary.rows):,.0f}"
-            trained = [f"`{name}`", str(limit), spent] if limit else [name, "", ""]
+            trained = (
+                [f"`{name}`", str(first.limit), _rate(first), spent] if first.limit else [name, "", "", ""]
+            )
             yield [*trained, str(len(summary.rows)), *summary.cells()]
 
-    return _table(["Recipe", "Limit", "Sampled tokens", "Seeds", "Accuracy", "Tokens"], list(lines()))
+    return _table(["Recipe", "Limit", "Rate", "Sampled tokens", "Seeds", "Accuracy", "Tokens"], list(lines()))
+
+
+def _rates_table(rows: Sequence[Measurement]) -> str:
+    trials = [
+        row for name in (*RECIPES, FULL) for row in rows if (row.name, row.split) == (name, "validation")
+    ]
+    lines = [[f"`{row.name}`", _rate(row), *Summary.of([row]).cells()] for row in trials]
+    return _table(["Recipe", "Rate", "Accuracy on validation", "Tokens"], lines)
+
+
+def _rate(row: Measurement) -> str:
+    return f"{row.rate:g}".replace("e-0", "e-")
 
 
 def _parts_table(rows: Sequence[Measurement]) -> str:
