@@ -68,8 +68,11 @@ def preferred(rows: Sequence[Measurement]) -> Measurement:
     return min(close, key=lambda row: row.tokens)
 
 
+def rate_trials(rows: Sequence[Measurement], name: str) -> list[Measurement]:
+    return [row for row in rows if (row.name, row.split) == (TUNED_AS.get(name, name), "validation")]
+
+
 def at_tuned_rate(rows: Sequence[Measurement], name: str) -> list[Measurement]:
     """The rows of a name, less those at a rate that lost on validation problems."""
-    trials = [row for row in rows if (row.name, row.split) == (TUNED_AS.get(name, name), "validation")]
-    own = [row for row in rows if row.name == name]
+    trials, own = rate_trials(rows, name), [row for row in rows if row.name == name]
     return [row for row in own if row.rate == preferred(trials).rate] if trials else own

@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from study_results import (
     CONTROLS,
     FULL,
+    RATES,
     RECIPES,
     RESULTS,
     SEEDS,
     WITHOUT,
     Measurement,
     at_tuned_rate,
+    rate_trials,
     read_results,
 )
 
@@ -76,24 +78,23 @@ def recipes(rows: Sequence[Measurement], task: str) -> dict[str, Summary]:
 def tables(rows: Sequence[Measurement]) -> dict[str, str]:
     """By the name under which the manual asks for each."""
     return {
-        "demo": _recipe_table(recipes(rows, "demo")),
+        "demo": _recipe_table(rows, "demo"),
         "rates": _rates_table(rows),
         "parts": _parts_table(rows),
-        "mawps": _recipe_table(recipes(rows, "mawps")),
+        "mawps": _recipe_table(rows, "mawps"),
     }
 
 
-def _recipe_table(measured: Mapping[str, Summary]) -> str:
-    def lines() -> Iterator[list[str]]:
-        for name, summary in measured.items():
-            first = summary.rows[0]
-            spent = f"{fmean(row.sampled_tokens for row in summary.rows):,.0f}"
-            trained = (
-                [f"`{name}`", str(first.limit), _rate(first), spent] if first.limit else [name, "", "", ""]
-            )
-            yield [*trained, str(len(summary.rows)), *summary.cells()]
-
-    return _table(["Recipe", "Limit", "Rate", "Sampled tokens", "Seeds", "Accuracy", "Tokens"], list(lines()))
+def _recipe_table(rows: Sequence[Measurement], task: str) -> str:
+    lines = []
+    for name, summary in recipes(rows, task).items():
+        training = [name, "", "", ""]
+        if name not in CONTROLS:
+            first, spent = summary.rows[0], fmean(row.sampled_tokens for row in summary.rows)
+            untuned = " (untuned)" if len(rate_trials(rows, name)) < len(RATES) else ""
+            training = [f"`{name}`", str(first.limit), _rate(first) + untuned, f"{spent:,.0f}"]
+        lines.append([*training, str(len(summary.rows)), *summary.cells()])
+    return _table(["Recipe", "Limit", "Rate", "Sampled tokens", "Seeds", "Accuracy", "Tokens"], lines)
 
 
 def _rates_table(rows: Sequence[Measurement]) -> str:

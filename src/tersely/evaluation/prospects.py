@@ -97,7 +97,7 @@ class Validation:
             )
         elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
             yield (
-                f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits only "
+                f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits "
                 f"{fit} of the original's {len(correct)} correct ones. A lower --cut is safer."
             )
         if accuracy <= self.goal.max_loss / 100:
