@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
@@ -11,11 +12,12 @@ from support import read_jsonl, store_evaluation, write_jsonl
 
 import tersely
 from tersely import InputError
-from tersely.config.schema import Goal
+from tersely.config.schema import Goal, TrainConfig
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.prospects import Prospect, Validation
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.training.course import Course
+from tersely.training.diagnosis import diagnose
 from tersely.training.guide import GuidedStep
 
 HOLDS = Prospect(0.0, 0.3, 0.6, 0.0, fell=False, short_enough=False)
@@ -264,3 +266,15 @@ def test_noise_is_no_fall(tmp_path, right, fell, sure):
     after = store_evaluation(tmp_path / "b", [[20 <= n < 20 + right] for n in range(100)], [[10]] * 100)
     prospect = Validation(before, Goal(), 1000, 4).prospect(StoredEvaluation(after))
     assert (prospect.fell, prospect.chance > 0.95) == (fell, sure)
+
+
+@pytest.mark.parametrize("groups", [{"groups_all_correct": 8}, {"groups_all_wrong": 8, "truncated": 1.0}])
+def test_advice_names_max_tokens_only_where_it_is_the_limit_in_force(groups):
+    config = TrainConfig(model="m", data="d", profile="cpu", recipe="dler", max_tokens=256)
+    row = defaultdict(int, groups=8, **groups)
+
+    def advice(limit):
+        return dict(diagnose([row | {"max_tokens": limit}], config))["unfilled"]
+
+    assert "--max-tokens" in advice(256)
+    assert "--max-tokens" not in advice(20)

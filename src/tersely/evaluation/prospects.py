@@ -96,9 +96,10 @@ class Validation:
                 "too few to learn from. Use easier data or a stronger model."
             )
         elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
+            how_many = f"only {fit}" if fit else "none"
             yield (
                 f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits "
-                f"{fit} of the original's {len(correct)} correct ones. A lower --cut is safer."
+                f"{how_many} of the original's {len(correct)} correct ones. A lower --cut is safer."
             )
         if accuracy <= self.goal.max_loss / 100:
             yield f"The original is right {accuracy:.1%} of the time, and the goal lets it lose all that."

@@ -49,14 +49,13 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
 
 def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:
     right, wrong, groups = metrics["groups_all_correct"], metrics["groups_all_wrong"], metrics["groups"]
+    flag_sets_limit = metrics["max_tokens"] == config.max_tokens  # `shorten` chooses its own, below the flag
     if right > wrong:
-        return (
-            f"The problems are too easy: {right} of {groups} groups were all correct. "
-            "Lower --max-tokens, or use harder problems."
-        )
+        fix = "Lower --max-tokens, or use harder problems." if flag_sets_limit else "Use harder problems."
+        return f"The problems are too easy: {right} of {groups} groups were all correct. {fix}"
     if not wrong:
         return "Check the rewards and the filter."
-    if metrics["truncated"] > 0.5:
+    if metrics["truncated"] > 0.5 and flag_sets_limit:
         fix = f"{metrics['truncated']:.0%} of responses were cut off: raise --max-tokens."
     elif metrics["no_answer"] > 0.5 and config.extract == "committed":
         fix = "Most responses commit to no answer: try --extract last-number."
