@@ -22,6 +22,7 @@ from study_results import (
     RECIPES,
     RESULTS,
     SEEDS,
+    TUNED,
     TUNED_AS,
     WITHOUT,
     Measurement,
@@ -29,6 +30,7 @@ from study_results import (
     append_result,
     at_tuned_rate,
     preferred,
+    rate_trials,
     read_results,
 )
 from study_runs import DEMO, Arm, Task, evaluate, train
@@ -48,8 +50,7 @@ class Study:
     def arms(self, mawps: Task | None) -> Iterator[Arm]:
         """One seed of everything comes first, so that a study cut short still compares all recipes."""
         yield from map(Arm, CONTROLS)
-        tuned = [recipe for recipe in (FULL, *RECIPES) if recipe not in TUNED_AS]
-        yield from (Arm(recipe, rate=rate) for recipe in tuned for rate in RATES)
+        yield from (Arm(recipe, rate=rate) for recipe in TUNED for rate in RATES)
         yield from (Arm(FULL, without=part) for part in WITHOUT)
         yield from (Arm(recipe, seed=seed) for seed in SEEDS for recipe in (*RECIPES, *CONTROLS))
         if mawps:
@@ -83,9 +84,10 @@ class Study:
 
     def _tuned_rate(self, recipe: str) -> float:
         """These trials take the whole budget, since too high a rate wins early and does its harm late."""
+        limit = self._tuned_limit(recipe)
         for rate in RATES:
-            self._run(Arm(recipe, limit=self._tuned_limit(recipe), rate=rate), blocking=True)
-        return preferred(self._rows(name=recipe, split="validation")).rate
+            self._run(Arm(recipe, limit=limit, rate=rate), blocking=True)
+        return preferred(rate_trials(self._rows(), recipe)).rate
 
     def _run(self, arm: Arm, *, blocking: bool) -> None:
         informs_a_choice = (
@@ -146,7 +148,7 @@ class Study:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=RESULTS, help="Name a new file to start afresh.")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="The file of measurements.")
     parser.add_argument("--work", type=Path, default=Path("runs/study"), help="The folder for the runs.")
     parser.add_argument("--mawps", nargs=2, metavar=("TRAIN", "TEST"), help="The files of the second task.")
     parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="Leave a recipe out.")

@@ -14,6 +14,7 @@ FULL = "combined-full"
 SEEDS = (0, 1, 2)
 RATES = (4e-5, 1.5e-5)
 TUNED_AS = {"da-dler": "dler", "combined": FULL}
+TUNED = tuple(recipe for recipe in (FULL, *RECIPES) if recipe not in TUNED_AS)
 WITHOUT = {
     "filter": {"filter": "all"},
     "critique": {"refiner": "none"},

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
+from scipy import stats
 from study_results import (
     CONTROLS,
     FULL,
@@ -13,6 +14,7 @@ from study_results import (
     RECIPES,
     RESULTS,
     SEEDS,
+    TUNED,
     WITHOUT,
     Measurement,
     at_tuned_rate,
@@ -24,8 +26,6 @@ from tersely.evaluation.intervals import Z
 from tersely.reporting.charts import accuracy_and_length
 
 PAGE, PLOT = RESULTS.with_name("results.md"), RESULTS.with_suffix(".svg")
-
-_STUDENTS_T = {2: 12.71, 3: 4.30}  # at 95%, by the number of seeds
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _mean_and_interval(
 ) -> tuple[float, tuple[float, float]]:
     """All seeds meet the same problems, so more seeds do not shrink the problems' share of the error."""
     values, errors = zip(*seeds, strict=True)
-    between = _STUDENTS_T[len(values)] * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
+    between = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else 0
     mean, half = fmean(values), math.hypot(between, Z * fmean(errors))
     return mean, (max(0, mean - half), min(most, mean + half))
 
@@ -98,9 +98,7 @@ def _recipe_table(rows: Sequence[Measurement], task: str) -> str:
 
 
 def _rates_table(rows: Sequence[Measurement]) -> str:
-    trials = [
-        row for name in (*RECIPES, FULL) for row in rows if (row.name, row.split) == (name, "validation")
-    ]
+    trials = [row for name in TUNED for row in rate_trials(rows, name)]
     lines = [[f"`{row.name}`", _rate(row), *Summary.of([row]).cells()] for row in trials]
     return _table(["Recipe", "Rate", "Accuracy on validation", "Tokens"], lines)
 
