@@ -98,7 +98,7 @@ def _recipe_table(rows: Sequence[Measurement], task: str) -> str:
 
 
 def _rates_table(rows: Sequence[Measurement]) -> str:
-    trials = [row for name in TUNED for row in rate_trials(rows, name)]
+    trials = [row for name in TUNED for row in sorted(rate_trials(rows, name), key=lambda row: row.rate)]
     lines = [[f"`{row.name}`", _rate(row), *Summary.of([row]).cells()] for row in trials]
     return _table(["Recipe", "Rate", "Accuracy on validation", "Tokens"], lines)
 
