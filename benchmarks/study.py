@@ -1,8 +1,7 @@
 """Train every recipe on the same budget of sampled tokens, and measure its accuracy and length.
 
 Each measurement adds a row to the results file and is not made again; a run that was cut short resumes.
-Several copies of this command share the work. `combined` is `combined-full` less the parts that do not pay on
-validation problems, so run with `--skip combined` until those are known.
+Several copies of this command share the work.
 """
 
 import argparse

@@ -70,7 +70,13 @@ def test_form_cannot_outbid_the_answer():
     assert Conformance().score(group) == [1, 1, 1]
 
 
-def test_without_a_teacher_combined_leaves_conformance_out_and_says_so(train, caplog):
-    run = train(recipe="combined-full")
+def test_combined_differs_from_combined_full_in_its_refiner_alone():
+    combined, full = tersely.recipes("combined"), tersely.recipes("combined-full")
+    assert {key for key in full if full[key] != combined.get(key)} - {"description", "recipe"} == {"refiner"}
+
+
+@pytest.mark.parametrize("recipe", ["combined", "combined-full"])
+def test_without_a_teacher_combined_leaves_conformance_out_and_says_so(train, caplog, recipe):
+    run = train(recipe=recipe)
     assert "conformance is left out" in caplog.text
     assert [(step["reward_conformance"], step["grad_norm"] > 0) for step in run.metrics] == [(0, True)] * 2
