@@ -12,8 +12,6 @@ from common import MODEL
 from study_results import CONTROLS, WITHOUT, Measurement, Split
 
 import tersely
-from tersely.engines.hardware import Hardware
-from tersely.engines.settings import HardwareSettings
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,9 @@ class Task:
 
 
 DEMO = Task("demo", "demo:train", "demo:test")
+
+# bf16 rounds the first updates away, so runs this short would differ by the processor that they met.
+_FP32 = {"hardware.precision": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def train(arm: Arm, folder: Path, budget: int, start: str | Path = MODEL) -> tup
         extract="last-number",
         save_every=5,
         resume=True,
-        settings={"keep_checkpoints": 1, "report": False, **WITHOUT.get(arm.without, {})},
+        settings={"keep_checkpoints": 1, "report": False, **_FP32, **WITHOUT.get(arm.without, {})},
     )
     return run.model, sum(row["sampled_tokens"] for row in run.metrics)
 
@@ -88,7 +89,7 @@ def evaluate(arm: Arm, split: Split, model: str | Path, sampled: int, out: Path)
         max_tokens=256,
         extract="last-number",
         seed=arm.seed,
-        settings=CONTROLS.get(arm.recipe),
+        settings=_FP32 | CONTROLS.get(arm.recipe, {}),
     )
     accuracy, accuracy_error = _mean_and_error(out / "samples.jsonl", "correct")
     tokens, tokens_error = _mean_and_error(out / "samples.jsonl", "tokens")
@@ -114,7 +115,5 @@ def _mean_and_error(samples: Path, field: str) -> tuple[float, float]:
 
 
 def _processor() -> str:
-    hardware = Hardware.detect(HardwareSettings())
-    on_gpu = hardware.device.type == "cuda"
-    name = torch.cuda.get_device_name(hardware.device) if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
-    return f"{name} {'bf16' if hardware.dtype == torch.bfloat16 else 'fp32'}"
+    on_gpu = torch.cuda.is_available()
+    return f"{torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()['cpu_name']} fp32"
