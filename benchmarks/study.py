@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 from common import MODEL
 from filelock import FileLock, Timeout
@@ -27,8 +26,8 @@ from study_results import (
     Measurement,
     Split,
     append_result,
-    at_tuned_rate,
     preferred,
+    ranked_without_teacher,
     rate_trials,
     read_results,
 )
@@ -120,15 +119,10 @@ class Study:
             append_result(self._results, row)
 
     def _best_without_teacher(self) -> list[str]:
-        rows = self._rows(task=DEMO.name)
-        tests = {
-            name: [row for row in at_tuned_rate(rows, name) if row.split == "test"]
-            for name in RECIPES
-            if name != "pm4grpo"
-        }
-        if any(len(own) < len(SEEDS) for own in tests.values()):
+        ranked = ranked_without_teacher(self._rows(task=DEMO.name))
+        if any(len(own) < len(SEEDS) for own in ranked.values()):
             return []  # the process that measures the last of them goes on to MAWPS
-        return sorted(tests, key=lambda name: -fmean(row.accuracy for row in tests[name]))[:3]
+        return list(ranked)[:3]
 
     def _rows(self, **wanted: object) -> list[Measurement]:
         with self._lock("results"):
@@ -150,12 +144,10 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="The file of measurements.")
     parser.add_argument("--work", type=Path, default=Path("runs/study"), help="The folder for the runs.")
     parser.add_argument("--mawps", nargs=2, metavar=("TRAIN", "TEST"), help="The files of the second task.")
-    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="Leave a recipe out.")
     arguments = parser.parse_args()
     study = Study(arguments.results, arguments.work)
     for arm in study.arms(arguments.mawps and Task("mawps", *arguments.mawps)):
-        if arm.recipe not in arguments.skip:
-            study.measure(arm)
+        study.measure(arm)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import TypeAdapter
@@ -77,3 +78,13 @@ def at_tuned_rate(rows: Sequence[Measurement], name: str) -> list[Measurement]:
     """The rows of a name, less those at a rate that lost on validation problems."""
     trials, own = rate_trials(rows, name), [row for row in rows if row.name == name]
     return [row for row in own if row.rate == preferred(trials).rate] if trials else own
+
+
+def ranked_without_teacher(rows: Sequence[Measurement]) -> dict[str, list[Measurement]]:
+    """The test rows of each recipe that runs on data with no teacher, the most accurate recipe first."""
+    tests = {
+        name: [row for row in at_tuned_rate(rows, name) if row.split == "test"]
+        for name in RECIPES
+        if name != "pm4grpo"
+    }
+    return dict(sorted(tests.items(), key=lambda item: -fmean([row.accuracy for row in item[1]] or [0])))

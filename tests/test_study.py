@@ -1,8 +1,12 @@
 import importlib
+import inspect
 import math
 from pathlib import Path
 
 import pytest
+
+import tersely
+from tersely.cli import training as commands
 
 
 @pytest.fixture
@@ -22,6 +26,13 @@ def test_the_manuals_tables_are_those_of_the_results_file(table):
     assert all(f"<!-- study {name} -->" in page for name in table.tables([]))
     assert table.filled(page, table.read_results(table.RESULTS)) == page, "Run benchmarks/study_table.py."
     assert table.filled(page, [measured(table, 0, 0.123)]).count("| 12.3% (6.4 to 18.2) |") == 1
+
+
+@pytest.mark.parametrize("entry", [tersely.shorten, tersely.demo, commands.shorten, commands.demo])
+def test_the_default_recipe_is_the_best_measured_that_needs_no_teacher(table, entry):
+    rows = table.read_results(table.RESULTS, task="demo")
+    best, *_ = importlib.import_module("study_results").ranked_without_teacher(rows)
+    assert inspect.signature(entry).parameters["recipe"].default == best
 
 
 def test_an_interval_covers_the_seeds_and_the_problems(table):

@@ -7,13 +7,13 @@ from typer import Argument, Option
 
 import tersely
 from tersely.cli import flags, output, verdicts
-from tersely.config.catalogue import DEFAULT_RECIPE
+from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
 from tersely.config.layers import parse_assignments
 
 
 def demo(
     out: Annotated[Path | None, Option(help="The run folder. By default, a new one under runs/.")] = None,
-    recipe: flags.Recipe = DEFAULT_RECIPE,
+    recipe: flags.Recipe = SHORTEN_RECIPE,
     seed: flags.Seed = None,
     stop_after_tokens: flags.StopAfterTokens = None,
     resume: flags.Resume = False,
@@ -35,7 +35,7 @@ def shorten(
     out: flags.Out,
     cut: flags.Cut = None,
     max_loss: flags.MaxLoss = None,
-    recipe: flags.Recipe = DEFAULT_RECIPE,
+    recipe: flags.Recipe = SHORTEN_RECIPE,
     profile: flags.Profile = None,
     eval_data: Annotated[str | None, Option(help="The test. By default, a quarter of --data.")] = None,
     seed: flags.Seed = None,

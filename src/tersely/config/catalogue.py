@@ -8,6 +8,7 @@ from tersely.config.schema import SftConfig, TrainConfig
 from tersely.errors import InputError, suggest
 
 DEFAULT_RECIPE = "dler"
+SHORTEN_RECIPE = "lead"  # of `shorten` and `demo`: the best in docs/study.csv that needs no teacher
 
 _RECIPES = Path(__file__).parent / "recipes"
 _PROFILES = Path(__file__).parent / "profiles"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
-from tersely.config.catalogue import DEFAULT_RECIPE
+from tersely.config.catalogue import SHORTEN_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
 from tersely.config.schema import EvalConfig, Goal
@@ -39,7 +39,7 @@ class Demo(Proof):
 def demo(
     out: str | Path | None = None,
     *,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path = SHORTEN_RECIPE,
     seed: int = 0,
     stop_after_tokens: int | None = None,
     resume: bool = False,

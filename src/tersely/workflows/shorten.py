@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tersely.config.catalogue import DEFAULT_RECIPE
+from tersely.config.catalogue import SHORTEN_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_shorten
 from tersely.engines.cluster.ranks import Ranks, drive
@@ -29,7 +29,7 @@ def shorten(
     *,
     cut: float | None = None,
     max_loss: float | None = None,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path = SHORTEN_RECIPE,
     profile: str | None = None,
     eval_data: str | Path | None = None,
     seed: int | None = None,
