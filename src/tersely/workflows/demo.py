@@ -21,7 +21,7 @@ from tersely.workflows.train import run_recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Sized for this model and task, and the same on any hardware, so that results can be compared.
+# Sized for this model and task, whatever the hardware could hold, so that results can be compared.
 _SHARED = {"profile": "cpu", "extract": "last-number"}
 _TRAINING = {"data": "demo:train", "steps": 22, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
 _TESTING = {"data": "demo:test", "eval.samples": 1, "eval.max_tokens": 256}
