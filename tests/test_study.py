@@ -7,6 +7,8 @@ import pytest
 
 import tersely
 from tersely.cli import training as commands
+from tersely.config.catalogue import SHORTEN_RECIPE
+from tersely.config.resolve import resolve_shorten
 
 
 @pytest.fixture
@@ -33,6 +35,12 @@ def test_the_default_recipe_is_the_best_measured_that_needs_no_teacher(table, en
     rows = table.read_results(table.RESULTS, task="demo")
     best, *_ = importlib.import_module("study_results").ranked_without_teacher(rows)
     assert inspect.signature(entry).parameters["recipe"].default == best
+
+
+def test_shorten_on_a_cpu_takes_the_rate_that_the_study_chose(table):
+    config = resolve_shorten(SHORTEN_RECIPE, {"model": "m", "data": "d"}, (), detect_profile=lambda _: "cpu")
+    rows = table.at_tuned_rate(table.read_results(table.RESULTS, task="demo"), SHORTEN_RECIPE)
+    assert {row.rate for row in rows} == {config.lr}
 
 
 def test_an_interval_covers_the_seeds_and_the_problems(table):
