@@ -1,0 +1,96 @@
+"""What each release offered and stored still works. make_fixtures.py wrote the folders beside this file."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from make_fixtures import commands, evaluate
+from released import PLACEHOLDER, ending, fix_model_times, public_surface
+
+import tersely
+from tersely.config import resolve
+from tersely.config.layers import merge
+from tersely.problems import splitting
+
+RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def home(request, tmp_path):
+    home = shutil.copytree(request.param, tmp_path / "home")
+    for path in home.rglob("*.json"):
+        path.write_text(path.read_text().replace(PLACEHOLDER, home.as_posix()))
+    fix_model_times(home)
+    return home
+
+
+@pytest.fixture
+def other_defaults(monkeypatch):
+    """A later release, whose recipes, profiles and way of splitting have all changed."""
+    recipe, profile, draw = resolve.load_recipe, resolve.load_profile, splitting.draw
+    changes = {"warmup_steps": 7, "learner": {"weight_decay": 0.5}}
+
+    def changed_recipe(name):
+        loaded = recipe(name)
+        loaded.shipped.update(merge(loaded.shipped, {"sampling": {"temperature": 3}}))
+        return loaded
+
+    monkeypatch.setattr(resolve, "load_recipe", changed_recipe)
+    monkeypatch.setattr(resolve, "load_profile", lambda name: merge(profile(name), {"all": changes}))
+    monkeypatch.setattr(splitting, "draw", lambda problems, count, seed: draw(problems, count, seed + 1))
+
+
+def expected(home, name):
+    return json.loads((home / "expected.json").read_text())[name]
+
+
+def assert_ends_as_it_did(home, name):
+    found, wanted = ending(home / name), expected(home, name)
+    assert found == wanted | {"grad_norms": pytest.approx(wanted["grad_norms"], rel=1e-3)}
+
+
+@pytest.mark.parametrize("name", ["train", "shorten", "pipeline"])
+def test_a_run_resumes_by_its_first_command_whatever_the_defaults_are_now(home, other_defaults, name):
+    commands(home)[name](resume=True)
+    assert_ends_as_it_did(home, name)
+
+
+@pytest.mark.parametrize(("name", "command"), [("train",) * 2, ("shorten",) * 2, ("pipeline", "train")])
+def test_a_run_resumes_by_its_folder_alone(home, other_defaults, cli, name, command):
+    status, _, errors = cli(command, "--out", home / name, "--resume")
+    assert status == (3 if command == "shorten" else 0), errors
+    assert_ends_as_it_did(home, name)
+
+
+def test_a_config_file_starts_the_same_run(home):
+    shutil.rmtree(home / "train")
+    commands(home)["train"]()
+    assert_ends_as_it_did(home, "train")
+
+
+def test_evaluations_compare_as_they_did_and_with_new_ones(home):
+    found = json.loads(json.dumps(asdict(tersely.compare(home / "before", home / "after"))))
+    assert found.items() >= {k: pytest.approx(v) for k, v in expected(home, "compare").items()}.items()
+    evaluate(home, "new", seed=0)
+    same = tersely.compare(home / "before", home / "new")
+    assert (same.accuracy_change, same.token_cut) == (0, 0)
+
+
+def test_an_interrupted_evaluation_goes_on(home, caplog):
+    evaluate(home, "interrupted", seed=0)
+    assert "after 4 of 16 problems" in caplog.text
+    assert (home / "interrupted/samples.jsonl").read_text() == (home / "before/samples.jsonl").read_text()
+
+
+@pytest.mark.parametrize("names", [["train"], ["shorten"], ["pipeline"], ["before", "after"]], ids="-".join)
+def test_a_report_opens_what_was_stored(home, cli, names):
+    assert cli("report", *(home / name for name in names), "--out", home / "page.html")[0] == 0
+    assert "<svg" in (home / "page.html").read_text()
+
+
+def test_every_name_flag_and_setting_is_still_there(home):
+    now = public_surface()
+    for name, words in json.loads((home / "surface.json").read_text()).items():
+        assert set(words.split()) <= set(now[name].split()), name
