@@ -6,7 +6,10 @@ import pytest
 from filelock import FileLock
 from support import read_jsonl, write_jsonl
 
+import tersely
 from tersely import InputError
+from tersely.config.resolve import resolve_train
+from tersely.config.schema import Pipeline
 from tersely.engines.learner import Learner
 from tersely.training.step import ReinforcementStep
 
@@ -110,3 +113,53 @@ def test_a_run_from_a_newer_release_is_refused(train):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="newer Tersely"):
         train(resume=True)
+
+
+def test_a_resume_takes_what_it_is_not_given_from_the_run(train, tmp_path):
+    options = {"recipe": "grpo", "seed": 3, "lr": None, "settings": {"learner.lora_rank": 2, "loss.kl": 0.1}}
+    train("broken", **options)
+    resumed = tersely.train(None, None, tmp_path / "broken", steps=3, resume=True)
+    assert outcome(resumed) == outcome(train(steps=3, **options))
+
+
+def test_a_setting_that_the_stored_run_did_not_know_is_no_difference(train):
+    path = train(recipe="lead").folder / "run.json"
+    record = json.loads(path.read_text())
+    config = record["config"]
+    del config["learner"]["weight_decay"], config["rewards"]["lead"]["weight"], config["select"]
+    path.write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"learner.weight_decay was 0.0 and is now 0.1\. "):
+        train(recipe="lead", resume=True, settings={"learner.weight_decay": 0.1})
+    assert len(train(recipe="lead", steps=3, resume=True).metrics) == 3
+
+
+def test_another_recipe_is_a_difference_even_behind_the_same_file(train, tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text('extends = "grpo"')
+    train(recipe=recipe)
+    recipe.write_text('extends = "gspo"')
+    for other in (recipe, "gspo"):
+        with pytest.raises(InputError, match=r"loss\.clip_low was 0\.2"):
+            train(recipe=other, resume=True)
+
+
+def test_a_reward_that_was_an_object_is_asked_for_and_counts_once(train):
+    def even(completion_ids):
+        return [len(ids) % 2 for ids in completion_ids]
+
+    train("broken", rewards=[even])
+    with pytest.raises(InputError, match="pass it again"):
+        train("broken", steps=3, resume=True)
+    assert outcome(train("broken", steps=3, resume=True, rewards=[even])) == outcome(
+        train(steps=3, rewards=[even])
+    )
+
+
+@pytest.mark.parametrize("recipe", tersely.recipes())
+def test_every_recipes_stored_config_reads_back_as_it_was(recipe):
+    def dump(config):
+        if isinstance(config, Pipeline):
+            return {"recipe": recipe, "stages": {name: dump(own) for name, own in config.stages.items()}}
+        return config.model_dump(mode="json")
+
+    stored = dump(resolve_train(recipe, {"model": "m", "data": "d"}, detect_profile=lambda _: "gpu"))
+    assert dump(resolve_train(None, {}, detect_profile=None, stored=stored)) == stored

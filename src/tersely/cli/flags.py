@@ -5,15 +5,19 @@ from typing import Annotated
 
 from typer import Option
 
+from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
 from tersely.types import ExtractMode
 
 MODEL = Option("--model", help="A Hugging Face model's name or folder.")
 DATA = Option("--data", help="A file, a folder, a Hugging Face dataset, or a name such as gsm8k.")
+_RECIPE = "A name from `tersely recipes`, or a TOML file."
 
 Model = Annotated[str, MODEL]
 Data = Annotated[str, DATA]
 Out = Annotated[Path, Option("--out", help="The folder to write to.")]
-Recipe = Annotated[str, Option("--recipe", help="A name from `tersely recipes`, or a TOML file.")]
+Recipe = Annotated[str, Option("--recipe", help=_RECIPE)]
+TrainRecipe = Annotated[str | None, Option("--recipe", help=_RECIPE, show_default=DEFAULT_RECIPE)]
+ShortenRecipe = Annotated[str | None, Option("--recipe", help=_RECIPE, show_default=SHORTEN_RECIPE)]
 Profile = Annotated[
     str | None, Option("--profile", help="cpu, gpu, node, cluster or paper. By default, what fits.")
 ]
@@ -44,7 +48,9 @@ Extract = Annotated[
     Option("--extract", help="committed by default; last-number suits models that follow no format."),
 ]
 SaveEvery = Annotated[int | None, Option("--save-every", help="Steps between checkpoints.")]
-Resume = Annotated[bool, Option("--resume", help="Continue the run from its last checkpoint.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Continue the run from its last checkpoint, with its stored settings.")
+]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
 ]

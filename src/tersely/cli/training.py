@@ -7,13 +7,12 @@ from typer import Argument, Option
 
 import tersely
 from tersely.cli import flags, output, verdicts
-from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
 from tersely.config.layers import parse_assignments
 
 
 def demo(
     out: Annotated[Path | None, Option(help="The run folder. By default, a new one under runs/.")] = None,
-    recipe: flags.Recipe = SHORTEN_RECIPE,
+    recipe: flags.ShortenRecipe = None,
     seed: flags.Seed = None,
     stop_after_tokens: flags.StopAfterTokens = None,
     resume: flags.Resume = False,
@@ -22,7 +21,7 @@ def demo(
     """Shorten a small real model on word problems, and show it before and after."""
     output.present(
         lambda: tersely.demo(
-            out, recipe=recipe, seed=seed or 0, stop_after_tokens=stop_after_tokens, resume=resume
+            out, recipe=recipe, seed=seed, stop_after_tokens=stop_after_tokens, resume=resume
         ),
         verdicts.show_demo,
         as_json,
@@ -30,12 +29,12 @@ def demo(
 
 
 def shorten(
-    model: flags.Model,
-    data: flags.Data,
     out: flags.Out,
+    model: Annotated[str | None, flags.MODEL] = None,
+    data: Annotated[str | None, flags.DATA] = None,
     cut: flags.Cut = None,
     max_loss: flags.MaxLoss = None,
-    recipe: flags.Recipe = SHORTEN_RECIPE,
+    recipe: flags.ShortenRecipe = None,
     profile: flags.Profile = None,
     eval_data: Annotated[str | None, Option(help="The test. By default, a quarter of --data.")] = None,
     seed: flags.Seed = None,
@@ -85,7 +84,7 @@ def train(
     out: flags.Out,
     model: Annotated[str | None, flags.MODEL] = None,
     data: Annotated[str | None, flags.DATA] = None,
-    recipe: flags.Recipe = DEFAULT_RECIPE,
+    recipe: flags.TrainRecipe = None,
     profile: flags.Profile = None,
     eval_data: flags.EvalData = None,
     seed: flags.Seed = None,
@@ -130,9 +129,9 @@ def train(
 
 
 def sft(
-    model: flags.Model,
-    data: flags.Data,
     out: flags.Out,
+    model: Annotated[str | None, flags.MODEL] = None,
+    data: Annotated[str | None, flags.DATA] = None,
     profile: flags.Profile = None,
     eval_data: flags.EvalData = None,
     seed: flags.Seed = None,

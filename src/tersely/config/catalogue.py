@@ -17,8 +17,13 @@ _PRESETS = Path(__file__).parent / "presets.toml"
 
 @dataclass(frozen=True)
 class Recipe:
-    """`shipped` holds a paper's values, which a profile may scale. `own` holds a user's, which it may not."""
+    """`shipped` holds a paper's values, which a profile may scale. `own` holds a user's, which it may not.
 
+    `base` names the shipped recipe that this one is or extends, and is empty if there is none.
+    """
+
+    name: str
+    base: str
     description: str
     shipped: Layer
     own: Layer
@@ -33,10 +38,6 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in paths}
 
 
-def recipe_name(source: str) -> str:
-    return Path(source).name.removesuffix(".toml")
-
-
 def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Recipe:
     """A shipped recipe by its name, or a TOML file. `extends` in a file names the recipe below it."""
     known = shipped_recipes()
@@ -47,12 +48,14 @@ def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()
         raise InputError(f"The recipe '{name}' extends itself. Change its `extends` line.")
     layer = read_layer(path)
     description = str(layer.pop("description", ""))
-    base = Recipe("", {}, {})
+    base = Recipe("", "", "", {}, {})
     if "extends" in layer:
         base = load_recipe(str(layer.pop("extends")), beside=path.parent, seen=(*seen, path.resolve()))
     if name in known:
-        return Recipe(description, merge(base.shipped, layer), base.own)
-    return Recipe(description, base.shipped, merge(base.own, layer))
+        return Recipe(name, name, description, merge(base.shipped, layer), base.own)
+    return Recipe(
+        path.name.removesuffix(".toml"), base.base, description, base.shipped, merge(base.own, layer)
+    )
 
 
 def load_profile(name: str) -> Layer:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, cast
 
-from tersely.config.catalogue import Recipe, load_profile, load_recipe, recipe_name
+from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE, Recipe, load_profile, load_recipe
 from tersely.config.layers import Layer, merge, nest
 from tersely.config.schema import EvalConfig, Pipeline, SftConfig, ShortenConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
+from tersely.config.stored import continues, stored_recipe
 from tersely.errors import InputError
 from tersely.methods.function_reward import FunctionReward
 from tersely.methods.losses import Clipped
@@ -27,66 +28,101 @@ _DEFAULT_PARTS: Layer = {
 
 
 def resolve_train(
-    recipe: str,
+    recipe: str | None,
     flags: Mapping[str, Any],
     rewards: Sequence[RewardSource] = (),
     *,
     detect_profile: DetectProfile,
+    stored: Layer | None = None,
 ) -> TrainConfig | SftConfig | Pipeline:
-    loaded = load_recipe(recipe)
-    name, given = recipe_name(recipe), nest(flags)
+    """`stored` is the config of a run to resume. It takes the place of the recipe and the profile."""
+    loaded, given = _load(recipe, stored, "train"), nest(flags)
     if "stages" not in loaded.shipped | loaded.own:
-        return _resolve_one(name, replace(loaded, own=merge(loaded.own, given)), rewards, detect_profile)
+        if stored and "stages" in stored:
+            raise InputError("Cannot resume: the run had stages. Leave out --recipe, or change --out.")
+        return _resolve_one(replace(loaded, own=merge(loaded.own, given)), rewards, detect_profile, stored)
+    earlier = (stored or {}).get("stages", {})
+    if stored and earlier and "stages" in loaded.shipped and loaded.name == stored["recipe"]:
+        loaded = replace(loaded, shipped=stored_recipe(stored).shipped)
     stages = {}
-    for stage, (kind, layers) in split_stages(loaded, given).items():
+    for stage, layers in split_stages(loaded, given, earlier).items():
         with about_stage(stage):
-            stages[stage] = _resolve_one(kind, layers, rewards, detect_profile)
-    return Pipeline(name, stages)
+            stages[stage] = _resolve_one(layers, rewards, detect_profile, earlier.get(stage))
+    return Pipeline(loaded.name, stages)
 
 
 def resolve_shorten(
-    recipe: str, flags: Mapping[str, Any], rewards: Sequence[RewardSource], *, detect_profile: DetectProfile
+    recipe: str | None,
+    flags: Mapping[str, Any],
+    rewards: Sequence[RewardSource],
+    *,
+    detect_profile: DetectProfile,
+    stored: Layer | None = None,
 ) -> ShortenConfig:
-    loaded, name = load_recipe(recipe), recipe_name(recipe)
+    loaded = _load(recipe, stored, "shorten")
     loaded = replace(loaded, own=merge(loaded.own, nest(flags)))
     if "stages" in loaded.shipped | loaded.own or loaded.schema is SftConfig:
         raise InputError(
-            f"`shorten` steers one stage of reinforcement learning, which '{name}' is not. "
+            f"`shorten` steers one stage of reinforcement learning, which '{loaded.name}' is not. "
             "Choose another --recipe, or run this one with `tersely train`."
         )
-    return cast(ShortenConfig, _resolve_one(name, loaded, rewards, detect_profile, shorten=True))
+    return cast(ShortenConfig, _resolve_one(loaded, rewards, detect_profile, stored, shorten=True))
+
+
+def _load(recipe: str | None, stored: Layer | None, command: str) -> Recipe:
+    if stored and (began := "shorten" if "goal" in stored else "train") != command:
+        raise InputError(f"Cannot resume: `tersely {began}` began this run. Use it again, or change --out.")
+    if recipe is not None:
+        return load_recipe(recipe)
+    if stored:
+        return stored_recipe(stored)
+    return load_recipe(SHORTEN_RECIPE if command == "shorten" else DEFAULT_RECIPE)
 
 
 def _resolve_one(
-    name: str,
     recipe: Recipe,
     rewards: Sequence[RewardSource],
     detect_profile: DetectProfile,
+    stored: Layer | None,
     *,
     shorten: bool = False,
 ) -> TrainConfig | SftConfig:
-    own = recipe.own
-    profile_name = own.get("profile") or recipe.shipped.get("profile") or detect_profile(own)
-    profile = load_profile(str(profile_name))
     schema = ShortenConfig if shorten else recipe.schema
-    section = "sft" if schema is SftConfig else "train"
-
-    values = merge({} if schema is SftConfig else _DEFAULT_PARTS, recipe.shipped)
-    for key, ceiling in profile.get(f"{section}_at_most", {}).items():
-        values[key] = min(values.get(key, schema.model_fields[key].default), ceiling)
-    scaled = merge(profile.get("all", {}), profile.get(section, {}))
-    values = reduce(merge, [scaled, profile.get("shorten", {}) if shorten else {}, own], values)
+    resumed = _inherited(stored) if stored and continues(stored, recipe) else {}
+    values = merge(resumed, recipe.own) if resumed else _scaled(recipe, detect_profile, shorten=shorten)
     for needed in ("model", "data"):
         if needed not in values:
-            raise InputError(f"The recipe '{name}' names no {needed}. Give --{needed}.")
+            raise InputError(f"The recipe '{recipe.name}' names no {needed}. Give --{needed}.")
     if schema is not SftConfig:
-        values = _with_rewards(values, rewards)
-    config = schema.parse(values | {"recipe": name, "profile": profile_name})
-    if config.learner.lora_rank and "lr" not in own:
+        values = _with_rewards(values, rewards, resumed.get("rewards", {}))
+    base = resumed.get("base_recipe") if resumed else recipe.base
+    config = schema.parse(values | {"recipe": recipe.name, "base_recipe": base})
+    if config.learner.lora_rank and "lr" not in recipe.own and not resumed:
         config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
     if isinstance(config, TrainConfig) and config.samples_elsewhere and isinstance(config.loss, Clipped):
         config = _with_correction(config, config.loss)
     return config
+
+
+def _scaled(recipe: Recipe, detect_profile: DetectProfile, *, shorten: bool) -> Layer:
+    """A new run's settings: the recipe's, scaled by the profile, under the user's own."""
+    name = recipe.own.get("profile") or recipe.shipped.get("profile") or detect_profile(recipe.own)
+    profile = load_profile(str(name))
+    section = "sft" if recipe.schema is SftConfig else "train"
+    values = merge({} if section == "sft" else _DEFAULT_PARTS, recipe.shipped)
+    for key, ceiling in profile.get(f"{section}_at_most", {}).items():
+        values[key] = min(values.get(key, recipe.schema.model_fields[key].default), ceiling)
+    scaled = merge(profile.get("all", {}), profile.get(section, {}))
+    layers = [scaled, profile.get("shorten", {}) if shorten else {}, recipe.own]
+    return reduce(merge, layers, values) | {"profile": name}
+
+
+def _inherited(stored: Layer) -> Layer:
+    """A run that had no need of importance sampling did not decline it, should the resume bring servers."""
+    loss = dict(stored.get("loss", {}))
+    if loss.pop("correction_cap", 0) is None and not (stored["sampler"]["servers"] or stored["overlap"]):
+        return stored | {"loss": loss}
+    return stored
 
 
 def _with_correction(config: TrainConfig, loss: Clipped) -> TrainConfig:
@@ -109,14 +145,17 @@ def resolve_eval(flags: Mapping[str, Any], *, detect_profile: DetectProfile) -> 
     return EvalConfig.parse(merge(shared, own) | {"profile": name})
 
 
-def _with_rewards(values: Layer, sources: Sequence[RewardSource]) -> Layer:
+def _with_rewards(values: Layer, sources: Sequence[RewardSource], stored: Layer) -> Layer:
+    """Add the user's functions. One that is among a resumed run's `stored` rewards is not added twice."""
     rewards = values["rewards"]
     if not isinstance(rewards, Mapping):
         raise InputError("Bad setting 'rewards': it is a table of named rewards. Use rewards.NAME.kind.")
     rewards = dict(rewards)
+    unclaimed = {name for name, reward in stored.items() if reward["kind"] == FunctionReward.kind}
     for source in sources:
         name = source.rpartition(":")[2] if isinstance(source, str) else getattr(source, "__name__", "own")
-        while name in rewards:
+        while name in rewards and name not in unclaimed:
             name += "_"
-        rewards[name] = {"kind": FunctionReward.kind, "function": source}
+        unclaimed.discard(name)
+        rewards[name] = stored.get(name, {}) | {"kind": FunctionReward.kind, "function": source}
     return values | {"rewards": rewards}

@@ -114,9 +114,10 @@ class EvalConfig(Options):
 
 
 class RunConfig(EvalConfig):
-    """What every kind of training shares."""
+    """What every kind of training shares. `base_recipe` is the shipped recipe that `recipe` is or extends."""
 
     recipe: str
+    base_recipe: str | None = None
     select: Selection = Selection()
     eval_data: str | None = None
     eval_every: PositiveInt | None = None

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
-from tersely.config.catalogue import Recipe, load_recipe, recipe_name
+from tersely.config.catalogue import Recipe, load_recipe
 from tersely.config.layers import Layer, merge
+from tersely.config.stored import stored_recipe
 from tersely.errors import InputError, suggest
 
 
-def split_stages(pipeline: Recipe, flags: Layer) -> dict[str, tuple[str, Recipe]]:
-    """For each stage, the name of the recipe that it extends, and all its layers.
+def split_stages(pipeline: Recipe, flags: Layer, stored: Mapping[str, Layer]) -> dict[str, Recipe]:
+    """For each stage, the recipe that it extends, with all its layers. `stored` holds a resumed run's stages.
 
     A setting outside `stages` goes to every stage that has such a setting. Within a layer the stage's own
     value wins, and a stage that names its `data` keeps it against any layer.
@@ -24,17 +26,18 @@ def split_stages(pipeline: Recipe, flags: Layer) -> dict[str, tuple[str, Recipe]
             continue
         own_settings = [dict(spec) if isinstance(spec, Mapping) else {} for spec in specs]
         named = [str(spec.pop("extends")) for spec in own_settings if "extends" in spec]
-        if not named:
+        if not named and name not in stored:
             known = [other for other in tables[0] | tables[1] if other != name]
             raise InputError(
                 f"The stage '{name}' names no recipe. Give it a line such as extends = \"dler\"."
                 + (f" {suggest(name, known)}" if known else "")
             )
         with about_stage(name):
-            stages[name] = recipe_name(named[-1]), _stack(load_recipe(named[-1]), layers, own_settings)
+            base = load_recipe(named[-1]) if named else stored_recipe(stored[name])
+            stages[name] = _stack(base, layers, own_settings)
     if not stages:
         raise InputError("The pipeline has no stage left. Keep at least one.")
-    known = [key for _, recipe in stages.values() for key in recipe.schema.model_fields]
+    known = [key for recipe in stages.values() for key in recipe.schema.model_fields]
     for key in pipeline.own | flags:
         if key not in (*known, "stages"):
             raise InputError(f"Bad config: no stage has the setting '{key}'. {suggest(key, set(known))}")
@@ -72,4 +75,4 @@ def _stack(base: Recipe, layers: list[Layer], own_settings: list[Layer]) -> Reci
         merge({key: value for key, value in layer.items() if key in known}, settings)
         for layer, settings in zip(layers, own_settings, strict=True)
     )
-    return Recipe("", merge(base.shipped, shipped), merge(merge(base.own, file), flags))
+    return replace(base, shipped=merge(base.shipped, shipped), own=merge(merge(base.own, file), flags))

@@ -57,9 +57,9 @@ def estimate_memory(
     )
     trained = learner.lora_rank * sides or count
     frozen = 4 * count / ranks if ranks > 1 else product_bytes * (count - head) + 4 * head
-    tokens = max(longest, min(learner.micro_batch_tokens, responses * longest))
+    tokens = max(longest, min((learner.micro_batch_tokens or 1024), responses * longest))
     layer = tokens * (16 * width + product_bytes * (8 * width + 4 * kv_width + 3 * inner))
-    checkpointed = learner.gradient_checkpointing or longest > learner.micro_batch_tokens
+    checkpointed = learner.gradient_checkpointing or longest > (learner.micro_batch_tokens or 1024)
     gathered = 8 * (head + 2 * (count - head) / layers) if ranks > 1 else 4 * head
     rows = min(sampler.rows, responses / ranks) if sampler else 0
     parts = {
@@ -67,7 +67,7 @@ def estimate_memory(
         "optimiser": 12 * trained / ranks,
         "reference": frozen if reference and not learner.lora_rank else 0,
         "sampler": product_bytes * count + 4 * head if sampler else 0,
-        "cache": min(sampler.cache_gb * _GB, rows * longest * 8 * layers * kv_width) if sampler else 0,
+        "cache": min((sampler.cache_gb or 4) * _GB, rows * longest * 8 * layers * kv_width) if sampler else 0,
         "activations": (4 * tokens * width * layers + 2 * layer if checkpointed else layers * layer)
         + gathered,
     }

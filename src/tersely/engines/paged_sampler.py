@@ -94,7 +94,7 @@ class _Capacity:
             # Groups thin out as they finish, so more prompts are live than whole groups would need.
             prompts = min(rows, len(requests), math.ceil(4 * rows / group_size))
             needed = (rows * per_row + prompts * per_prompt) * page_gb
-            if needed <= settings.cache_gb:
+            if needed <= (settings.cache_gb or 4):
                 return cls(rows, prompts, per_row, per_prompt)
         raise InputError(
             f"One response at this token limit needs {needed:.3g} GB of cache, and sampler.cache_gb is "

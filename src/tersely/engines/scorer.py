@@ -54,12 +54,12 @@ class Scorer:
         return self._fast or _has_plain_head(self._model, self._vocab_size)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        return pack(_inputs(examples), self._settings.micro_batch_tokens, shared=self._fast)
+        return pack(_inputs(examples), (self._settings.micro_batch_tokens or 1024), shared=self._fast)
 
     def score(self, examples: Sequence[Example], *, entropy: bool = False) -> list[TokenScores]:
         """One micro-batch."""
         inputs = _inputs(examples)
-        oversized = max(map(len, inputs)) > self._settings.micro_batch_tokens
+        oversized = max(map(len, inputs)) > (self._settings.micro_batch_tokens or 1024)
         self._checkpointing = self._settings.gradient_checkpointing or oversized
         chunked = self._chunked
         with self._hardware.autocast():

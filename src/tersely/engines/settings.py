@@ -45,7 +45,7 @@ class SamplerSettings(Options):
     """
 
     rows: PositiveInt = 128
-    cache_gb: PositiveFloat = 4.0
+    cache_gb: PositiveFloat | None = None
     compiled_attention: bool = True
     servers: tuple[str, ...] = ()
     sync: Literal["auto", "lora", "folder", "nccl"] = "auto"
@@ -69,8 +69,8 @@ class LearnerSettings(Options):
     A response longer than `micro_batch_tokens` gets gradient checkpointing whatever the setting.
     """
 
-    micro_batch_tokens: PositiveInt = 1024
-    gradient_checkpointing: bool = False
+    micro_batch_tokens: PositiveInt | None = None
+    gradient_checkpointing: bool | None = None
     max_grad_norm: PositiveFloat = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0

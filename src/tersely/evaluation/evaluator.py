@@ -83,7 +83,7 @@ class Evaluator:
     def run(self, policy: Policy | ServedPolicy, out: Path, *, resumable: bool = False) -> Evaluation:
         """`resumable` suits a saved model. Weights in training may differ when a step is run again."""
         plan = self.plan
-        with open_journal(out, plan) if resumable else nullcontext() as journal:
+        with open_journal(out, plan, self._config) if resumable else nullcontext() as journal:
             groups = self.sample(policy, journal)
             evaluation = summarise(groups, self._config.eval.difficulty_columns)
             if self._config.eval.parallel:

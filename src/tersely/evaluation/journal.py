@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.layers import flatten
+from tersely.config.schema import EvalConfig
+from tersely.config.stored import with_defaults
 from tersely.errors import InputError
 from tersely.evaluation.stored import Row, sample_rows
 from tersely.runs.files import exclusive, read_record, write_record
@@ -49,20 +51,22 @@ class Journal:
 
 
 @contextmanager
-def open_journal(folder: Path, plan: Mapping[str, Any]) -> Iterator[Journal]:
+def open_journal(folder: Path, plan: Mapping[str, Any], config: EvalConfig) -> Iterator[Journal]:
     """`plan` holds all that decides the responses. Those of another plan are never mixed in."""
     folder.mkdir(parents=True, exist_ok=True)
     entries = folder / _ENTRIES
     with exclusive(folder / _LOCK, folder):
         entries.touch()
         if entries.stat().st_size:
-            check_same_plan(folder, read_record(folder / _PLAN)["plan"], plan)
+            check_same_plan(folder, read_record(folder / _PLAN)["plan"], plan, config)
         write_record(folder / _PLAN, {"plan": plan})
         yield Journal(entries)
 
 
-def check_same_plan(folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    before, now = flatten(saved), flatten(wanted)
+def check_same_plan(
+    folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any], config: EvalConfig
+) -> None:
+    before, now = flatten({**saved, "config": with_defaults(saved["config"], config)}), flatten(wanted)
     if changed := [key for key in now if before.get(key) != now[key]]:
         raise InputError(
             f"'{folder}' holds an evaluation that differs in {', '.join(changed)}. "

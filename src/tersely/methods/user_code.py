@@ -16,7 +16,10 @@ def load_object(reference: str) -> Any:
     """The object that `FILE.py:NAME` refers to."""
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
-        raise InputError(f"'{reference}' does not name a function or class. Write it as FILE.py:NAME.")
+        raise InputError(
+            f"'{reference}' does not name a function or class. Write it as FILE.py:NAME. If a program passed "
+            "it in as an object, a resume must pass it again."
+        )
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"There is no file '{file}'. Check the path in '{reference}'.")

@@ -13,8 +13,7 @@ from typing import Any, TextIO
 from filelock import FileLock, Timeout
 
 from tersely.errors import InputError
-
-FORMAT_VERSION = 1
+from tersely.storage.migrations import FORMAT_VERSION, migrate
 
 
 def versions() -> dict[str, str]:
@@ -31,16 +30,16 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Read a record of this or any earlier release, in the present format."""
     try:
-        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        newer = record["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        if record["format_version"] <= FORMAT_VERSION:
+            return migrate(record)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"'{path}' is damaged or not Tersely's. Restore it, or use another folder."
         ) from error
-    if newer:
-        raise InputError(f"'{path}' was written by a newer Tersely. Upgrade to open it.")
-    return record
+    raise InputError(f"'{path}' was written by a newer Tersely. Upgrade to open it.")
 
 
 def check_writable(folder: Path) -> None:

@@ -17,6 +17,7 @@ from tersely.evaluation.stored import Row, StoredEvaluation
 from tersely.problems.loading import load_problems
 from tersely.runs.folder import RunFolder
 from tersely.workflows.proof import Proof, prove
+from tersely.workflows.run_record import stored_config
 from tersely.workflows.train import run_recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,24 +40,27 @@ class Demo(Proof):
 def demo(
     out: str | Path | None = None,
     *,
-    recipe: str | Path = SHORTEN_RECIPE,
-    seed: int = 0,
+    recipe: str | Path | None = None,
+    seed: int | None = None,
     stop_after_tokens: int | None = None,
     resume: bool = False,
 ) -> Demo:
     """Shorten SmolLM2-135M-Instruct on generated word problems, and test it on wordings it never saw.
 
     The run goes to `out`, or to a new folder under runs/. With `stop_after_tokens`, that budget takes the
-    place of the demo's number of steps.
+    place of the demo's number of steps. The default recipe is `lead`, and the default seed 0.
     """
-    shared = _SHARED | {"model": MODEL, "seed": seed}
-    flags = shared | _TRAINING | given(max_tokens=_LIMIT, stop_after_tokens=stop_after_tokens)
+    folder = RunFolder(Path(out) if out else _default_folder(resume))
+    shared, flags = _SHARED | {"model": MODEL}, given(seed=seed, stop_after_tokens=stop_after_tokens)
+    if stored := stored_config(folder, resume=resume):
+        seed = next(iter(stored.get("stages", {"": stored}).values()))["seed"]
+    else:
+        recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | {"max_tokens": _LIMIT} | flags
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
-    folder = RunFolder(Path(out) if out else _default_folder(resume))
-    run_recipe(str(recipe), flags, folder.path, resume=resume)
+    run_recipe(recipe, flags, folder.path, resume=resume)
 
-    config = resolve_eval(shared | _TESTING, detect_profile=detect_profile)
+    config = resolve_eval(shared | _TESTING | given(seed=seed), detect_profile=detect_profile)
     return drive(lambda _: _test(folder, config), config.hardware)
 
 

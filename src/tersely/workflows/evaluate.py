@@ -140,7 +140,7 @@ def _evaluate_each(
     chat = None if shared.endpoint.url else ChatFormat.load(shared.model)
     evaluators = {out: Evaluator(problems[out], config, chat) for out, config in configs.items()}
     for out, stored in finished.items():
-        check_same_plan(out, stored.record, evaluators[out].plan)
+        check_same_plan(out, stored.record, evaluators[out].plan, configs[out])
 
     policy = cache(lambda: _open_policy(shared, chat))
     results = {}

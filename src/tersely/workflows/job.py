@@ -78,7 +78,7 @@ class _Job(ABC, Generic[C]):
         model = str(start.resolve()) if start else config.model
         with folder.locked(), scratch_folder(Path(config.sampler.sync_folder or out), out) as scratch:
             if earlier := folder.earlier_record(resume=resume):
-                check_same_run(earlier, self.record)
+                check_same_run(earlier, self.record, config)
             gc.collect()  # the stage before must be gone before this one takes its memory
             learner = open_learner(config, model, self._chat, self._ranks, **self._scoring)
             if checkpoint := folder.begin(self.record):

@@ -88,7 +88,7 @@ def _check_same_pipeline(
     for name, job in jobs.items():
         if stages[name].has_trained() and (record := stages[name].earlier_record(resume=True)):
             with about_stage(name):
-                check_same_run(record, job.record)
+                check_same_run(record, job.record, job.config)
 
 
 def _gather(stages: Mapping[str, RunFolder], folder: RunFolder) -> None:

@@ -1,16 +1,21 @@
 """run.json: what a run was, and whether a resumed one is still the same."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tersely.chat import Endpoint
-from tersely.config.layers import flatten
+from tersely.config.layers import Layer, flatten
 from tersely.config.schema import RunConfig, SftConfig
+from tersely.config.stored import with_defaults
 from tersely.errors import InputError
 from tersely.problems.loading import fingerprint
 from tersely.runs.files import versions
+from tersely.runs.folder import RunFolder
 from tersely.types import Problem
+
+log = logging.getLogger(__name__)
 
 # These say how long, how often or how fast, and not what is learnt. The data is known by its fingerprint.
 _FREE_ON_RESUME = (
@@ -24,6 +29,7 @@ _FREE_ON_RESUME = (
     "track",
     "data",
     "recipe",
+    "base_recipe",
     "profile",
     "eval",
     "eval_data",
@@ -47,13 +53,23 @@ def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, An
     }
 
 
-def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    if "stages" in saved["config"]:
-        raise InputError("Cannot resume: the run had stages. Repeat the first command with --resume.")
-    if ("goal" in saved["config"]) != ("goal" in wanted["config"]):
-        command = "shorten" if "goal" in saved["config"] else "train"
-        raise InputError(f"Cannot resume: `tersely {command}` began this run. Use it again, or change --out.")
-    before, now = flatten(saved["config"]), flatten(wanted["config"])
+def stored_config(folder: RunFolder, *, resume: bool) -> Layer | None:
+    """The config of the run to resume, if there is one. It only reads, so every rank may ask."""
+    record = folder.record() if resume and folder.has_trained() else None
+    return record and record["config"]
+
+
+def check_folder(folder: RunFolder, *, resume: bool) -> dict[str, Any] | None:
+    """Refuse a used folder before the data is read. Returns the record of the run to resume."""
+    record = folder.earlier_record(resume=resume)
+    if record is None and resume:
+        log.info("There is no run in '%s' to resume, so one is started.", folder.path)
+    return record
+
+
+def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: RunConfig) -> None:
+    """Refuse a resume that would change what is learnt. `wanted` is the record of `config`."""
+    before, now = flatten(with_defaults(saved["config"], config)), flatten(wanted["config"])
     differences = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in before | now
@@ -67,7 +83,7 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
         raise InputError(
             f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
-            "Repeat the first command with --resume, or change --out."
+            "Resume without these changes, or change --out."
         )
 
 

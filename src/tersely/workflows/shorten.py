@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tersely.config.catalogue import SHORTEN_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_shorten
 from tersely.engines.cluster.ranks import Ranks, drive
@@ -14,22 +13,23 @@ from tersely.engines.hardware import detect_profile
 from tersely.runs.files import read_record
 from tersely.runs.folder import RunFolder
 from tersely.runs.progress import show_messages
+from tersely.shortening.split import stored_split
 from tersely.types import ExtractMode
 from tersely.workflows.proof import Proof, prove
-from tersely.workflows.run_record import check_same_run, locate
+from tersely.workflows.run_record import check_folder, check_same_run, locate, stored_config
 from tersely.workflows.shorten_job import ShortenJob
 
 log = logging.getLogger(__name__)
 
 
 def shorten(
-    model: str | Path,
-    data: str | Path,
+    model: str | Path | None,
+    data: str | Path | None,
     out: str | Path,
     *,
     cut: float | None = None,
     max_loss: float | None = None,
-    recipe: str | Path = SHORTEN_RECIPE,
+    recipe: str | Path | None = None,
     profile: str | None = None,
     eval_data: str | Path | None = None,
     seed: int | None = None,
@@ -47,13 +47,14 @@ def shorten(
 ) -> Proof:
     """Train for `cut` percent (70) fewer tokens with at most `max_loss` points (1) lost, and test the result.
 
-    The test is `eval_data`, or else a part of `data`. `steps` and `max_tokens` are upper bounds. The other
-    arguments are those of `train`. The best model is left in `out` whatever the verdict.
+    The test is `eval_data`, or else a part of `data`. `steps` and `max_tokens` are upper bounds. The default
+    recipe is `lead`, and the other arguments are those of `train`. The best model is left in `out` whatever
+    the verdict.
     """
     show_messages()
     flags = given(
-        model=locate(model),
-        data=locate(data),
+        model=model and locate(model),
+        data=data and locate(data),
         eval_data=eval_data and locate(eval_data),
         goal=given(cut=cut, max_loss=max_loss),
         profile=profile,
@@ -67,17 +68,21 @@ def shorten(
         extract=extract,
         save_every=save_every,
     )
-    config = resolve_shorten(
-        str(recipe), {**flags, **(settings or {})}, rewards, detect_profile=detect_profile
-    )
     folder = RunFolder(Path(out))
+    config = resolve_shorten(
+        recipe and str(recipe),
+        {**flags, **(settings or {})},
+        rewards,
+        detect_profile=detect_profile,
+        stored=stored_config(folder, resume=resume),
+    )
 
     def run(ranks: Ranks | None) -> Proof:
-        earlier = folder.earlier_record(resume=resume)
-        job = ShortenJob(config, ranks)
+        earlier = check_folder(folder, resume=resume)
+        job = ShortenJob(config, ranks, stored_split(folder, earlier))
         with folder.locked():
             if earlier and folder.search.exists():
-                check_same_run(earlier, job.record)
+                check_same_run(earlier, job.record, config)
                 log.info("This run has chosen its model. It trains no more, since a test counts only once.")
             else:
                 job.run(folder.path, resume=resume)

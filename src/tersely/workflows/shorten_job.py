@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from tersely.config.schema import ShortenConfig
+from tersely.engines.cluster.ranks import Ranks
 from tersely.engines.learner import Trainable
 from tersely.engines.policy import Policy
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.prospects import Prospect, Validation
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.problems import splitting
-from tersely.problems.loading import fingerprint, load_problems
 from tersely.runs.files import link_folder, write_record
 from tersely.runs.folder import RunFolder
+from tersely.shortening.split import StoredSplit, split_data
 from tersely.training.diagnosis import diagnose
 from tersely.training.guide import GuidedStep
 from tersely.training.loop import Loop
@@ -35,6 +35,10 @@ class ShortenJob(ReinforcementJob):
 
     config: ShortenConfig
     test: Evaluator
+
+    def __init__(self, config: ShortenConfig, ranks: Ranks | None, split: StoredSplit | None) -> None:
+        self._stored_split = split
+        super().__init__(config, ranks)
 
     def choose(self, folder: RunFolder) -> None:
         """After `run`. Leaves the chosen model as the run's, and then search.json, which says how it won."""
@@ -63,38 +67,17 @@ class ShortenJob(ReinforcementJob):
         )
 
     def _hold_out(self, problems: list[Problem], given: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-        config, split, count = self.config, self.config.split, len(splitting.distinct(problems))
-        test = given or splitting.draw(problems, min(int(split.test * count), split.test_limit), config.seed)
-        rest = splitting.without(problems, test)
-        if split.validation_data:
-            pool = load_problems(split.validation_data, config.columns, purpose="eval")
-            validation = splitting.draw(splitting.without(pool, test), split.validation_limit, config.seed)
-        else:
-            size = min(int(split.validation * count), split.validation_limit)
-            validation = splitting.draw(rest, size, config.seed)
-        train = splitting.without(rest, validation)
-        parts = {"train": train, "validation": validation, "test": test}
-        sizes = (
-            f"{len(train):,} problems to train on, {len(validation):,} to validate and {len(test):,} to test"
-        )
-        if not all(parts.values()):
-            raise InputError(
-                f"The data is too small to split, or is the test itself: it gives {sizes}. "
-                "Give --data more problems; a verdict needs some hundreds."
-            )
-        if given and (shared := len(problems) - len(rest)):
-            log.warning(f"Problems left out of training because the test has them too: {shared:,}.")
-        log.info("Split: %s.", sizes)
-        self._split = {name: [problem.id for problem in part] for name, part in parts.items()}
-        self.record["held_out"] = [fingerprint(validation), fingerprint(test)]
-        self.test = Evaluator(test, config, self._chat)
-        return train, validation
+        self._split = split = split_data(problems, given, self.config, self._stored_split)
+        log.info("Split: %s.", split)
+        self.record["held_out"] = split.held_out
+        self.test = Evaluator(split.test, self.config, self._chat)
+        return split.train, split.validation
 
     def _loop(
         self, folder: RunFolder, learner: Trainable, open_policy: Callable[[], Policy], *, started: bool
     ) -> Loop:
         config, policy, evaluator = self.config, open_policy(), self._validator()
-        write_record(folder.split, self._split)
+        write_record(folder.split, self._split.ids)
         step = self._step(folder, learner, policy, started=started)
         self._guide = guide = GuidedStep(config, folder, learner, step, self._validation(folder))
         return Loop(

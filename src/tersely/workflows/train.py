@@ -1,11 +1,9 @@
 """`tersely train` and `tersely sft`."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_train
 from tersely.config.schema import Goal, Pipeline
@@ -17,9 +15,7 @@ from tersely.runs.progress import show_messages
 from tersely.types import ExtractMode
 from tersely.workflows.job import Run, prepare_job
 from tersely.workflows.pipeline import run_pipeline
-from tersely.workflows.run_record import locate
-
-log = logging.getLogger(__name__)
+from tersely.workflows.run_record import check_folder, locate, stored_config
 
 
 def train(
@@ -27,7 +23,7 @@ def train(
     data: str | Path | None,
     out: str | Path,
     *,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path | None = None,
     profile: str | None = None,
     eval_data: str | Path | None = None,
     seed: int | None = None,
@@ -45,9 +41,10 @@ def train(
 ) -> Run:
     """Train `model` on the problems in `data`, and write the run to the folder `out`.
 
-    An argument left at None comes from the recipe, as scaled by the hardware profile. `rewards` adds
-    functions with TRL's signature, given directly or as "FILE.py:FUNCTION". `settings` reaches every
-    other setting by its dotted key, such as {"loss.kl": 0}. Bad input raises `InputError`.
+    An argument left at None comes from the recipe (`dler` by default), as scaled by the hardware profile, or
+    with `resume` from the stored run. `rewards` adds functions with TRL's signature, given directly or as
+    "FILE.py:FUNCTION". `settings` reaches every other setting by its dotted key, such as {"loss.kl": 0}.
+    Bad input raises `InputError`.
     """
     flags = given(
         model=model and locate(model),
@@ -64,12 +61,12 @@ def train(
         extract=extract,
         save_every=save_every,
     )
-    return run_recipe(str(recipe), {**flags, **(settings or {})}, Path(out), rewards, resume=resume)
+    return run_recipe(recipe, {**flags, **(settings or {})}, Path(out), rewards, resume=resume)
 
 
 def sft(
-    model: str | Path,
-    data: str | Path,
+    model: str | Path | None,
+    data: str | Path | None,
     out: str | Path,
     *,
     profile: str | None = None,
@@ -103,16 +100,22 @@ def sft(
 
 
 def run_recipe(
-    recipe: str, flags: Mapping[str, Any], out: Path, rewards: Sequence[RewardSource] = (), *, resume: bool
+    recipe: str | Path | None,
+    flags: Mapping[str, Any],
+    out: Path,
+    rewards: Sequence[RewardSource] = (),
+    *,
+    resume: bool,
 ) -> Run:
     show_messages()
-    config = resolve_train(recipe, flags, rewards, detect_profile=detect_profile)
+    stored = stored_config(RunFolder(out), resume=resume)
+    config = resolve_train(
+        recipe and str(recipe), flags, rewards, detect_profile=detect_profile, stored=stored
+    )
     first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
 
     def job(ranks: Ranks | None) -> Run:
-        # A used folder is refused before the data is read.
-        if RunFolder(out).earlier_record(resume=resume) is None and resume:
-            log.info("There is no run in '%s' to resume, so one is started.", out)
+        check_folder(RunFolder(out), resume=resume)
         if isinstance(config, Pipeline):
             run = run_pipeline(config, out, ranks, resume=resume)
         else:

@@ -1,0 +1,1 @@
+"""Stored records: their versions, and how older ones are read."""

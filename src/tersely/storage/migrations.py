@@ -1,0 +1,41 @@
+"""Bringing a stored record up to the present format, one version at a time.
+
+A new setting needs no migration while its default does what older runs did, since the schema fills it in. A
+setting that is renamed, changes its meaning, or has a default that changes what is learnt needs one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Record = dict[str, Any]
+
+_VERSION_1_MEMORY = {
+    "cpu": (4, 1024, False),
+    "gpu": (12, 16384, True),
+    "paper": (12, 16384, True),
+    "node": (24, 16384, True),
+    "cluster": (24, 16384, True),
+}
+
+
+def _leave_memory_to_the_plan(record: Record) -> None:
+    """Version 1 stored its profile's memory settings. Those that the user left alone become automatic."""
+    outer = record.get("config", {})
+    keys = ("sampler", "cache_gb"), ("learner", "micro_batch_tokens"), ("learner", "gradient_checkpointing")
+    for config in outer.get("stages", {"": outer}).values():
+        for (table, key), preset in zip(keys, _VERSION_1_MEMORY.get(config.get("profile"), ()), strict=False):
+            if config.get(table, {}).get(key) == preset:
+                config[table][key] = None
+
+
+# The first entry turns version 1 into version 2, and so on.
+_MIGRATIONS: list[Callable[[Record], None]] = [_leave_memory_to_the_plan]
+
+FORMAT_VERSION = 1 + len(_MIGRATIONS)
+
+
+def migrate(record: Record) -> Record:
+    """Change a record of the present or an earlier version, in place, into one of the present."""
+    for migration in _MIGRATIONS[record["format_version"] - 1 :]:
+        migration(record)
+    return record | {"format_version": FORMAT_VERSION}
