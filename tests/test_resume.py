@@ -49,6 +49,14 @@ def test_an_extended_run_equals_the_unbroken_one(train, options):
     assert outcome(train("broken", steps=4, resume=True, **options)) == outcome(train(steps=4, **options))
 
 
+def test_a_token_budget_stays_until_it_is_spent_and_more_steps_are_asked_for(tiny, sums, train):
+    def resume(**options):
+        return len(tersely.train(tiny(), sums, run.folder, resume=True, **options).metrics)
+
+    run = train(recipe="grpo", steps=1, stop_after_tokens=500)
+    assert [resume(steps=9), resume(), resume(steps=5)] == [3, 3, 5]
+
+
 @pytest.mark.parametrize("failing_step", [2, 4])
 def test_steps_after_the_last_checkpoint_run_again_without_doubled_rows(train, monkeypatch, failing_step):
     before_step(monkeypatch, failing_step, crash)

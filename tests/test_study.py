@@ -1,12 +1,9 @@
 import importlib
-import inspect
 import math
 from pathlib import Path
 
 import pytest
 
-import tersely
-from tersely.cli import training as commands
 from tersely.config.catalogue import SHORTEN_RECIPE
 from tersely.config.resolve import resolve_shorten
 
@@ -30,11 +27,12 @@ def test_the_manuals_tables_are_those_of_the_results_file(table):
     assert table.filled(page, [measured(table, 0, 0.123)]).count("| 12.3% (6.4 to 18.2) |") == 1
 
 
-@pytest.mark.parametrize("entry", [tersely.shorten, tersely.demo, commands.shorten, commands.demo])
-def test_the_default_recipe_is_the_best_measured_that_needs_no_teacher(table, entry):
+def test_the_default_recipe_is_the_best_measured_that_needs_no_teacher(table):
     rows = table.read_results(table.RESULTS, task="demo")
     best, *_ = importlib.import_module("study_results").ranked_without_teacher(rows)
-    assert inspect.signature(entry).parameters["recipe"].default == best
+    assert (
+        resolve_shorten(None, {"model": "m", "data": "d"}, (), detect_profile=lambda _: "cpu").recipe == best
+    )
 
 
 def test_shorten_on_a_cpu_takes_the_rate_that_the_study_chose(table):

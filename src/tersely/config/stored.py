@@ -12,14 +12,14 @@ from tersely.config.layers import Layer
 def stored_recipe(stored: Layer) -> Recipe:
     """Stand in for the recipe that a resume does not name. It only says which kind of run this is."""
     kind = {"method": stored["method"]} if "method" in stored else {}
-    stages = {"stages": {name: {} for name in stored["stages"]}} if "stages" in stored else {}
+    stages: Layer = {"stages": {name: {} for name in stored["stages"]}} if "stages" in stored else {}
     return Recipe(stored["recipe"], stored.get("base_recipe") or "", "", kind | stages, {})
 
 
 def continues(stored: Layer, recipe: Recipe) -> bool:
     """Tell whether a resume builds on the stored config, or names another recipe or profile to build on."""
     base = stored.get("base_recipe")  # format version 1 did not record it
-    return (
+    return bool(
         (recipe.name == stored["recipe"] if base is None else recipe.base == base)
         and (recipe.shipped | recipe.own).get("method", "rl") == stored.get("method")
         and recipe.own.get("profile", stored["profile"]) == stored["profile"]

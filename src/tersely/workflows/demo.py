@@ -52,7 +52,7 @@ def demo(
     """
     folder = RunFolder(Path(out) if out else _default_folder(resume))
     shared, flags = _SHARED | {"model": MODEL}, given(seed=seed, stop_after_tokens=stop_after_tokens)
-    if stored := stored_config(folder, resume=resume):
+    if stored := stored_config(folder, flags, resume=resume):
         seed = next(iter(stored.get("stages", {"": stored}).values()))["seed"]
     else:
         recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | {"max_tokens": _LIMIT} | flags

@@ -18,8 +18,9 @@ from tersely.grading.grader import grade_problem
 from tersely.mining.labeller import Labelling
 from tersely.problems.columns import Columns
 from tersely.problems.loading import fingerprint, load_problems
-from tersely.runs.files import FORMAT_VERSION, check_writable, exclusive, json_line, whole_file
+from tersely.runs.files import check_writable, exclusive, json_line, whole_file
 from tersely.runs.progress import show_messages
+from tersely.storage.migrations import FORMAT_VERSION
 from tersely.types import ExtractMode, Problem
 from tersely.workflows.asking import Asker
 

@@ -53,10 +53,22 @@ def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, An
     }
 
 
-def stored_config(folder: RunFolder, *, resume: bool) -> Layer | None:
-    """The config of the run to resume, if there is one. It only reads, so every rank may ask."""
-    record = folder.record() if resume and folder.has_trained() else None
-    return record and record["config"]
+def stored_config(folder: RunFolder, flags: Mapping[str, Any], *, resume: bool) -> Layer | None:
+    """Read the config of the run to resume, if there is one. It only reads, so every rank may ask.
+
+    A resume that says how long to train goes past an early stop that the run has already reached.
+    """
+    if not (resume and folder.has_trained() and (record := folder.record())):
+        return None
+    config: Layer = record["config"]
+    rows = folder.metrics()
+    if "epochs" in config:
+        length, early_stop, reached = "epochs", "steps", len(rows)
+    else:
+        length, early_stop = "steps", "stop_after_tokens"
+        reached = sum(row.get("sampled_tokens", 0) for row in rows)
+    spent = config.get(early_stop) and reached >= config[early_stop]
+    return config | {early_stop: None} if spent and length in flags else config
 
 
 def check_folder(folder: RunFolder, *, resume: bool) -> dict[str, Any] | None:

@@ -70,11 +70,11 @@ def shorten(
     )
     folder = RunFolder(Path(out))
     config = resolve_shorten(
-        recipe and str(recipe),
+        str(recipe) if recipe else None,
         {**flags, **(settings or {})},
         rewards,
         detect_profile=detect_profile,
-        stored=stored_config(folder, resume=resume),
+        stored=stored_config(folder, flags, resume=resume),
     )
 
     def run(ranks: Ranks | None) -> Proof:

@@ -108,10 +108,9 @@ def run_recipe(
     resume: bool,
 ) -> Run:
     show_messages()
-    stored = stored_config(RunFolder(out), resume=resume)
-    config = resolve_train(
-        recipe and str(recipe), flags, rewards, detect_profile=detect_profile, stored=stored
-    )
+    stored = stored_config(RunFolder(out), flags, resume=resume)
+    name = str(recipe) if recipe else None
+    config = resolve_train(name, flags, rewards, detect_profile=detect_profile, stored=stored)
     first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
 
     def job(ranks: Ranks | None) -> Run:
