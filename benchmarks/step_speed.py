@@ -28,8 +28,8 @@ from common import (
 
 from tersely.engines.hardware import Hardware
 from tersely.engines.models import load_model
-from tersely.engines.projection import Projection
 from tersely.engines.settings import HardwareSettings
+from tersely.inference.builtin.cpu.projection import Projection
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,15 @@
 import functools
+import importlib.util
 import logging
 import os
 import sys
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which transformers does
+
 from chat_server import ChatServer
 from hypothesis import settings
 from support import build_model, read_jsonl, write_jsonl
@@ -16,11 +21,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny products are slower in parallel
 os.environ["OMP_NUM_THREADS"] = "1"  # in the programs that tests start, too
+collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_cuda_*.py"]  # it is for Linux only
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _card(request, monkeypatch):
+    if request.node.get_closest_marker("kernels"):
+        importlib.import_module("card").stand_in_for_a_card(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

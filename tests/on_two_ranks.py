@@ -9,6 +9,7 @@ from support import uneven_examples
 
 import tersely
 from tersely.engines.chat_format import ChatFormat
+from tersely.engines.cluster.collectives import CAN_CATCH_UP
 from tersely.engines.cluster.ranks import drive
 from tersely.engines.cluster.spread import SpreadLearner, divide
 from tersely.engines.settings import HardwareSettings, LearnerSettings
@@ -28,6 +29,7 @@ MODELS = {
     "qwen2": {"lora_rank": 3, "gradient_checkpointing": True},
     "gpt2": {"micro_batch_tokens": 16},
 }
+MOMENTS = ["forward", "backward"]
 SHORTENING = {"eval.max_tokens": 8, "eval_every": 1, "goal.max_loss": -90}  # so that accuracy falls short
 TRAINING = {"prompts": 4, "max_tokens": 8, "lr": 3e-3, "extract": "last-number", "profile": "cpu"}
 SETTINGS = {"hardware.precision": "fp32", "hardware.device": "cpu"}
@@ -57,11 +59,29 @@ def take_gradients(learner, examples, loss):
         n: whole(w.grad).cpu().clone() for n, w in learner.model.named_parameters() if w.grad is not None
     }
     learner.model.zero_grad()
-    return value, found
+    return value.cpu(), found
 
 
 def on_station(station, examples, loss):
     return take_gradients(station.learner, examples, loss)
+
+
+def run_out_once(station, moment):
+    """On rank 1 alone, in the middle of a pass, while rank 0 waits for it in a collective."""
+
+    def run_out(*_):
+        hook.remove()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    if station.learner.rank == 1:
+        mlp = station.learner.model.model.layers[moment == "forward"].mlp
+        hook = (mlp.register_forward_hook if moment == "forward" else mlp.register_full_backward_hook)(
+            run_out
+        )
+
+
+def micro_batch_tokens(station):
+    return station.learner.micro_batching.tokens
 
 
 def measure(ranks, folders):
@@ -81,6 +101,12 @@ def measure(ranks, folders):
             for batch, examples in batches().items():
                 shares = [([examples[i] for i in share], LOSSES[loss]) for share in divide(examples, 2)]
                 results[name, loss, batch] = ranks.each(on_station, shares)[0]
+    for moment in MOMENTS if CAN_CATCH_UP else ():
+        folder, examples = str(folders / "llama"), uneven_examples()
+        SpreadLearner(ranks, folder, ChatFormat.load(folder), LearnerSettings())
+        ranks.all(run_out_once, moment)
+        shares = [([examples[i] for i in share], Clipped()) for share in divide(examples, 2)]
+        results["out of memory", moment] = ranks.each(on_station, shares)[0], ranks.all(micro_batch_tokens)
     return results
 
 

@@ -1,10 +1,17 @@
 """Tiny models and hand-sized values for the tests."""
 
 import json
+import os
+import shutil
+import socket
 import string
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -23,6 +30,7 @@ from tersely.types import Example, Grade, Group, Problem, Rollout
 
 RECIPES = [n for n in tersely.recipes() if tersely.recipes(n).get("method") == "rl" and "paper" not in n]
 CPU = Hardware(torch.device("cpu"), torch.float32)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 SPECIALS = ["<s>", "</s>", "<end>", "<unk>", "<think>", "</think>"]
 BOS, EOS, END = 0, 1, 2
 FEW_CHARACTERS = "0123+=?ua:\n"
@@ -78,16 +86,25 @@ def build_literate_model(folder, **options):
     return build_model(folder, characters=string.printable, **options)
 
 
-def load_sampler(folder, hardware=CPU, **settings):
-    model = load_model(folder, torch.float32)
-    return build_sampler(model, ChatFormat.load(folder), SamplerSettings(**settings), hardware)
+def store_in_bf16(model, folder):
+    """Copy a tiny model, with its weights in bf16 as real ones have them."""
+    shutil.copytree(model, folder)
+    AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def load_sampler(folder, hardware=CPU, *, stops=True, **settings):
+    model, chat = load_model(folder, torch.float32), ChatFormat.load(folder)
+    chat = chat if stops else replace(chat, stop_ids=())
+    return build_sampler(
+        model, chat, SamplerSettings(**settings), hardware, cuda_path=hardware.engine == "cuda"
+    )
 
 
 def load_learner(folder, hardware=CPU, temperature=1.0, reference=False, **settings):
     model, chat = load_model(folder, torch.float32), ChatFormat.load(folder)
-    return Learner(
-        model, chat, LearnerSettings(**settings), hardware, temperature=temperature, reference=reference
-    )
+    options = {"temperature": temperature, "reference": reference, "cuda_path": hardware.engine == "cuda"}
+    return Learner(model, chat, LearnerSettings(**settings), hardware, **options)
 
 
 def plain_log_probs(model, prompt_ids, token_ids, vocab_size, temperature=1.0):
@@ -95,6 +112,31 @@ def plain_log_probs(model, prompt_ids, token_ids, vocab_size, temperature=1.0):
     logits = model(torch.tensor([[*prompt_ids, *token_ids]])).logits[0, len(prompt_ids) - 1 : -1]
     log_probs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
     return log_probs[range(len(token_ids)), list(token_ids)]
+
+
+def tokens_of(groups):
+    return [[row.token_ids for row in rows] for rows in groups]
+
+
+def assert_log_probs_match(folder, groups, temperature=1.0, tolerance=1e-4, model=None):
+    model, vocab_size = (
+        model or AutoModelForCausalLM.from_pretrained(folder),
+        ChatFormat.load(folder).vocab_size,
+    )
+    for row in (row for rows in groups for row in rows):
+        expected = plain_log_probs(model, row.request.prompt_ids, row.token_ids, vocab_size, temperature)
+        assert row.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+def plain_gradients(folder, examples, temperature=1.0, model=None):
+    model, vocab_size = (
+        model or AutoModelForCausalLM.from_pretrained(folder),
+        ChatFormat.load(folder).vocab_size,
+    )
+    for example in examples:
+        found = plain_log_probs(model, example.prompt_ids, example.token_ids, vocab_size, temperature)
+        (-example.weight * example.advantage * found.sum()).backward()
+    return gradients(model)
 
 
 def gradients(model):
@@ -130,6 +172,18 @@ def make_group(correct, tokens=None, rewards=None, limit=10_000, **fields):
     rate = statuses.count("correct") / len(statuses)
     values = {"problem": problem, "prompt_ids": (BOS, 6), "rollouts": rollouts, "solve_rate": rate} | fields
     return Group(**values, limit=limit, terms={"given": tuple(rewards)})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def run_on_two_ranks(script, *arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = [*torchrun, *meeting, Path(__file__).with_name(script), *arguments]
+    subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=400)
 
 
 def write_jsonl(path, rows):

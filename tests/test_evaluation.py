@@ -11,9 +11,9 @@ from support import TEMPLATE, build_literate_model, build_model, make_group, rea
 import tersely
 from tersely import InputError
 from tersely.engines.chat_format import ChatFormat
-from tersely.engines.paged_sampler import PagedSampler
 from tersely.evaluation.statistics import majority_at_k, majority_credit, pass_at_k, summarise
 from tersely.evaluation.stored import StoredEvaluation
+from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.types import Grade
 
 
@@ -81,7 +81,7 @@ def requests(monkeypatch):
     class Seen(list):
         stop_after = None
 
-    seen, generate = Seen(), PagedSampler.generate
+    seen, generate = Seen(), BuiltinSampler.generate
 
     def spy(self, asked, sampling, on_done=lambda _: None):
         def done(rows):
@@ -92,7 +92,7 @@ def requests(monkeypatch):
 
         return generate(self, asked, sampling, done)
 
-    monkeypatch.setattr(PagedSampler, "generate", spy)
+    monkeypatch.setattr(BuiltinSampler, "generate", spy)
     return seen
 
 

@@ -5,7 +5,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ARCHITECTURES, BOS, CPU, EOS, gradients, load_learner, plain_log_probs, uneven_examples
+from support import (
+    ARCHITECTURES,
+    BOS,
+    CPU,
+    EOS,
+    gradients,
+    load_learner,
+    plain_gradients,
+    plain_log_probs,
+    uneven_examples,
+)
 from transformers import AutoModelForCausalLM
 
 from tersely.engines import log_probs, prefix_tree
@@ -14,14 +24,6 @@ from tersely.engines.hardware import Hardware
 from tersely.engines.prefix_tree import PrefixTree, pack
 from tersely.methods.losses import Clipped
 from tersely.types import Example
-
-
-def plain_gradients(folder, examples, temperature=1.0):
-    model, vocab_size = AutoModelForCausalLM.from_pretrained(folder), ChatFormat.load(folder).vocab_size
-    for example in examples:
-        found = plain_log_probs(model, example.prompt_ids, example.token_ids, vocab_size, temperature)
-        (-example.weight * example.advantage * found.sum()).backward()
-    return gradients(model)
 
 
 def our_gradients(learner, examples):
@@ -82,7 +84,7 @@ def test_chunked_log_probs_equal_dense_ones(monkeypatch, chunk_logits, entropy):
     targets, upstream = torch.randint(9, (11,)), torch.randn(2, 11)
     dense = torch.distributions.Categorical(logits=hidden @ head.T)
     expected = torch.stack([dense.log_prob(targets), dense.entropy()][: 1 + entropy])
-    chunked = log_probs.chunked_log_probs(hidden, head, targets, dtype=torch.float32, entropy=entropy)
+    chunked = log_probs.chunked_log_probs(hidden, head, head.detach(), targets, entropy=entropy)
     chunked = torch.stack(chunked[: 1 + entropy])
     torch.testing.assert_close(chunked, expected)
     grads = (torch.autograd.grad(out, (hidden, head), upstream[: 1 + entropy]) for out in (chunked, expected))

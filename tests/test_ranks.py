@@ -1,31 +1,23 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
-from on_two_ranks import LOSSES, MODELS, SETTINGS, SHORTENING, TRAINING, batches, take_gradients
+from on_two_ranks import LOSSES, MODELS, MOMENTS, SETTINGS, SHORTENING, TRAINING, batches, take_gradients
 from safetensors.torch import load_file
-from support import load_learner, read_jsonl, uneven_examples
+from support import LOOPBACK, free_port, load_learner, read_jsonl, run_on_two_ranks, uneven_examples
 
 import tersely
 from tersely import InputError
+from tersely.engines.cluster.collectives import CAN_CATCH_UP
 from tersely.engines.cluster.spread import divide
 from tersely.engines.hardware import detect_profile
 from tersely.methods.losses import Clipped
 from tersely.types import Example
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,10 +29,7 @@ def home(request, tiny, worked, tmp_path_factory):
         shutil.copytree(tiny(name), home / name)
     for out, steps in (("one", 3), ("one-then-two", 2)):
         tersely.train(home / "llama", worked, home / out, steps=steps, settings=SETTINGS, **TRAINING)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    script = [Path(__file__).with_name("on_two_ranks.py"), home, worked, request.param]
-    subprocess.run([*torchrun, *meeting, *script], env=os.environ | LOOPBACK, check=True, timeout=300)
+    run_on_two_ranks("on_two_ranks.py", home, worked, request.param)
     return home
 
 
@@ -64,6 +53,15 @@ def test_two_ranks_give_one_ranks_gradients_for_every_loss(home, model):
         for batch, examples in batches().items():
             expected = take_gradients(learner, examples, loss)
             torch.testing.assert_close(results[model, name, batch], expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.skipif(not CAN_CATCH_UP, reason="needs torch 2.13")
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_rank_that_runs_out_of_memory_has_all_retry_for_the_same_gradients(home, moment):
+    found, tokens = torch.load(home / "results.pt")["out of memory", moment]
+    expected = take_gradients(load_learner(str(home / "llama")), uneven_examples(), Clipped())
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    assert tokens[0] == tokens[1] < 1024
 
 
 def test_shorten_goes_back_and_chooses_alike_on_two_ranks(home, worked):

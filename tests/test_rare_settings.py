@@ -18,8 +18,8 @@ from vllm_server import VllmServer
 import tersely
 from tersely.chat import Reply
 from tersely.engines.chat_format import ChatFormat
-from tersely.engines.paged_sampler import PagedSampler
 from tersely.errors import ServiceError
+from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.methods.length_rewards import L1Max
 from tersely.methods.losses import Clipped
 from tersely.mining.labeller import Labelling
@@ -60,8 +60,8 @@ def test_logged_groups_bounds_the_log_and_not_the_training(train):
 def test_an_own_instruction_to_be_brief_and_an_own_difficulty_column(sums, tmp_path, monkeypatch):
     model = build_literate_model(tmp_path / "model")
     data = write_jsonl(tmp_path / "d.jsonl", [row | {"stars": 7} for row in read_jsonl(sums)])
-    asked, generate = [], PagedSampler.generate
-    monkeypatch.setattr(PagedSampler, "generate", lambda s, r, *a: asked.extend(r) or generate(s, r, *a))
+    asked, generate = [], BuiltinSampler.generate
+    monkeypatch.setattr(BuiltinSampler, "generate", lambda s, r, *a: asked.extend(r) or generate(s, r, *a))
     settings = {"eval.brief_instruction": "Hush.", "eval.difficulty_columns": ["stars"]}
     result = tersely.evaluate(model, data, tmp_path / "e", max_tokens=4, control="brief", settings=settings)
     chat = ChatFormat.load(model)

@@ -13,14 +13,14 @@ from support import (
     BOS,
     END,
     EOS,
+    assert_log_probs_match,
     build_model,
     load_learner,
     load_sampler,
-    plain_log_probs,
+    tokens_of,
     uneven_examples,
 )
 from transformers import (
-    AutoModelForCausalLM,
     GenerationConfig,
     MinPLogitsWarper,
     TopKLogitsWarper,
@@ -28,18 +28,19 @@ from transformers import (
 )
 
 from tersely import InputError
-from tersely.engines import attention_kernel
-from tersely.engines.attention_kernel import KernelAttention, load_kernel
 from tersely.engines.chat_format import ChatFormat
-from tersely.engines.decoder import Decoder
 from tersely.engines.draw import draw_tokens
 from tersely.engines.generic_sampler import GenericSampler
 from tersely.engines.hardware import Hardware
-from tersely.engines.paged_sampler import PagedSampler
-from tersely.engines.pages import Pages
-from tersely.engines.plain_attention import PlainAttention
 from tersely.engines.sampler import Request
 from tersely.engines.settings import Sampling
+from tersely.inference.builtin.block_manager import CachedPrompt, Running
+from tersely.inference.builtin.cpu import attention_kernel
+from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
+from tersely.inference.builtin.cpu.decoder import Decoder
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cpu.plain_attention import PlainAttention
+from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.methods.losses import Clipped
 
 FAST = ["llama", "qwen2", "qwen3"]
@@ -51,29 +52,17 @@ def requests(samples=3, max_tokens=12):
     return [Request(prompt, samples, max_tokens, seed) for seed, prompt in enumerate(prompts)]
 
 
-def tokens_of(groups):
-    return [[row.token_ids for row in rows] for rows in groups]
-
-
-def assert_log_probs_match(folder, groups, temperature=1.0, tolerance=1e-4):
-    model, vocab_size = AutoModelForCausalLM.from_pretrained(folder), ChatFormat.load(folder).vocab_size
-    for row in (row for rows in groups for row in rows):
-        expected = plain_log_probs(model, row.request.prompt_ids, row.token_ids, vocab_size, temperature)
-        assert row.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_log_probs_match_transformers(tiny, architecture):
     sampler = load_sampler(tiny(architecture))
-    assert isinstance(sampler, PagedSampler if architecture in FAST else GenericSampler)
+    assert isinstance(sampler, BuiltinSampler if architecture in FAST else GenericSampler)
     assert_log_probs_match(tiny(architecture), sampler.generate(requests(), Sampling(temperature=0.6)), 0.6)
 
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("architecture", FAST)
 def test_long_responses_match_while_rows_join_and_leave(tiny, architecture, compiled):
-    sampler = load_sampler(tiny(architecture), rows=5, compiled_attention=compiled)
-    sampler._stop_ids = frozenset()
+    sampler = load_sampler(tiny(architecture), stops=False, rows=5, compiled_attention=compiled)
     asked = [Request(r.prompt_ids, 3, 20 + 23 * (r.seed % 4), r.seed) for r in requests()]
     groups = sampler.generate(asked, Sampling())
     assert [{len(row.token_ids) for row in rows} for rows in groups] == [{r.max_tokens} for r in asked]
@@ -121,8 +110,7 @@ def test_a_prompt_and_each_distinct_start_of_a_response_are_computed_once(tiny, 
 
 @pytest.mark.parametrize("compiled", [True, False])
 def test_responses_that_part_after_a_common_start_keep_their_own_log_probs(tiny, compiled):
-    sampler = load_sampler(tiny(), rows=11, compiled_attention=compiled)
-    sampler._stop_ids = frozenset()
+    sampler = load_sampler(tiny(), stops=False, rows=11, compiled_attention=compiled)
     asked = [Request(r.prompt_ids, 8, 40 - 9 * r.seed, r.seed) for r in requests()]
     groups = sampler.generate(asked, Sampling(temperature=0.05))
     assert any(
@@ -201,18 +189,23 @@ def test_logits_that_are_not_finite_stop_sampling():
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (12, 2, 128), (7, 1, 12)])
 def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
     shape = SimpleNamespace(layer_count=2, heads=heads, kv_heads=kv_heads, head_size=head_size)
-    prompts, rows = ["p", "p", "q", "q"], [0, 1, 2, 3]
+    long, short = CachedPrompt((), [0, 5, 2]), CachedPrompt((), [7])
+    own = [(long, [1]), (long, [3]), (short, [4]), (short, [8, 11, 9, 10])]
+    sequences = [Running(None, prompt, blocks) for prompt, blocks in own]
+    filled = [BLOCK, 1, 6, BLOCK - 1, BLOCK, BLOCK, 0, 1, BLOCK, BLOCK, 5, BLOCK]
 
-    def attend(attention, page_dtype):
+    def attend(attention, cache_dtype):
         torch.manual_seed(0)
 
         def draw(count, heads):
             return (3 * torch.randn(count, heads, head_size)).to(dtype).float()
 
-        pools = [Pages(shape, 12, torch.device("cpu"), page_dtype) for _ in range(2)]
-        for pool, owners in zip(pools, (["p"] * 70 + ["q"], [1] * 31 + [2] * 32 + [3] * 100), strict=True):
-            pool.write(1, pool.extend(owners), draw(len(owners), kv_heads), draw(len(owners), kv_heads))
-        return attention(*pools, prompts, rows)(1, draw(4, heads), draw(4, kv_heads), draw(4, kv_heads))
+        cache = KVCache(shape, 12, torch.device("cpu"), cache_dtype)
+        cache._memory.fill_(math.nan)
+        places = torch.tensor([(block, at) for block, count in enumerate(filled) for at in range(count)]).T
+        cache.reserve(*places)
+        cache.write(1, *places, draw(sum(filled), kv_heads), draw(sum(filled), kv_heads))
+        return attention(cache, sequences)(1, draw(4, heads))
 
     compiled = attend(partial(KernelAttention, load_kernel(shape, dtype)), dtype)
     torch.testing.assert_close(
@@ -224,7 +217,7 @@ def test_with_no_compiler_and_no_packed_weights_the_plain_path_gives_the_same(ti
     fast = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(attention_kernel, "_build", attention_kernel._build.__wrapped__)
-    monkeypatch.setattr("tersely.engines.projection._can_pack", lambda _: False)
+    monkeypatch.setattr("tersely.inference.builtin.cpu.projection._can_pack", lambda _: False)
     plain = load_sampler(tiny())
-    assert plain._attention.func is PlainAttention
+    assert plain.runner._attention.func is PlainAttention
     assert tokens_of(plain.generate(requests(), Sampling())) == fast

@@ -9,9 +9,9 @@ from vllm_server import VllmServer
 
 import tersely
 from tersely import InputError
-from tersely.engines.paged_sampler import PagedSampler
 from tersely.engines.vllm.launch import server_command
 from tersely.errors import ServiceError
+from tersely.inference.builtin.sampler import BuiltinSampler
 
 
 @pytest.fixture
@@ -131,11 +131,11 @@ def test_truncated_sampling_is_not_silently_corrected(train, servers):
 
 def test_overlap_samples_from_weights_one_step_old(train, monkeypatch):
     syncs, seen = count(), []
-    load, generate = PagedSampler.load_weights, PagedSampler.generate
+    load, generate = BuiltinSampler.load_weights, BuiltinSampler.generate
     monkeypatch.setattr(
-        PagedSampler, "load_weights", lambda s, w: setattr(s, "syncs", next(syncs)) or load(s, w)
+        BuiltinSampler, "load_weights", lambda s, w: setattr(s, "syncs", next(syncs)) or load(s, w)
     )
-    monkeypatch.setattr(PagedSampler, "generate", lambda s, *a: seen.append(s.syncs) or generate(s, *a))
+    monkeypatch.setattr(BuiltinSampler, "generate", lambda s, *a: seen.append(s.syncs) or generate(s, *a))
     run = train(recipe="dr-grpo", steps=4, settings={"overlap": True})
     assert seen == [0, 0, 1, 2]
     assert [row["sampler_gap"] > 1e-3 for row in run.metrics] == [False, True, True, True]

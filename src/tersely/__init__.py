@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from tersely.errors import InputError, ServiceError
 
 if TYPE_CHECKING:
-    from tersely.engines.memory import Memory
     from tersely.evaluation.comparison import Comparison
     from tersely.evaluation.statistics import Evaluation
     from tersely.grading.grader import grade
+    from tersely.models.memory_plan import Memory
     from tersely.workflows.check import Check, check
     from tersely.workflows.compare import compare
     from tersely.workflows.conformance import Conformance, conformance
@@ -67,7 +67,7 @@ _MODULES = {
     "grading.grader": ("grade",),
     "workflows.conformance": ("Conformance", "conformance"),
     "workflows.label": ("Labels", "label"),
-    "engines.memory": ("Memory",),
+    "models.memory_plan": ("Memory",),
     "workflows.estimate": ("estimate",),
     "workflows.check": ("Check", "check"),
     "workflows.demo": ("Demo", "demo"),

@@ -63,6 +63,7 @@ def show_memory(memory: Memory) -> None:
         f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it "
         f"{'fits' if memory.fits else 'does not fit'}."
     )
+    console.print(f"That is for {memory.plan}.")
 
 
 def show_run(run: Run) -> None:

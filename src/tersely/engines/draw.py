@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tersely.engines.settings import Sampling
 
+NOT_FINITE = "The model's logits are not finite: its weights are damaged or diverged."
+
 
 def draw_tokens(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-prob after temperature and before any truncation.
@@ -19,17 +21,17 @@ def draw_tokens(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -
     if sampling.temperature == 0:
         tokens = probs.argmax(-1, keepdim=True)
     else:
-        cumulative = (_truncate(probs, sampling) if sampling.truncates else probs).cumsum(-1)
+        cumulative = (truncate(probs, sampling) if sampling.truncates else probs).cumsum(-1)
         # A point in (0, total] cannot land on a token of probability 0.
         points = probs.new_tensor([1 - uniform for uniform in uniforms])[:, None] * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, points)
     if probs[:, 0].isnan().any():
-        raise FloatingPointError("The model's logits are not finite: its weights are damaged or diverged.")
+        raise FloatingPointError(NOT_FINITE)
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 
-def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
-    """Top-k, then top-p, then min-p, in transformers' order."""
+def truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+    """Zero the tokens that may not be drawn: top-k, then top-p, then min-p, in transformers' order."""
     if sampling.top_k:
         floor = probs.topk(min(sampling.top_k, probs.shape[1])).values[:, -1:]
         probs = probs * (probs >= floor)

@@ -10,18 +10,25 @@ from transformers import PreTrainedModel
 
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.models import without_progress_bars
-from tersely.engines.weights import distinct_names
+from tersely.engines.weights import PlainWeights, distinct_names
 from tersely.errors import first_line
+from tersely.models.precision import matrices
+from tersely.models.rounding import round_matrix
 
 
 def gather_weights(
     model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """On the CPU, with a tied tensor once."""
-    tensors = ((name, weights[name]) for name in distinct_names(model))
-    return {
-        name: t.to("cpu", dtype if t.is_floating_point() else t.dtype).contiguous() for name, t in tensors
-    }
+    """Gather the weights on the CPU, with a tied tensor once, and matrices rounded as the learner's are."""
+    rounded_as = {getattr(module, key): name for name, module, key in matrices(model)}
+    own = PlainWeights(model)
+
+    def gathered(name: str) -> Tensor:
+        tensor, matrix = weights[name], rounded_as.get(own.stored(name))
+        tensor = round_matrix(matrix, tensor, dtype) if matrix else tensor
+        return tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+
+    return {name: gathered(name) for name in distinct_names(model)}
 
 
 def export_model(
@@ -43,5 +50,7 @@ def export_model(
         raise OSError(f"Cannot write the model to '{folder.parent}': {first_line(error)}.") from error
     finally:
         model.generation_config = generation
+    model.config.dtype = torch.float32  # transformers wrote that of the first weight, which may be frozen
+    model.config.save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")
     chat.tokenizer.save_pretrained(folder)

@@ -4,12 +4,14 @@ import ctypes
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tersely.engines.settings import HardwareSettings
+from tersely.engines.settings import Engine, HardwareSettings
 from tersely.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -17,22 +19,33 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 @dataclass(frozen=True)
 class Hardware:
-    """`dtype` is that of the matrix products."""
+    """`dtype` is that of the matmuls. `engine` is the path that the settings ask for."""
 
     device: torch.device
     dtype: torch.dtype
+    engine: Engine = "auto"
 
     @classmethod
     def detect(cls, settings: HardwareSettings) -> "Hardware":
         device = _device(settings.device)
-        bf16 = _has_bf16_unit(device) if settings.precision == "auto" else settings.precision == "bf16"
-        return cls(device, torch.bfloat16 if bf16 else torch.float32)
+        interpreted = settings.engine == "cuda" and device.type == "cpu"  # Triton's interpreter has no bf16
+        suits = _has_bf16_unit(device) and not interpreted
+        bf16 = suits if settings.precision == "auto" else settings.precision == "bf16"
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, settings.engine)
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Make this the current device, which is where Triton launches its kernels."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
     def __str__(self) -> str:
-        return f"{self.device}, {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+        return f"{self.device}, {self.precision}"
 
 
 def detect_profile(settings: Mapping[str, Any]) -> str:
@@ -48,6 +61,12 @@ def detect_profile(settings: Mapping[str, Any]) -> str:
 def rank_counts() -> tuple[int, int]:
     """How many processes torchrun started in all, and on this node."""
     return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Copy a list, an array or a tensor to the device. Unless it is pinned first, that waits for a GPU."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def keep_freed_memory(hardware: Hardware) -> None:

@@ -1,9 +1,9 @@
 """The trainable model and its optimiser."""
 
 import copy
-import math
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,19 +14,26 @@ from transformers import PreTrainedModel
 
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.export import export_model
-from tersely.engines.hardware import Hardware, keep_freed_memory
-from tersely.engines.scorer import Scorer
+from tersely.engines.hardware import Hardware, keep_freed_memory, upload
+from tersely.engines.scorer import MicroBatching, Scorer
 from tersely.engines.settings import LearnerSettings
 from tersely.engines.training_state import restore_state, save_state
-from tersely.engines.weights import (
-    PlainWeights,
-    adapter_tensors,
-    add_adapters,
-    narrow_frozen_weights,
-    whole,
-    without_adapters,
-)
+from tersely.engines.weights import PlainWeights, adapter_tensors, add_adapters, whole, without_adapters
+from tersely.errors import InputError
+from tersely.models.device_memory import is_out_of_memory, release_memory
+from tersely.models.memory_plan import CPU_MICRO_BATCH_TOKENS
+from tersely.models.meter import metered
+from tersely.models.precision import dither_matmuls, narrow_frozen_weights, rounding_once
 from tersely.types import Example, TokenScores
+
+log = logging.getLogger(__name__)
+
+Passes = tuple[Tensor, list[Tensor]]  # the summed loss, and each example's log-probs
+
+_OUT_OF_MEMORY = (
+    "The learner ran out of memory, even for one response at a time. Free the device, or use a lower "
+    "--max-tokens, LoRA (--set learner.lora_rank=16) or more ranks."
+)
 
 
 class Objective(Protocol):
@@ -71,7 +78,10 @@ class Trainable(Protocol):
 
 
 class Learner:
-    """Takes an fp32 model over. With `reference`, it also keeps the model as it was at the start."""
+    """Takes a model over. With `reference`, it also keeps the model as it was at the start.
+
+    The model must be in fp32, unless LoRA freezes it. `cuda_path` is for a model whose start-up check passed.
+    """
 
     rank, ranks = 0, 1
 
@@ -85,15 +95,20 @@ class Learner:
         temperature: float = 1.0,
         reference: bool = False,
         seed: int = 0,
+        cuda_path: bool = False,
     ) -> None:
         keep_freed_memory(hardware)
         self.model = model
         self.hardware = hardware
         self.updates = 0
+        self.micro_batching = MicroBatching(
+            settings.micro_batch_tokens or CPU_MICRO_BATCH_TOKENS, bool(settings.gradient_checkpointing)
+        )
         self._chat = chat
         self._settings = settings
         self._temperature = temperature
         self._seed = seed
+        self._cuda_path = cuda_path
         self._frozen = None
         if settings.lora_rank:  # the reference is then the model without its adapters
             add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
@@ -108,41 +123,23 @@ class Learner:
     @torch.no_grad()
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
         scorer = self._frozen if reference and self._frozen else self._scorer
-        found: dict[int, Tensor] = {}
         with without_adapters(self.model) if reference else nullcontext():
-            for members, scores in self._score(scorer, examples, entropy=False):
-                found.update(zip(members, (score.log_probs.cpu() for score in scores), strict=True))
-        return [found[index] for index in range(len(examples))]
+            return _downloaded(self._within_memory(scorer, examples, None)[1])
 
-    def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[float, list[Tensor]]:
-        """Accumulate the gradient of the weighted token losses. Returns the loss and the log-probs."""
-        total = torch.zeros((), device=self.hardware.device)
-        found: dict[int, Tensor] = {}
-        for members, scores in self._score(self._scorer, examples, entropy=objective.needs_entropy):
-            batch = [_moved(examples[member], self.hardware.device) for member in members]
-            losses = [
-                example.weight * objective.token_losses(example, score).sum()
-                for example, score in zip(batch, scores, strict=True)
-            ]
-            loss = torch.stack(losses).sum()
-            (loss * self.ranks).backward()  # FSDP averages the ranks' gradients, and they should add up
-            total += loss.detach()
-            found.update(zip(members, (score.log_probs.detach().cpu() for score in scores), strict=True))
-        return self._sum_over_ranks(total), [found[index] for index in range(len(examples))]
+    def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+        """Compute the gradient of the weighted token losses. The results stay on the device."""
+        loss, log_probs = self._within_memory(self._scorer, examples, objective)
+        return self._sum_over_ranks(loss), log_probs
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
-        """One optimiser step."""
+        """Take one optimiser step. The host waits for the device only at the end, to read the results."""
         loss, log_probs = self.backward(examples, objective)
-        norm = whole(
-            torch.nn.utils.clip_grad_norm_(self._trainable.values(), self._settings.max_grad_norm)
-        ).item()
-        applied = math.isfinite(norm) and math.isfinite(loss)
-        if applied:
-            self._optimizer.param_groups[0]["lr"] = lr
-            self._optimizer.step()
-            self.updates += 1
-        self._optimizer.zero_grad()
-        return Update(loss, norm, applied, log_probs)
+        norm = whole(torch.nn.utils.clip_grad_norm_(self._trainable.values(), self._settings.max_grad_norm))
+        finite = norm.isfinite() & loss.isfinite()
+        self._step(lr, skip=~finite)
+        applied = bool(finite)
+        self.updates += applied
+        return Update(loss.item(), norm.item(), applied, _downloaded(log_probs))
 
     def weights(self) -> PlainWeights:
         return PlainWeights(self.model)
@@ -160,9 +157,16 @@ class Learner:
         export_model(self.model, self.weights(), self._chat, folder)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        narrow_frozen_weights(model, self.hardware.dtype)
+        narrow_frozen_weights(model, self.hardware.dtype, under_adapters=bool(self._settings.lora_rank))
         torch.nn.Module.to(model, self.hardware.device)
-        return Scorer(model, self._chat.vocab_size, self._temperature, self._settings, self.hardware)
+        return self._new_scorer(model)
+
+    def _new_scorer(self, model: PreTrainedModel) -> Scorer:
+        dither_matmuls(model, self.hardware.dtype, self.hardware.device)
+        kind = Scorer
+        if self._cuda_path:
+            from tersely.learner.packed import PackedScorer as kind  # noqa: N813 - it imports Triton
+        return kind(model, self._chat.vocab_size, self._temperature, self.micro_batching, self.hardware)
 
     def _score(
         self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
@@ -170,13 +174,90 @@ class Learner:
         for members in scorer.micro_batches(examples):
             yield members, scorer.score([examples[member] for member in members], entropy=entropy)
 
-    def _sum_over_ranks(self, value: Tensor) -> float:
-        return value.item()
+    def _within_memory(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes:
+        """Run the passes, and run them again in smaller micro-batches for as long as memory runs out."""
+        batching, planned = self.micro_batching, self.micro_batching.tokens
+        while (result := self._attempt(scorer, examples, objective)) is None:
+            self._optimizer.zero_grad()
+            release_memory(self.hardware.device)
+            batching.tokens = min(batching.tokens, self._most_tokens(examples)) // 2
+            if not batching.tokens:
+                batching.tokens = planned
+                raise InputError(_OUT_OF_MEMORY)
+        if batching.tokens < planned and self.rank == 0:
+            log.warning(f"The learner ran out of memory. It goes on with {batching.tokens:,} tokens at once.")
+        return result
+
+    def _attempt(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes | None:
+        """Return None if memory ran out. The error is dropped, since it holds the failed pass's tensors."""
+        try:
+            return self._passes(scorer, examples, objective)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+
+    def _passes(self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None) -> Passes:
+        """Run each micro-batch forwards and, with an objective, backwards."""
+        total = torch.zeros((), device=self.hardware.device)
+        found: dict[int, Tensor] = {}
+        entropy = objective is not None and objective.needs_entropy
+        with self._rounding(), metered("Learning" if objective else "Scoring", len(examples)) as count:
+            for members, scores in self._score(scorer, examples, entropy=entropy):
+                batch = [examples[member] for member in members]
+                if objective:
+                    loss = _loss(objective, batch, scores)
+                    (loss * self.ranks).backward()  # FSDP averages gradients that should add up
+                    total += loss.detach()
+                found.update(zip(members, (score.log_probs.detach() for score in scores), strict=True))
+                count(len(batch), sum(len(example.token_ids) for example in batch))
+        return total, [found[index] for index in range(len(examples))]
+
+    def _rounding(self) -> AbstractContextManager[None]:
+        """A GPU rounds a matrix faster than it finds the memory to keep it."""
+        return rounding_once(self.model) if self.hardware.device.type == "cpu" else nullcontext()
+
+    def _most_tokens(self, examples: Sequence[Example]) -> int:
+        return sum(len(example.prompt_ids) + len(example.token_ids) for example in examples)
+
+    def _step(self, lr: float, skip: Tensor) -> None:
+        optimizer: Any = self._optimizer
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.found_inf = skip.float()  # as torch's GradScaler has a fused step skipped on the device
+        try:
+            optimizer.step()
+        except torch.OutOfMemoryError:  # the first step makes the moments, before it changes any weight
+            for weight in [weight for weight, state in optimizer.state.items() if "exp_avg_sq" not in state]:
+                del optimizer.state[weight]
+            raise InputError(_OUT_OF_MEMORY) from None
+        finally:
+            optimizer.zero_grad()
+
+    def _sum_over_ranks(self, value: Tensor) -> Tensor:
+        return value
 
 
-def _moved(example: Example, device: torch.device) -> Example:
+def _loss(objective: Objective, batch: Sequence[Example], scores: Sequence[TokenScores]) -> Tensor:
+    losses = [
+        example.weight * objective.token_losses(_uploaded(example, score.log_probs.device), score).sum()
+        for example, score in zip(batch, scores, strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def _uploaded(example: Example, device: torch.device) -> Example:
     values = {field.name: getattr(example, field.name) for field in fields(example)}
     tensors: dict[str, Any] = {
-        name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)
+        name: upload(value, device) for name, value in values.items() if isinstance(value, Tensor)
     }
     return replace(example, **tensors)
+
+
+def _downloaded(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy in one piece. Each gets its own storage, or pickling one would carry them all."""
+    joined = torch.cat(tensors).cpu() if tensors else torch.empty(0)
+    return [piece.clone() for piece in joined.split([len(tensor) for tensor in tensors])]

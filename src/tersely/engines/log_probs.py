@@ -9,10 +9,14 @@ _CHUNK_LOGITS = 1 << 26  # 256 MB in fp32
 
 
 def chunked_log_probs(
-    hidden: Tensor, head: Tensor, targets: Tensor, *, dtype: torch.dtype, entropy: bool
+    hidden: Tensor, head: Tensor, rounded_head: Tensor, targets: Tensor, *, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """log softmax(hidden @ head.T) at `targets`, and each row's entropy if asked. Products run in `dtype`."""
-    scores: tuple[Tensor, Tensor | None] = _ChunkedLogProbs.apply(hidden, head, targets, dtype, entropy)  # type: ignore[no-untyped-call]
+    """Compute log softmax(hidden @ head.T) at `targets`, and each row's entropy if asked.
+
+    The matmuls read `rounded_head` and run in its dtype, and `head` gets their gradient in fp32.
+    """
+    arguments = hidden, head, rounded_head, targets, entropy
+    scores: tuple[Tensor, Tensor | None] = _ChunkedLogProbs.apply(*arguments)  # type: ignore[no-untyped-call]
     return scores
 
 
@@ -31,9 +35,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, with_entropy: bool
+        ctx: Any, hidden: Tensor, _: Tensor, head: Tensor, targets: Tensor, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
-        hidden, head = hidden.to(dtype), head.to(dtype)
+        hidden = hidden.to(head.dtype)
         chosen = torch.empty(len(hidden), device=hidden.device)
         entropy = torch.empty_like(chosen) if with_entropy else None
         for rows in _chunks(len(hidden), len(head)):

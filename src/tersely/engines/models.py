@@ -18,11 +18,14 @@ _FAST_ARCHITECTURES = {"llama", "qwen2", "qwen3"}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 
 
-def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """The model in evaluation mode: dropout would make the learner's policy differ from the sampler's."""
+def load_model(name: str, dtype: torch.dtype, **changes: Any) -> PreTrainedModel:
+    """Load the model in evaluation mode: dropout would make the learner's policy differ from the sampler's.
+
+    `changes` replace values of its config.
+    """
     with loading(name):
         result: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **changes
         )
     model, found = result
     if missing := sorted(found["missing_keys"]):
@@ -34,11 +37,34 @@ def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     return loaded
 
 
+def load_first_layers(name: str, count: int) -> PreTrainedModel:
+    """Load the model in fp32 with no more than its first `count` layers."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # it would list every weight that is left out
+    try:
+        return load_model(
+            name, torch.float32, num_hidden_layers=min(count, load_config(name).num_hidden_layers)
+        )
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    with loading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config
+
+
+def frozen_dtype(config: PreTrainedConfig, matmuls: torch.dtype) -> torch.dtype:
+    """Choose the dtype in which to load weights that are never trained: bf16 where that loses nothing."""
+    lossless = config.dtype == matmuls == torch.bfloat16 and has_fast_path(config)
+    return matmuls if lossless else torch.float32
+
+
 def outline_model(name: str) -> PreTrainedModel:
     """The model with real buffers, and weights that take no memory and hold nothing."""
     with loading(name), init_empty_weights(include_buffers=False):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(load_config(name), dtype=torch.float32)
     model.tie_weights()
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tersely.engines.hardware import upload
+
 Ids = tuple[int, ...]
 
 _LARGEST_MASK = 1 << 20
@@ -40,11 +42,11 @@ class PrefixTree:
             contexts.append(path)
             self._branch_sizes.append(added)
 
-        self.tokens = torch.tensor(tokens, device=device)
-        self.positions = torch.tensor(positions, device=device)
+        self.tokens = upload(tokens, device)
+        self.positions = upload(positions, device)
         self.paths = [paths[sequence] for sequence in sequences]
         self._context_sizes = [len(context) for context in contexts]
-        self._contexts = torch.from_numpy(np.concatenate(contexts)).to(device)
+        self._contexts = upload(np.concatenate(contexts), device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Causal attention of each node over its own path. All tensors are [nodes, heads, head size]."""

@@ -28,6 +28,7 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
+    _unused: list[float] = field(default_factory=list, repr=False)
 
     @classmethod
     def start(cls, request: Request) -> list["Completion"]:
@@ -37,10 +38,23 @@ class Completion:
     def done(self) -> bool:
         return self.stopped or len(self.token_ids) == self.request.max_tokens
 
-    def add(self, token: int, log_prob: float, stop_ids: Collection[int]) -> None:
-        self.token_ids.append(token)
-        self.log_probs.append(log_prob)
-        self.stopped = token in stop_ids
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.token_ids)
+
+    def uniforms(self, count: int) -> list[float]:
+        """Give the numbers from [0, 1) that draw the next tokens.
+
+        A number is spent only with its token, so neither looking ahead nor a retry changes a response.
+        """
+        self._unused += [self.generator.random() for _ in range(count - len(self._unused))]
+        return self._unused[:count]
+
+    def extend(self, tokens: Sequence[int], log_probs: Sequence[float], stop_ids: Collection[int]) -> None:
+        self.token_ids += tokens
+        self.log_probs += log_probs
+        self.stopped = tokens[-1] in stop_ids
+        del self._unused[: len(tokens)]
 
 
 OnDone = Callable[[list[Completion]], object]

@@ -1,6 +1,7 @@
 """The learner's forward pass: the log-probs of responses under a model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,10 +17,18 @@ from tersely.engines.hardware import Hardware
 from tersely.engines.log_probs import chunked_log_probs
 from tersely.engines.models import has_fast_path
 from tersely.engines.prefix_tree import Ids, PrefixTree, pack
-from tersely.engines.settings import LearnerSettings
+from tersely.models.precision import rounded_weight
 from tersely.types import Example, TokenScores
 
 _TREE_ATTENTION = "tersely_prefix_tree"
+
+
+@dataclass
+class MicroBatching:
+    """How much a pass takes at once. A learner's scorers share it, and it shrinks when memory runs out."""
+
+    tokens: int
+    checkpointing: bool
 
 
 class Scorer:
@@ -30,13 +39,13 @@ class Scorer:
         model: PreTrainedModel,
         vocab_size: int,
         temperature: float,
-        settings: LearnerSettings,
+        micro_batching: MicroBatching,
         hardware: Hardware,
     ) -> None:
         self._model = model
         self._vocab_size = vocab_size
         self._temperature = temperature
-        self._settings = settings
+        self._micro_batching = micro_batching
         self._hardware = hardware
         self._fast = has_fast_path(model.config)
         self._checkpointing = False
@@ -54,14 +63,16 @@ class Scorer:
         return self._fast or _has_plain_head(self._model, self._vocab_size)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        return pack(_inputs(examples), (self._settings.micro_batch_tokens or 1024), shared=self._fast)
+        return pack(model_inputs(examples), self._micro_batching.tokens, shared=self._fast)
 
     def score(self, examples: Sequence[Example], *, entropy: bool = False) -> list[TokenScores]:
-        """One micro-batch."""
-        inputs = _inputs(examples)
-        oversized = max(map(len, inputs)) > (self._settings.micro_batch_tokens or 1024)
-        self._checkpointing = self._settings.gradient_checkpointing or oversized
-        chunked = self._chunked
+        """Score one micro-batch."""
+        oversized = max(map(len, model_inputs(examples))) > self._micro_batching.tokens
+        self._checkpointing = self._micro_batching.checkpointing or oversized
+        return self._score(examples, entropy)
+
+    def _score(self, examples: Sequence[Example], entropy: bool) -> list[TokenScores]:
+        inputs, chunked = model_inputs(examples), self._chunked
         with self._hardware.autocast():
             outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, chunked)
 
@@ -95,21 +106,28 @@ class Scorer:
     def _log_probs(self, outputs: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor | None]:
         """`outputs` are hidden states, or the logits themselves where the head is more than a product."""
         if self._chunked:
-            head = self._model.get_output_embeddings().weight
-            head = head if len(head) == self._vocab_size else head[: self._vocab_size]
-            return chunked_log_probs(outputs, head, targets, dtype=self._hardware.dtype, entropy=entropy)
+            layer, size = self._model.get_output_embeddings(), self._vocab_size
+            head = layer.weight if len(layer.weight) == size else layer.weight[:size]
+            return chunked_log_probs(outputs, head, rounded_weight(layer)[:size], targets, entropy=entropy)
         log_probs = outputs[:, : self._vocab_size].log_softmax(-1)
         entropies = -(log_probs.exp() * log_probs).sum(-1) if entropy else None
         return log_probs.gather(1, targets[:, None])[:, 0], entropies
 
-    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(
+        self,
+        forward: Callable[..., Any],
+        *args: Any,
+        instead: Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        run = partial(instead or forward, **kwargs)
         if self._checkpointing and torch.is_grad_enabled():
-            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)  # dropout is off
+        return run(*args)
 
 
-def _inputs(examples: Sequence[Example]) -> list[Ids]:
-    """The last token predicts nothing, so it is left out."""
+def model_inputs(examples: Sequence[Example]) -> list[Ids]:
+    """Join each prompt and response. The last token predicts nothing, so it is left out."""
     return [example.prompt_ids + example.token_ids[:-1] for example in examples]
 
 

@@ -8,6 +8,7 @@ from tersely.chat import checked_url
 from tersely.options import Options
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Engine = Literal["auto", "cuda", "plain"]
 
 
 class Sampling(Options):
@@ -24,20 +25,25 @@ class Sampling(Options):
 
 
 class HardwareSettings(Options):
-    """Where products run, and in what precision. Trainable weights are fp32 regardless.
+    """Where matmuls run, and in what precision. Trainable weights are fp32 regardless.
+
+    The `engine` is `cuda` on a GPU whose start-up check passes, and otherwise `plain`. On a CPU, `cuda` runs
+    under Triton's interpreter.
 
     Under torchrun, a rank that gives no sign of life for `rank_timeout` seconds ends the job.
     """
 
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    engine: Engine = "auto"
     rank_timeout: PositiveFloat = 120.0
 
 
 class SamplerSettings(Options):
-    """`rows` responses are decoded at once, as far as their keys and values fit in `cache_gb`.
+    """`rows` responses are decoded at once, as far as their KV cache fits in `cache_gb`.
 
-    `compiled_attention` builds a kernel for the CPU, where there is a C compiler.
+    Left unset, `cache_gb` follows the free memory. `compiled_attention` builds a kernel for the CPU, where
+    there is a C compiler.
 
     With `servers`, vLLM samples instead, `rows` at once on each. It gets new weights by `sync`: `auto` is
     `lora` for a LoRA run and otherwise `folder`. Both go through `sync_folder`, by default in the run folder,
@@ -66,7 +72,8 @@ class SamplerSettings(Options):
 class LearnerSettings(Options):
     """AdamW on all weights, or on LoRA adapters if `lora_rank` is above 0.
 
-    A response longer than `micro_batch_tokens` gets gradient checkpointing whatever the setting.
+    Left unset, `micro_batch_tokens` and `gradient_checkpointing` follow the free memory. A response longer
+    than a micro-batch is checkpointed whatever the setting.
     """
 
     micro_batch_tokens: PositiveInt | None = None

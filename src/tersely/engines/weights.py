@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -16,6 +16,19 @@ from transformers import PreTrainedModel
 from tersely.seeds import derive_seed
 
 _ADAPTER = "default"
+_EXACT = "_tersely_exact"
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter, which adds `scale * up @ down` to its layer's weight."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+    def matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Give the down and the scaled up matrix, as `adapted_linear` takes them."""
+        return self.down.to(dtype), (self.up * self.scale).to(dtype)
 
 
 class PlainWeights(Mapping[str, Tensor]):
@@ -25,20 +38,30 @@ class PlainWeights(Mapping[str, Tensor]):
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._tensors: dict[str, Tensor] = {
-            original_name(name): tensor for name, tensor in model.state_dict().items() if ".lora_" not in name
-        }
+        tensors = model.state_dict(keep_vars=True).items()
+        self._tensors = {original_name(name): tensor for name, tensor in tensors if ".lora_" not in name}
         self._adapted: dict[str, Any] = {
             f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)
         }
 
     @torch.no_grad()
     def __getitem__(self, name: str) -> Tensor:
-        weight = whole(self._tensors[name])
-        if layer := self._adapted.get(name):
-            update = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
-            weight = weight.float() + (update.T if layer.fan_in_fan_out else update) * layer.scaling[_ADAPTER]
+        stored = self._tensors[name]
+        weight = whole(getattr(stored, _EXACT, stored).detach())
+        if adapter := self.adapter(name):
+            update = adapter.up @ adapter.down
+            update = update.T if self._adapted[name].fan_in_fan_out else update
+            weight = weight.to(update) + update * adapter.scale
         return weight
+
+    def stored(self, name: str) -> Tensor:
+        """Give the model's own tensor: with no adapter merged in, and perhaps only this rank's shard."""
+        tensor: Tensor = self._tensors[name]
+        return tensor
+
+    def adapter(self, name: str) -> Adapter | None:
+        adapter = adapter_of(self._adapted.get(name))
+        return adapter and Adapter(whole(adapter.down), whole(adapter.up), adapter.scale)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -50,6 +73,19 @@ class PlainWeights(Mapping[str, Tensor]):
         return len(self._tensors)
 
 
+def keep_exact(weight: Tensor, exact: Tensor) -> None:
+    """Have `PlainWeights` give `exact`, from main memory, for a frozen weight that was rounded."""
+    setattr(weight, _EXACT, exact.cpu())
+
+
+def adapter_of(layer: Any) -> Adapter | None:
+    """Give a layer's adapter, if it has one that is switched on."""
+    if not isinstance(layer, LoraLayer) or not layer.scaling[_ADAPTER]:
+        return None
+    down, up = (cast(Tensor, side[_ADAPTER].weight) for side in (layer.lora_A, layer.lora_B))
+    return Adapter(down, up, layer.scaling[_ADAPTER])
+
+
 def add_adapters(model: PreTrainedModel, rank: int, alpha: int, seed: int) -> None:
     """Freeze the model and give each linear layer but the head a LoRA adapter."""
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", lora_dropout=0.0)
@@ -59,7 +95,7 @@ def add_adapters(model: PreTrainedModel, rank: int, alpha: int, seed: int) -> No
     model.eval()
     for name, weight in model.named_parameters():
         if ".lora_" in name and not weight.is_meta:
-            weight.data.copy_(initial_adapter(name, weight.shape, seed))
+            weight.data = initial_adapter(name, weight.shape, seed).to(weight.device)  # fp32 on any base
 
 
 def initial_adapter(name: str, shape: Sequence[int], seed: int) -> Tensor:
@@ -114,11 +150,3 @@ def own_rows(tensor: Tensor) -> tuple[Tensor, slice]:
     local, mesh = tensor.to_local(), tensor.device_mesh
     start = min(mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()), len(tensor))
     return local, slice(start, start + len(local))
-
-
-def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Store frozen matrices as autocast would round them anyway: half the memory, the same results."""
-    head = model.get_output_embeddings()
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear) and layer is not head and not layer.weight.requires_grad:
-            layer.weight.data = layer.weight.data.to(dtype)

@@ -33,7 +33,7 @@ class Evaluator:
     """Fixes the problems, the limit and the seeds, so that every model it measures meets the same test."""
 
     def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat | None) -> None:
-        self._config = config
+        self._config, self._chat = config, chat
         self.problems = problems[: config.eval.limit]
         self.max_tokens = config.eval.max_tokens
         if chat is None and config.eval.control == "forced":
@@ -54,6 +54,12 @@ class Evaluator:
         other = copy.copy(self)
         other._config = self._config.model_copy(update=changes)
         return other
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest prompt and response."""
+        assert self._chat
+        return self.max_tokens + max(len(self._chat.prompt(one.messages).token_ids) for one in self.problems)
 
     @property
     def plan(self) -> dict[str, Any]:

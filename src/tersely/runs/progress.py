@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from threading import Lock
 from typing import Any
 
 from rich.console import Console
@@ -10,6 +12,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 log = logging.getLogger(__name__)
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+_bars_lock = Lock()
+_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(20),
+    MofNCompleteColumn(),
+    TextColumn("{task.fields[figures]}"),
+    TimeElapsedColumn(),
+    console=console,
+    transient=True,
+    refresh_per_second=2,
+)
 
 _FIGURES = {
     "accuracy": "accuracy {:4.0%}",
@@ -38,13 +52,28 @@ def show_messages() -> None:
 
 
 @contextmanager
+def progress_task(description: str, total: int) -> Iterator[Callable[..., None]]:
+    """Show a bar below any that are open, on any thread. Yields rich's `update` for it."""
+    if not (console.is_terminal and log.isEnabledFor(logging.INFO)):
+        yield lambda **_: None
+        return
+    with _bars_lock:
+        task = _bars.add_task(description, total=total, figures="")
+        _bars.start()
+    try:
+        yield partial(_bars.update, task)
+    finally:
+        with _bars_lock:
+            _bars.remove_task(task)
+            if not _bars.tasks:
+                _bars.stop()
+
+
+@contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[..., None]]:
     """Yields the function that advances the bar by one, whatever it is given."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    hidden = not (console.is_terminal and log.isEnabledFor(logging.INFO))
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda *_: bar.advance(task)
+    with progress_task(description, total) as update:
+        yield lambda *_: update(advance=1)
 
 
 def report_step(metrics: Mapping[str, Any], steps: int, seconds_left: float) -> None:

@@ -9,7 +9,6 @@ from tersely.engines.chat_models.chat_model import ChatModels
 from tersely.engines.learner import Trainable
 from tersely.engines.policy import Policy
 from tersely.methods.rewards import score_groups
-from tersely.runs.progress import progress_bar
 from tersely.training.feed import Feed
 from tersely.training.record import StepRecord
 from tersely.training.updates import run_updates
@@ -89,7 +88,4 @@ class ReinforcementStep:
     def _sample(self, step: int, missing: int) -> Sequence[Group]:
         config = self._config
         problems, seeds = self._feed.take(step, missing)
-        with progress_bar("Sampling", len(problems)) as advance:
-            return self._policy.attempt(
-                problems, seeds, config.group_size, config.max_tokens, config.sampling, advance
-            )
+        return self._policy.attempt(problems, seeds, config.group_size, config.max_tokens, config.sampling)

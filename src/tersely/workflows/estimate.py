@@ -1,4 +1,4 @@
-"""`tersely estimate`, and the same check at the start of every run."""
+"""`tersely estimate`, and the memory plan at the start of every run."""
 
 import logging
 from collections.abc import Mapping
@@ -8,19 +8,16 @@ from typing import Any
 from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_train
-from tersely.config.schema import Pipeline, SftConfig, TrainConfig
+from tersely.config.schema import Pipeline, RunConfig, SftConfig, TrainConfig
 from tersely.engines.hardware import Hardware, detect_profile, rank_counts
-from tersely.engines.memory import Memory, available_gb, estimate_memory
-from tersely.engines.models import outline_model
+from tersely.engines.paths import wants_cuda_path
 from tersely.errors import InputError
+from tersely.models.device_memory import available_gb
+from tersely.models.memory_plan import Device, Memory, MemoryPlan, Workload, cannot_fit, plan_memory, remedies
+from tersely.models.shape import ModelShape
 from tersely.workflows.run_record import locate
 
 log = logging.getLogger(__name__)
-
-ADVICE = (
-    "Use more ranks, LoRA (learner.lora_rank=16), vLLM servers, a lower learner.micro_batch_tokens or "
-    "sampler.cache_gb, or learner.gradient_checkpointing=true."
-)
 
 
 def estimate(
@@ -43,40 +40,76 @@ def estimate(
     )
     config = resolve_train(str(recipe), flags, detect_profile=detect)
     stages = config.stages.values() if isinstance(config, Pipeline) else [config]
-    return max((_memory(stage, None, ranks, gpu_gb) for stage in stages), key=lambda memory: memory.total)
+    works = [(stage, workload(stage)) for stage in stages]
+    plans = (plan_memory(work, _expected_device(stage, work, ranks, gpu_gb)) for stage, work in works)
+    return max(plans, key=lambda memory: (not memory.fits, memory.total))
 
 
-def check_memory(config: TrainConfig | SftConfig, longest: int) -> None:
-    """Refuses only what cannot fit whatever the batch; the rest of the estimate is too rough for that."""
-    memory = _memory(config, longest, rank_counts()[0], None)
-    need = f"The run needs about {memory.total:.1f} GB a rank, and there are {memory.available:.1f}."
-    if memory.weights + memory.optimiser + memory.reference + memory.sampler > memory.available:
-        raise InputError(f"{need} {ADVICE}")
-    if memory.fits:
-        log.info(need)
-    else:
-        log.warning(f"{need} {ADVICE}")
-
-
-def _memory(config: TrainConfig | SftConfig, longest: int | None, ranks: int, gpu_gb: float | None) -> Memory:
-    hardware = Hardware.detect(config.hardware)
-    shape: dict[str, Any]
+def workload(
+    config: TrainConfig | SftConfig, longest: int | None = None, evaluated: int | None = None
+) -> Workload:
+    """Describe a run's work. The longest trained and evaluated sequences default to the config's limits."""
+    if evaluated is None:
+        evaluated = config.eval.max_tokens if config.eval_data else 0
+    model, sampler = ModelShape.load(config.model), None if config.sampler.servers else config.sampler
     if isinstance(config, SftConfig):
-        samples = config.eval_data is not None
-        shape = {"longest": longest or config.max_length, "responses": config.batch_size, "reference": False}
-    else:
-        samples = True
-        shape = {
-            "longest": longest or config.max_prompt_tokens + config.max_tokens,
-            "responses": 2 * config.prompts * config.group_size,
-            "reference": config.loss.needs_reference,
-        }
-    return estimate_memory(
-        outline_model(config.model),
+        sampler = sampler if evaluated else None
+        return Workload(
+            model, config.learner, sampler, config.batch_size, longest or config.max_length, evaluated
+        )
+    local = {asked.model for part in config.parts for asked in part.chat_models() if not asked.url}
+    return Workload(
+        model,
         config.learner,
-        config.sampler if samples and not config.sampler.servers else None,
-        product_bytes=2 if gpu_gb and config.hardware.precision != "fp32" else hardware.dtype.itemsize,
-        ranks=ranks,
-        available=gpu_gb or available_gb(hardware),
-        **shape,
+        sampler,
+        responses=2 * config.prompts * config.group_size,  # with refinements
+        longest=longest or config.max_prompt_tokens + config.max_tokens,
+        longest_evaluated=evaluated,
+        reference=config.loss.needs_reference,
+        overlap=config.overlap,
+        others=tuple(ModelShape.load(name) for name in local if name),
+    )
+
+
+def check_memory(config: TrainConfig | SftConfig, work: Workload) -> None:
+    """Refuse a run that cannot fit even if the start-up check passes, before any weights load."""
+    device = _expected_device(config, work, rank_counts()[0], None)
+    if cannot_fit(work, device, memory := plan_memory(work, device)):
+        raise InputError(_too_large(config, work, device, memory))
+
+
+def plan_run(config: RunConfig, work: Workload, device: Device, earlier: MemoryPlan | None) -> MemoryPlan:
+    memory = plan_memory(work, device, earlier)
+    if cannot_fit(work, device, memory):
+        raise InputError(_too_large(config, work, device, memory))
+    assert memory.plan
+    if memory.fits:
+        log.info(f"{_need(memory)} It uses {memory.plan}." if device.kind == "cuda" else _need(memory))
+    else:
+        log.warning(_too_large(config, work, device, memory))
+    return memory.plan
+
+
+def _need(memory: Memory) -> str:
+    return f"The run needs about {memory.total:.1f} GB a rank, and there are {memory.available:.1f}."
+
+
+def _too_large(config: RunConfig, work: Workload, device: Device, memory: Memory) -> str:
+    found = list(remedies(work, device, config.max_tokens if isinstance(config, TrainConfig) else None))
+    advice = (
+        f"It would fit with {'; or with '.join(found)}."
+        if found
+        else "Use a smaller model or a larger device."
+    )
+    return f"{_need(memory)} {advice}"
+
+
+def _expected_device(config: RunConfig, work: Workload, ranks: int, gpu_gb: float | None) -> Device:
+    if gpu_gb:
+        fast = work.model.fast and config.hardware.engine != "plain"
+        return Device("cuda", gpu_gb, 4 if config.hardware.precision == "fp32" else 2, ranks, fast, fast)
+    hardware = Hardware.detect(config.hardware)
+    fast = work.model.fast and wants_cuda_path(hardware)
+    return Device(
+        hardware.device.type, available_gb(hardware.device), hardware.dtype.itemsize, ranks, fast, fast
     )

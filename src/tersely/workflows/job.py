@@ -34,8 +34,8 @@ from tersely.training.step import ReinforcementStep
 from tersely.training.supervised import SupervisedStep, worked_examples
 from tersely.training.trackers import check_trackers
 from tersely.types import Plan, Problem
-from tersely.workflows.engines import open_learner, open_sampler
-from tersely.workflows.estimate import check_memory
+from tersely.workflows.engines import Engines
+from tersely.workflows.estimate import check_memory, workload
 from tersely.workflows.run_record import check_same_run, describe_run
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,8 @@ class _Job(ABC, Generic[C]):
             log.warning(warning)
         for url in config.sampler.servers:
             Server(url, config.sampler)
-        check_memory(config, longest)
+        self._work = workload(config, longest, self._evaluator.longest if self._evaluator else 0)
+        check_memory(config, self._work)
 
     def run(self, out: Path, *, resume: bool, start: Path | None = None) -> Run:
         """`start` is the model of the stage before, which that stage has evaluated."""
@@ -80,14 +81,14 @@ class _Job(ABC, Generic[C]):
             if earlier := folder.earlier_record(resume=resume):
                 check_same_run(earlier, self.record, config)
             gc.collect()  # the stage before must be gone before this one takes its memory
-            learner = open_learner(config, model, self._chat, self._ranks, **self._scoring)
-            if checkpoint := folder.begin(self.record):
+            engines = Engines.prepare(config, model, self._chat, self._ranks, self._work, earlier)
+            learner = engines.open_learner(**self._scoring)
+            if checkpoint := folder.begin(self.record | {"engine": engines.record}):
                 learner.restore(checkpoint.folder)
                 log.info("Resuming after step %d.", checkpoint.step)
 
             def open_policy() -> Policy:
-                temperature = self._scoring.get("temperature", 1.0)
-                sampler = open_sampler(config, model, self._chat, learner, self._ranks, scratch, temperature)
+                sampler = engines.open_sampler(learner, scratch, self._scoring.get("temperature", 1.0))
                 return Policy(self._chat, sampler, config.extract)
 
             loop = self._loop(folder, learner, open_policy, started=checkpoint is not None)

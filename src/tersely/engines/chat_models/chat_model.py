@@ -3,16 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
-
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.engines.chat_format import ChatFormat
 from tersely.engines.chat_models.backends import Backend, LocalBackend, ServerBackend
 from tersely.engines.chat_models.reply_cache import ReplyCache
 from tersely.engines.hardware import Hardware
-from tersely.engines.models import load_model
+from tersely.engines.paths import open_saved_model
 from tersely.engines.policy import Policy
-from tersely.engines.samplers import build_sampler
 from tersely.engines.settings import SamplerSettings, Sampling
 from tersely.errors import InputError, ServiceError
 from tersely.seeds import derive_seed
@@ -88,10 +85,9 @@ class ChatModels:
         if settings.model not in self._local:
             if settings.model is None:
                 raise InputError("There is no policy here to ask. Name a model.")
-            chat, model = ChatFormat.load(settings.model), load_model(settings.model, torch.float32)
-            self._local[settings.model] = LocalBackend(
-                chat, build_sampler(model, chat, self._sampler, self._hardware)
-            )
+            chat = ChatFormat.load(settings.model)
+            sampler = open_saved_model(settings.model, chat, self._sampler, self._hardware)
+            self._local[settings.model] = LocalBackend(chat, sampler)
         return self._local[settings.model]
 
 

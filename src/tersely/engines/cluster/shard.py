@@ -1,6 +1,8 @@
 """One rank's share of a learner, under FSDP2."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,14 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tersely.engines.checkpoint import Checkpoint, plain_name
-from tersely.engines.learner import Learner
-from tersely.engines.models import outline_model
+from tersely.engines.cluster.collectives import CAN_CATCH_UP, Collectives
+from tersely.engines.learner import Learner, Objective, Passes
+from tersely.engines.models import frozen_dtype, load_config, outline_model
 from tersely.engines.scorer import Scorer
 from tersely.engines.weights import initial_adapter, original_name, own_rows
 from tersely.errors import InputError
+from tersely.models.device_memory import release_memory
+from tersely.models.precision import narrow_frozen_weights
 from tersely.types import Example, TokenScores
 
 _FILLER = Example((0,), (0,))
@@ -40,16 +45,21 @@ class ShardLearner(Learner):
     def __init__(self, folder: Path, *arguments: Any, **options: Any) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._saved = Checkpoint(folder)
-        self._roots: dict[Scorer, nn.Module] = {}
+        self._roots: dict[Scorer, Any] = {}
+        self._collectives = Collectives()
+        self._rounds = 0  # the passes of the present attempt, on the rank that has most
         super().__init__(outline_model(str(folder)), *arguments, **options)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        scorer = Scorer(model, self._chat.vocab_size, self._temperature, self._settings, self.hardware)
+        dtype = frozen_dtype(load_config(str(self._saved.folder)), self.hardware.dtype)
+        narrow_frozen_weights(model, dtype, under_adapters=bool(self._settings.lora_rank))
+        scorer = self._new_scorer(model)
         mesh = init_device_mesh(self.hardware.device.type, (self.ranks,))
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         root = self._roots[scorer] = _Root(model)
         for module in [*(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)), root]:
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            self._collectives.watch(module)
         root.to_empty(device=self.hardware.device)
         with torch.no_grad():
             for name, buffer in model.named_buffers():
@@ -76,21 +86,60 @@ class ShardLearner(Learner):
     def _score(
         self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
     ) -> Iterator[tuple[list[int], list[TokenScores]]]:
-        def run(batch: list[Example]) -> list[TokenScores]:
-            return [
-                TokenScores(*own) for own in self._roots[scorer](lambda: scorer.score(batch, entropy=entropy))
-            ]
-
         batches = list(scorer.micro_batches(examples))
-        rounds = torch.tensor(len(batches), device=self.hardware.device)
-        dist.all_reduce(rounds, dist.ReduceOp.MAX)
         for members in batches:
-            yield members, run([examples[member] for member in members])
-        for _ in range(int(rounds) - len(batches)):  # each pass is a collective, which no rank may miss
-            (filler,) = run([_FILLER])
+            yield members, self._run(scorer, [examples[member] for member in members], entropy)
+        self._fill_in(scorer, self._rounds - len(batches))
+
+    def _run(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
+        return [
+            TokenScores(*own) for own in self._roots[scorer](lambda: scorer.score(batch, entropy=entropy))
+        ]
+
+    def _fill_in(self, scorer: Scorer, passes: int) -> None:
+        """Each pass is a collective, which no rank may miss."""
+        for _ in range(passes):
+            (filler,) = self._run(scorer, [_FILLER], entropy=False)
             if torch.is_grad_enabled():
                 (0 * filler.log_probs.sum()).backward()
 
-    def _sum_over_ranks(self, value: Tensor) -> float:
+    def _attempt(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes | None:
+        """If memory runs out on any rank, the attempt fails on all."""
+        self._rounds = _most_of_ranks(len(list(scorer.micro_batches(examples))))
+        self._collectives.restart()
+        if (result := super()._attempt(scorer, examples, objective)) is None:
+            if not CAN_CATCH_UP:
+                raise OSError(
+                    f"Rank {self.rank} ran out of memory, and only torch 2.13 or later can retry on several "
+                    f"ranks. Add --resume --set learner.micro_batch_tokens={self.micro_batching.tokens // 2}."
+                )
+            self._roots[scorer].reset_iter_state()
+            release_memory(self.hardware.device)
+            self._collectives.rewind()
+            self._fill_in(scorer, self._rounds)
+        return None if _most_of_ranks(result is None) else result
+
+    def _rounding(self) -> AbstractContextManager[None]:
+        return nullcontext()  # a rank has no room for the whole model
+
+    def _most_tokens(self, examples: Sequence[Example]) -> int:
+        return _most_of_ranks(super()._most_tokens(examples))
+
+    def _sum_over_ranks(self, value: Tensor) -> Tensor:
         dist.all_reduce(value)
-        return value.item()
+        return value
+
+
+def _most_of_ranks(number: int) -> int:
+    most = torch.tensor(int(number))
+    dist.all_reduce(most, dist.ReduceOp.MAX, _hosts())
+    return int(most)
+
+
+@cache
+def _hosts() -> dist.ProcessGroup:
+    """A group on the CPUs, in which ranks agree without waiting for their devices."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    return group

@@ -13,7 +13,6 @@ from tersely.engines.checkpoint import find_folder
 from tersely.engines.cluster.ranks import Ranks, Station, unload
 from tersely.engines.cluster.shard import ShardLearner
 from tersely.engines.export import export_model
-from tersely.engines.hardware import Hardware
 from tersely.engines.learner import Objective, Update
 from tersely.engines.sampler import Completion, OnDone, Request
 from tersely.engines.samplers import build_sampler
@@ -34,7 +33,7 @@ class SpreadLearner:
         self.updates = 0
         self._ranks = ranks
         self._chat = chat
-        ranks.all(_open_learner, model, chat, settings, self.hardware.dtype, options)
+        ranks.all(_open_learner, model, chat, settings, options)
         self.model = ranks.station.learner.model
 
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
@@ -75,9 +74,9 @@ class SpreadLearner:
 class SpreadSampler:
     """A built-in sampler on every rank. A response depends on its seed, and not on the rank that draws it."""
 
-    def __init__(self, ranks: Ranks, chat: ChatFormat, settings: SamplerSettings) -> None:
+    def __init__(self, ranks: Ranks, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
         self._ranks = ranks
-        ranks.all(_open_sampler, chat, settings)
+        ranks.all(_open_sampler, chat, settings, cuda_path)
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
@@ -143,11 +142,9 @@ def _open_learner(
     model: str,
     chat: ChatFormat,
     settings: LearnerSettings,
-    dtype: Any,
     options: dict[str, Any],
 ) -> None:
     unload(station)  # the stage before must be gone before this one takes its memory
-    station.hardware = Hardware(station.hardware.device, dtype)
     station.learner = ShardLearner(find_folder(model), chat, settings, station.hardware, **options)
 
 
@@ -164,8 +161,9 @@ def _gather_adapters(station: Station) -> Any:
     return tensors if station.learner.rank == 0 else None
 
 
-def _open_sampler(station: Station, chat: ChatFormat, settings: SamplerSettings) -> None:
-    station.sampler = build_sampler(station.learner.model, chat, settings, station.hardware, sharded=True)
+def _open_sampler(station: Station, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
+    model, hardware = station.learner.model, station.hardware
+    station.sampler = build_sampler(model, chat, settings, hardware, sharded=True, cuda_path=cuda_path)
 
 
 def _refresh_sampler(station: Station) -> None:

@@ -19,6 +19,7 @@ from tersely.engines.vllm import probe
 from tersely.engines.vllm.server import Server
 from tersely.engines.vllm.transports import TAG, Transport
 from tersely.errors import InputError, ServiceError
+from tersely.models.meter import metered
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +65,17 @@ class VllmSampler:
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
     ) -> list[list[Completion]]:
+        def done(rows: list[Completion]) -> None:
+            counted(len(rows), sum(len(row.token_ids) for row in rows))
+            on_done(rows)
+
         def work(place: int) -> list[list[Completion]]:
             server, share = self._servers[place], requests[place :: len(self._servers)]
-            return self._with_recovery(server, partial(self._sample, server, share, sampling, on_done))
+            return self._with_recovery(server, partial(self._sample, server, share, sampling, done))
 
         count = len(self._servers)
-        shares = _in_threads(work, range(count), count)
+        with metered("Sampling", sum(request.samples for request in requests)) as counted:
+            shares = _in_threads(work, range(count), count)
         return [shares[index % count][index // count] for index in range(len(requests))]
 
     def _sample(

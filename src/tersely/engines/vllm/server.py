@@ -96,7 +96,7 @@ class Server:
             for token, log_prob in zip(
                 choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
             ):
-                row.add(token, log_prob, chat.stop_ids)
+                row.extend([token], [log_prob], chat.stop_ids)
         if not all(row.done for row in rows):  # aborted, as by a pause or a shutdown
             raise RequestError("a response ended before a stop token or the limit")
         return rows

@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tersely.engines.hardware import Hardware
-from tersely.engines.projection import Projection
+from tersely.inference.builtin.cpu.projection import Projection
+from tersely.models.rounding import round_matrix
 
 # (layer, queries, keys, values) to the mixed values, all [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -49,7 +50,9 @@ class Decoder:
         self._layers += (self._layer(weights, f"model.layers.{i}") for i in range(self.layer_count))
         self._embedding = self._copy(weights["model.embed_tokens.weight"])
         self._final_norm = self._copy(weights["model.norm.weight"])
-        self._head = Projection(weights["lm_head.weight"][: self._vocab_size], None, self._hardware)
+        self._head = Projection(
+            self._rounded(weights, "lm_head.weight")[: self._vocab_size], None, self._hardware
+        )
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         stream = self._embedding[tokens]
@@ -77,7 +80,7 @@ class Decoder:
 
     def _layer(self, weights: Mapping[str, Tensor], prefix: str) -> _Layer:
         def fuse(*names: str) -> Projection:
-            weight = torch.cat([weights[f"{prefix}.{name}.weight"] for name in names])
+            weight = torch.cat([self._rounded(weights, f"{prefix}.{name}.weight") for name in names])
             biases = [weights[key] for name in names if (key := f"{prefix}.{name}.bias") in weights]
             return Projection(weight, torch.cat(biases) if biases else None, self._hardware)
 
@@ -94,6 +97,9 @@ class Decoder:
             gate_up=fuse("mlp.gate_proj", "mlp.up_proj"),
             down=fuse("mlp.down_proj"),
         )
+
+    def _rounded(self, weights: Mapping[str, Tensor], name: str) -> Tensor:
+        return round_matrix(name, weights[name].to(self._hardware.device), self._hardware.dtype)
 
     def _copy(self, weight: Tensor) -> Tensor:
         return weight.to(self._hardware.device, torch.float32, copy=True)

@@ -1,7 +1,7 @@
-/* One decoding step's attention over paged keys and values, for the CPU.
+/* One decoding step's attention over the KV cache, for the CPU.
  *
- * Compiled for one model: HEAD (its size), KV_HEADS, GROUP (query heads a key head), PAGE (tokens) and BF16
- * (whether the pages hold bf16). All arithmetic is fp32. attention_kernel.py builds and calls it.
+ * Compiled for one model: HEAD (its size), KV_HEADS, GROUP (query heads a key head), BLOCK (tokens) and BF16
+ * (whether the blocks hold bf16). All arithmetic is fp32. attention_kernel.py builds and calls it.
  */
 #include <stdint.h>
 #include <string.h>
@@ -38,13 +38,13 @@ static inline floats load(const stored *from) {
 }
 #endif
 
-/* Row r reads pages[starts[r]] up to pages[starts[r + 1]]. */
+/* Row r reads blocks[starts[r]] up to blocks[starts[r + 1]]. */
 typedef struct {
-    const stored *keys;   /* [layer, page, kv head, HEAD, PAGE] */
-    const stored *values; /* [layer, page, kv head, PAGE, HEAD] */
-    const int32_t *starts, *pages, *filled;
+    const stored *keys;   /* [layer, block, kv head, HEAD, BLOCK] */
+    const stored *values; /* [layer, block, kv head, BLOCK, HEAD] */
+    const int32_t *starts, *blocks, *filled;
     int64_t layer_size;
-} Pool;
+} Cache;
 
 /* A softmax in the making: the largest score so far, and sums of weights that are relative to it. */
 typedef struct {
@@ -71,7 +71,7 @@ static inline void weigh(floats *scores, int filled, Running *running) {
     ints place;
     EACH(lane, LANES) place[lane] = lane;
     floats tops = (floats){0} + running->largest;
-    EACH(v, PAGE / LANES) {
+    EACH(v, BLOCK / LANES) {
         scores[v] = choose(place + v * LANES < filled, scores[v], (floats){0} - __builtin_inff());
         tops = choose(scores[v] > tops, scores[v], tops);
     }
@@ -83,21 +83,21 @@ static inline void weigh(floats *scores, int filled, Running *running) {
         running->total *= shrink;
         EACH(v, HEAD / LANES) running->mixed[v] *= shrink;
     }
-    EACH(v, PAGE / LANES) running->total += scores[v] = exponential(scores[v] - largest);
+    EACH(v, BLOCK / LANES) running->total += scores[v] = exponential(scores[v] - largest);
 }
 
-static inline void read_page(
+static inline void read_block(
     const float *queries, const stored *keys, const stored *values, int filled, float scale, Running *running
 ) {
-    floats sums[SHARING][PAGE / LANES] = {0}, weights[SHARING][PAGE / LANES];
+    floats sums[SHARING][BLOCK / LANES] = {0}, weights[SHARING][BLOCK / LANES];
     for (int d = 0; d < HEAD; d++) {
-        __builtin_prefetch(values + d * PAGE), __builtin_prefetch(values + d * PAGE + PAGE / 2);
-        EACH(v, PAGE / LANES) {
-            floats key = load(keys + d * PAGE + v * LANES);
+        __builtin_prefetch(values + d * BLOCK), __builtin_prefetch(values + d * BLOCK + BLOCK / 2);
+        EACH(v, BLOCK / LANES) {
+            floats key = load(keys + d * BLOCK + v * LANES);
             EACH(h, SHARING) sums[h][v] += queries[h * HEAD + d] * key;
         }
     }
-    EACH(h, SHARING) EACH(v, PAGE / LANES) weights[h][v] = sums[h][v] * scale;
+    EACH(h, SHARING) EACH(v, BLOCK / LANES) weights[h][v] = sums[h][v] * scale;
     EACH(h, SHARING) weigh(weights[h], filled, &running[h]);
 
     for (int first = 0; first < HEAD / LANES; first += SPAN) {
@@ -113,9 +113,9 @@ static inline void read_page(
     }
 }
 
-/* `queries` and `out` are [row, head, HEAD]. There are two pools: the prompts', and the responses'. */
+/* `queries` and `out` are [row, head, HEAD]. */
 void attend(
-    const float *queries, float *out, const Pool *pools, int layer, int rows, float scale, int threads
+    const float *queries, float *out, const Cache *cache, int layer, int rows, float scale, int threads
 ) {
     /* Rows are the inner index, so that a group's prompt is still in the cache for its next row. */
 #pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
@@ -124,13 +124,11 @@ void attend(
         int64_t at = ((int64_t)row * KV_HEADS * GROUP + head) * HEAD;
         Running running[SHARING] = {0};
         EACH(h, SHARING) running[h].largest = -__builtin_inff();
-        for (const Pool *pool = pools; pool < pools + 2; pool++) {
-            for (int i = pool->starts[row]; i < pool->starts[row + 1]; i++) {
-                int64_t page = pool->pages[i];
-                int64_t from = layer * pool->layer_size + (page * KV_HEADS + head / GROUP) * PAGE * HEAD;
-                const stored *keys = pool->keys + from, *values = pool->values + from;
-                read_page(queries + at, keys, values, pool->filled[page], scale, running);
-            }
+        for (int i = cache->starts[row]; i < cache->starts[row + 1]; i++) {
+            int64_t block = cache->blocks[i];
+            int64_t from = layer * cache->layer_size + (block * KV_HEADS + head / GROUP) * BLOCK * HEAD;
+            const stored *keys = cache->keys + from, *values = cache->values + from;
+            read_block(queries + at, keys, values, cache->filled[block], scale, running);
         }
         EACH(h, SHARING) {
             float total = 0;

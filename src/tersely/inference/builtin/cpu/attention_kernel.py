@@ -5,7 +5,7 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, chain
 from pathlib import Path
@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tersely.engines.decoder import Decoder
-from tersely.engines.pages import PAGE, Pages
+from tersely.inference.builtin.block_manager import Running
+from tersely.inference.builtin.cpu.decoder import Decoder
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
 
 log = logging.getLogger(__name__)
 
@@ -25,54 +26,41 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC"]
 
 
-class _Pool(ctypes.Structure):
+class _Cache(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("keys", "values", "starts", "pages", "filled")),
+        *((name, ctypes.c_void_p) for name in ("keys", "values", "starts", "blocks", "filled")),
         ("layer_size", ctypes.c_int64),
     )
 
 
 class KernelAttention:
-    """Attention for one new token a row. Row i owns pages as `rows[i]` and reads those of `prompts[i]`."""
+    """Attends with each sequence's latest token over its blocks."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        prompt_pages: Pages,
-        response_pages: Pages,
-        prompts: Sequence[Hashable],
-        rows: Sequence[Hashable],
-    ) -> None:
+    def __init__(self, kernel: Kernel, cache: KVCache, sequences: Sequence[Running]) -> None:
         self._kernel = kernel
-        self._response_pages = response_pages
-        self._slots = response_pages.extend(rows)
-        self._tables: list[object] = []  # keeps alive what the pools point to
-        self._pools = (_Pool * 2)(self._pool(prompt_pages, prompts), self._pool(response_pages, rows))
+        tables = [sequence.block_table for sequence in sequences]
+        columns = accumulate(map(len, tables), initial=0), chain.from_iterable(tables)
+        self._arrays = [*(np.fromiter(column, np.int32) for column in columns), cache.filled]  # kept alive
+        addresses = (array.ctypes.data for array in self._arrays)
+        self._cache = _Cache(
+            cache.keys.data_ptr(), cache.values.data_ptr(), *addresses, cache.values.stride(0)
+        )
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self._response_pages.write(layer, self._slots, keys, values)
+    def __call__(self, layer: int, queries: Tensor) -> Tensor:
         queries = queries.contiguous()
         mixed, scale = torch.empty_like(queries), queries.shape[-1] ** -0.5
-        threads = torch.get_num_threads()
-        self._kernel(queries.data_ptr(), mixed.data_ptr(), self._pools, layer, len(queries), scale, threads)
+        cache, threads = ctypes.byref(self._cache), torch.get_num_threads()
+        self._kernel(queries.data_ptr(), mixed.data_ptr(), cache, layer, len(queries), scale, threads)
         return mixed
-
-    def _pool(self, pages: Pages, owners: Sequence[Hashable]) -> _Pool:
-        lists = [pages.of(owner) for owner in owners]
-        columns = accumulate(map(len, lists), initial=0), chain.from_iterable(lists), pages.filled
-        tables = [np.fromiter(column, np.int32) for column in columns]
-        self._tables += tables
-        addresses = (table.ctypes.data for table in tables)
-        return _Pool(pages.keys.data_ptr(), pages.values.data_ptr(), *addresses, pages.values.stride(0))
 
 
 def load_kernel(decoder: Decoder, dtype: torch.dtype) -> Kernel | None:
-    """For pages of `dtype`. None where it cannot be built."""
+    """For a KV cache of `dtype`. None where it cannot be built."""
     if decoder.head_size % 4:
         return None
     group = decoder.heads // decoder.kv_heads
     bf16 = int(dtype == torch.bfloat16)
-    return _build(HEAD=decoder.head_size, KV_HEADS=decoder.kv_heads, GROUP=group, PAGE=PAGE, BF16=bf16)
+    return _build(HEAD=decoder.head_size, KV_HEADS=decoder.kv_heads, GROUP=group, BLOCK=BLOCK, BF16=bf16)
 
 
 @cache
@@ -91,7 +79,7 @@ def _build(**constants: int) -> Kernel | None:
                 )
             kernel = ctypes.CDLL(str(Path(folder, "k.so"))).attend
         except (OSError, subprocess.SubprocessError) as error:
-            log.debug("The attention kernel did not build, so the plain path runs: %s", error)
+            log.debug("The attention kernel did not build, so torch attends: %s", error)
             return None
     pointer, number = ctypes.c_void_p, ctypes.c_int
     kernel.argtypes, kernel.restype = (

@@ -1,0 +1,82 @@
+"""One decoding step's attention over the KV cache, in plain torch, for any device.
+
+Each block is attended on its own, in one batched matmul, and a sequence's blocks are then merged by their
+log-sum-exp. So sequences of any lengths share a batch, with no padding but a last block's unfilled end.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tersely.inference.builtin.block_manager import Running
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+
+
+class _BlockReader:
+    """Attends some blocks for the sequences that read each. A piece is one block read by one query head."""
+
+    def __init__(self, cache: KVCache, readers: Mapping[int, Sequence[int]], heads: int) -> None:
+        self._cache = cache
+        device, kv_heads = cache.values.device, cache.values.shape[2]
+        first, end = min(readers), max(readers) + 1
+        # Reading a few unused blocks in between costs less than gathering the used ones.
+        dense = 2 * len(readers) > end - first
+        blocks = list(range(first, end) if dense else readers)
+        self._blocks = slice(first, end) if dense else torch.tensor(blocks, device=device)
+        width = max(map(len, readers.values()))
+        rows = np.array([[*readers.get(block, ()), *[-1] * width][:width] for block in blocks])
+
+        # Pieces are laid out [block, kv head, reader, query head within the kv head].
+        head = np.arange(heads).reshape(1, kv_heads, 1, -1)
+        reader = rows[:, None, :, None]
+        self.targets: NDArray[np.int64] = np.where(reader < 0, -1, reader * heads + head).ravel()
+        self._queries = torch.from_numpy(self.targets.clip(min=0)).to(device)
+        unfilled = np.arange(BLOCK) >= np.repeat(cache.filled[blocks], kv_heads)[:, None, None]
+        self._mask = torch.from_numpy(np.where(unfilled, -np.inf, 0).astype(np.float32)).to(device)
+
+    def attend(self, layer: int, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """Give each piece's mixed values and the log-sum-exp of its scores."""
+        keys = self._cache.keys[layer].mT[self._blocks].flatten(0, 1)
+        values = self._cache.values[layer][self._blocks].flatten(0, 1)
+        head_size = values.shape[-1]
+        queries = queries.index_select(0, self._queries).view(len(keys), -1, head_size)
+        scores = torch.baddbmm(self._mask, queries, keys, alpha=head_size**-0.5)
+        weights = scores.softmax(-1)
+        log_sum = scores.amax(-1) - weights.amax(-1).log_()  # spares a second exponential
+        return torch.bmm(weights, values).flatten(0, 1), log_sum.flatten()
+
+
+class PlainAttention:
+    """Attends with each sequence's latest token over its blocks."""
+
+    def __init__(self, cache: KVCache, sequences: Sequence[Running], heads: int) -> None:
+        shared: dict[int, list[int]] = {}
+        for index, sequence in enumerate(sequences):
+            for block in sequence.prompt.blocks:
+                shared.setdefault(block, []).append(index)
+        own = {block: [index] for index, sequence in enumerate(sequences) for block in sequence.blocks}
+        self._readers = _BlockReader(cache, shared, heads), _BlockReader(cache, own, heads)
+        table = _pieces_by_target(np.concatenate([reader.targets for reader in self._readers]))
+        pieces = torch.from_numpy(table).to(cache.values.device)
+        # Padding repeats a piece of its own row at weight 0, since an unused block's piece may be NaN.
+        self._pieces, self._absent = pieces.where(pieces >= 0, pieces[:, :1]), pieces < 0
+
+    def __call__(self, layer: int, queries: Tensor) -> Tensor:
+        by_head = queries.flatten(0, 1)
+        mixed, log_sums = zip(*(reader.attend(layer, by_head) for reader in self._readers), strict=True)
+        shares = torch.cat(log_sums).take(self._pieces).masked_fill_(self._absent, -torch.inf).softmax(-1)
+        merged = F.embedding_bag(self._pieces, torch.cat(mixed), per_sample_weights=shares, mode="sum")
+        return merged.view(queries.shape)
+
+
+def _pieces_by_target(targets: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Invert `targets`: row t lists the pieces whose target is t, padded with -1."""
+    pieces = np.argsort(targets, kind="stable")[np.count_nonzero(targets < 0) :]
+    counts = np.bincount(targets[pieces])
+    table = np.full((len(counts), counts.max()), -1)
+    table[np.arange(counts.max()) < counts[:, None]] = pieces
+    return table

@@ -1,0 +1,1 @@
+"""The CUDA path: a model runner made of Triton kernels and CUDA graphs."""

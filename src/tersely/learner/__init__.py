@@ -1,0 +1,1 @@
+"""The learner's CUDA path: packed attention, compiled layers and fused log-probs."""

@@ -1,0 +1,1 @@
+"""What samplers and learners share about a model: its precision, its memory and its engine."""

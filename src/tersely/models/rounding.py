@@ -1,0 +1,85 @@
+"""Dithered rounding of fp32 weights to bf16, so that small updates show in the rounded model.
+
+A bf16 checkpoint's weights sit in the middle of their rounding intervals. Rounded to nearest, none would
+change until training had moved it by half an interval, which takes tens of steps. So each weight gets a
+fixed random offset within its interval, and is then rounded towards zero. An update of 1% of an interval
+tips 1% of the weights, and the rounded model follows the fp32 one on average. A bf16 value stays as it is.
+
+The offsets depend on a matrix's name and shape alone. Every sampler, learner and rank, a resumed run, and an
+evaluation of the saved model therefore round alike, and the fp32 weights never hold an offset.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tersely.engines.hardware import upload
+from tersely.seeds import derive_seed
+
+_DROPPED_BITS = 16
+
+
+class Dither(NamedTuple):
+    """An entry's offset is its row's number XOR its column's.
+
+    Such offsets are uniform and pairwise independent, so the rounding errors in a matmul add up as
+    independent ones would, and they take next to no memory.
+    """
+
+    rows: Tensor
+    columns: Tensor
+
+    @classmethod
+    def of(cls, name: str, shape: Sequence[int], device: torch.device) -> "Dither":
+        generator = torch.Generator().manual_seed(derive_seed("dither", name))
+        rows, columns = (
+            torch.randint(1 << _DROPPED_BITS, size, generator=generator, dtype=torch.int32)
+            for size in ((*shape[:-1], 1), (shape[-1],))
+        )
+        return cls(upload(rows, device), upload(columns, device))
+
+
+def round_matrix(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Give the weight of that name in the dtype of its matmul. It is the same tensor if nothing changes."""
+    if dtype != torch.bfloat16 or weight.dtype == dtype:
+        return weight.to(dtype)
+    return _round(weight.float(), *Dither.of(name, weight.shape, weight.device))
+
+
+def round_trainable(weight: Tensor, dither: Dither) -> Tensor:
+    """Round an fp32 weight to bf16, and pass its gradient straight through."""
+    rounded: Tensor = _StraightThrough.apply(weight, *dither)  # type: ignore[no-untyped-call]
+    return rounded
+
+
+def adapted_linear(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """Apply a linear layer and its LoRA adapter, given as its down and its scaled up matrix.
+
+    The adapter's output joins the matmul's fp32 sum. Added to a result that is rounded already, a small one
+    would vanish just as a small update of a weight does.
+    """
+    bias = None if bias is None else bias.to(weight.dtype)
+    if adapter is None:
+        return F.linear(inputs, weight, bias)
+    outputs = torch.addmm(F.linear(F.linear(inputs, adapter[0]), adapter[1]), inputs, weight.T)
+    return outputs if bias is None else outputs + bias
+
+
+def _round(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    bits = (rows ^ columns).add_(weight.detach().view(torch.int32))
+    return bits.bitwise_and_(-1 << _DROPPED_BITS).view(torch.float32).to(torch.bfloat16)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        return _round(weight, rows, columns)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.float(), None, None
