@@ -12,7 +12,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/pytest --numprocesses 4 -m "gpu or kernels" $(ARGS)
 	$(BIN)/python benchmarks/gpu_step.py
 
 test-vllm: $(READY)

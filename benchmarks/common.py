@@ -41,7 +41,9 @@ def parity(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(sum(ids) % 2) for ids in completion_ids]
 
 
-def last_step(model: str, rows: list[dict[str, Any]], steps: int, max_tokens: int) -> dict[str, Any]:
+def last_step(
+    model: str, rows: list[dict[str, Any]], steps: int, max_tokens: int, precision: str = "auto"
+) -> dict[str, Any]:
     """Train all weights on exactly these rows each step, with no KL and a reward that skips no group."""
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "problems.jsonl")
@@ -57,6 +59,11 @@ def last_step(model: str, rows: list[dict[str, Any]], steps: int, max_tokens: in
             max_tokens=max_tokens,
             lr=LR,
             rewards=[parity],
-            settings={"loss.kl": 0, "loss.average": "tokens", "rewards.correct": False},
+            settings={
+                "loss.kl": 0,
+                "loss.average": "tokens",
+                "rewards.correct": False,
+                "hardware.precision": precision,
+            },
         )
     return run.metrics[-1] | {"peak_gb": peak_gb()}

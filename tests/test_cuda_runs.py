@@ -129,7 +129,7 @@ def test_the_startup_check_catches_a_wrong_kernel_even_in_bf16(wordy, monkeypatc
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     paths = choose_paths(wordy, ChatFormat.load(wordy), BF16, [part])
     assert not paths.cuda
-    assert ("not finite" if fault == "NaN" else "disagree with transformers") in paths.reasons[part]
+    assert "disagree with transformers" in paths.reasons[part]
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

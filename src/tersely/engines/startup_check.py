@@ -61,7 +61,10 @@ class StartupCheck:
 
     def run(self, part: str) -> None:
         """Raise `MismatchError` if the CUDA path's sampler or learner is wrong."""
-        {"sampler": self._check_sampler, "learner": self._check_learner}[part]()
+        try:
+            {"sampler": self._check_sampler, "learner": self._check_learner}[part]()
+        except FloatingPointError:
+            raise MismatchError("its logits are not finite") from None
 
     @torch.no_grad()
     def _check_sampler(self) -> None:
@@ -177,11 +180,17 @@ def _compare(what: str, found: Tensor, exact: Tensor, noisy: Tensor) -> None:
 
 
 def _check_draws(log_probs: Tensor, tokens: Sequence[int], uniforms: Sequence[float]) -> None:
-    """Each token must lie within the top-p set, and where its random number points in the running sum."""
+    """Each token must lie within the top-p set, and where its random number points in the running sum.
+
+    Rounding can move a likely token into or out of that set, so the sets on either side count too.
+    """
     probs, drawn = log_probs.exp(), (range(len(tokens)), list(tokens))
-    allowed = truncate(probs, Sampling(top_p=_TOP_P))
-    allowed /= allowed.sum(1, keepdim=True)
-    beyond = allowed.cumsum(1)[drawn] - (1 - probs.new_tensor(uniforms))
-    placed = (beyond >= -_DRAWING_SLACK) & (beyond <= allowed[drawn] + _DRAWING_SLACK)
-    if not (placed.all() and truncate(probs, Sampling(top_p=_TOP_P + 0.1))[drawn].all()):
+    placed = []
+    for top_p in (_TOP_P - _DRAWING_SLACK, _TOP_P, _TOP_P + _DRAWING_SLACK):
+        allowed = truncate(probs, Sampling(top_p=top_p))
+        allowed /= allowed.sum(1, keepdim=True)
+        beyond = allowed.cumsum(1)[drawn] - (1 - probs.new_tensor(uniforms))
+        placed.append((beyond >= -_DRAWING_SLACK) & (beyond <= allowed[drawn] + _DRAWING_SLACK))
+    likely = truncate(probs, Sampling(top_p=_TOP_P + 0.1))[drawn]
+    if not (torch.stack(placed).any(0).all() and likely.all()):
         raise MismatchError("it draws other tokens than their probabilities ask for")
