@@ -37,6 +37,12 @@ def test_a_large_card_runs_hundreds_of_responses_and_needs_no_checkpointing():
     assert memory.plan.cache_gb * 1e9 / (4500 * 28 * 2 * 2 * 128 * 2) > 300
 
 
+def test_where_the_longest_response_decides_the_peak_micro_batches_stay_large():
+    memory = plan_memory(work(QWEN_1_5B, longest=9216), card(40))
+    assert memory.fits
+    assert memory.plan.micro_batch_tokens >= 2048
+
+
 def test_the_cache_and_the_learner_take_turns_unless_they_overlap():
     turns, overlapping = (plan_memory(replace(work(QWEN_1_5B), overlap=on), card(80)) for on in (False, True))
     assert turns.weights + turns.optimiser + turns.cache + turns.activations > 80 > turns.total

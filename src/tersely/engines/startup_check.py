@@ -98,6 +98,8 @@ class StartupCheck:
             self._plain_pass(examples, e) for e in (True, False)
         )
         learner = self._learner(cuda_path=True)
+        # Passes with and without a gradient are compiled apart.
+        _compare("log-probs", torch.cat(learner.log_probs(examples)).to(exact), exact, noisy)
         _compare("log-probs", torch.cat(learner.backward(examples, _Objective())[1]), exact, noisy)
         for name, found in _take_gradients(learner.model).items():
             scale = exact_gradients[name].square().mean().sqrt()

@@ -14,6 +14,7 @@ CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS = 4.0, 1024
 _GPU_MICRO_BATCHES = [(tokens, False) for tokens in (16384, 8192, 4096)]
 _GPU_MICRO_BATCHES += [(tokens, True) for tokens in (16384, 8192, 4096, 2048, 1024, 512)]
 _PLANNED_SHARE = 0.9  # the rest is for fragmentation, and for what the estimate misses
+_NEGLIGIBLE_SHARE = 0.02
 _RUNTIME_GB = {"cpu": 0.6, "cuda": 2.0}
 _PLAIN_LOGITS_GB = 0.8
 
@@ -90,10 +91,12 @@ def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = Non
     # Each rank needs room for one response. With `overlap`, the cache keeps a third of the device to itself.
     budget, least_cache = _PLANNED_SHARE * device.gb, _cache_gb(work, device, 1)
     kept = max(least_cache, budget / 3) if work.overlap else least_cache
-    for tokens, checkpointing in _GPU_MICRO_BATCHES:
-        plan = _with_settings(MemoryPlan(tokens, checkpointing, kept), work)
-        if (memory := estimate_memory(work, device, plan)).total <= budget:
-            break
+    plans = [_with_settings(MemoryPlan(*batching, kept), work) for batching in _GPU_MICRO_BATCHES]
+    options = [(plan, estimate_memory(work, device, plan)) for plan in plans]
+    # Where the longest response decides the peak, tiny micro-batches would cost much time and save little.
+    least = options[-1][1].total
+    allowed = max(budget, least, min(least + _NEGLIGIBLE_SHARE * device.gb, device.gb))
+    plan, memory = next(option for option in options if option[1].total <= allowed)
     taken = memory.total - memory.cache if work.overlap else _resident_gb(memory, device)
     plan = replace(plan, cache_gb=max(least_cache, budget - taken))
     return estimate_memory(work, device, _with_settings(plan, work))
