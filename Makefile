@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu test-vllm lint format benchmark pins
+.PHONY: demo docs test test-gpu test-vllm lint format benchmark pins
 
 demo: $(READY)
 	$(BIN)/tersely demo $(ARGS)
@@ -28,6 +28,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/python docs/generate_reference.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/step_speed.py $(ARGS)

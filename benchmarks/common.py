@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tersely
-from tersely.problems.columns import Columns
-from tersely.problems.loading import load_problems
+from tersely.data.columns import Columns
+from tersely.data.loading import load_problems
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from statistics import fmean, median
 from long_responses import read_responses
 
 import tersely
-from tersely.mining.conformance import MOST_EVENTS
-from tersely.mining.labeller import Labelling
+from tersely.algorithms.process_mining.conformance import MOST_EVENTS
+from tersely.algorithms.process_mining.labeller import Labelling
 
 CASES = Path(__file__).parents[1] / "tests" / "cases" / "conformance.jsonl"
 PEER = """

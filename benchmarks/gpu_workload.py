@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 
 import tersely
 from tersely.inference.builtin.sampler import BuiltinSampler
-from tersely.training.loop import Loop
-from tersely.training.step import ReinforcementStep
+from tersely.trainer.loop import Loop
+from tersely.trainer.reinforcement import ReinforcementStep
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 VOCABULARY, WARM_UP_TOKENS = 151_936, 8

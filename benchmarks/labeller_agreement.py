@@ -16,7 +16,7 @@ from pathlib import Path
 from long_responses import read_responses
 
 import tersely
-from tersely.mining.lines import reasoning_lines
+from tersely.algorithms.process_mining.lines import reasoning_lines
 
 
 def main() -> None:

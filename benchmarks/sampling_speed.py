@@ -17,12 +17,13 @@ import torch
 from common import GROUP_SIZE, MAX_TOKENS, MODEL, PROMPTS, in_own_process, read_rows
 from huggingface_hub import snapshot_download
 
-from tersely.engines.chat_format import ChatFormat
-from tersely.engines.hardware import Hardware
-from tersely.engines.models import load_model
-from tersely.engines.sampler import Request
-from tersely.engines.samplers import build_sampler
-from tersely.engines.settings import HardwareSettings, SamplerSettings, Sampling
+from tersely.hardware.device import Hardware
+from tersely.hardware.settings import HardwareSettings
+from tersely.inference.build import build_sampler
+from tersely.inference.sampler import Request
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.models.chat_format import ChatFormat
+from tersely.models.loading import load_model
 
 # (prompts, token limit, whether a stop token ends a response)
 Workload = tuple[list[list[int]], int, bool]

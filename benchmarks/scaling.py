@@ -15,10 +15,11 @@ def long_update() -> tuple[float, float]:
     import torch
     from transformers import AutoModelForCausalLM, Qwen2Config
 
-    from tersely.engines.hardware import Hardware
-    from tersely.engines.learner import Learner
-    from tersely.engines.settings import HardwareSettings, LearnerSettings
-    from tersely.methods.losses import Clipped
+    from tersely.algorithms.losses import Clipped
+    from tersely.hardware.device import Hardware
+    from tersely.hardware.settings import HardwareSettings
+    from tersely.learner.learner import Learner
+    from tersely.learner.settings import LearnerSettings
     from tersely.types import Example
 
     shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -8,14 +8,16 @@ import torch
 from common import GROUP_SIZE, MAX_TOKENS, MODEL, PROMPTS, read_rows
 from torch.profiler import profile
 
-from tersely.engines.chat_format import ChatFormat
-from tersely.engines.hardware import Hardware
-from tersely.engines.learner import Learner
-from tersely.engines.models import load_model
-from tersely.engines.sampler import Request
-from tersely.engines.samplers import build_sampler
-from tersely.engines.settings import HardwareSettings, LearnerSettings, SamplerSettings, Sampling
-from tersely.methods.losses import Clipped
+from tersely.algorithms.losses import Clipped
+from tersely.hardware.device import Hardware
+from tersely.hardware.settings import HardwareSettings
+from tersely.inference.build import build_sampler
+from tersely.inference.sampler import Request
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.learner.learner import Learner
+from tersely.learner.settings import LearnerSettings
+from tersely.models.chat_format import ChatFormat
+from tersely.models.loading import load_model
 from tersely.types import Example
 
 

@@ -26,10 +26,10 @@ from common import (
     read_rows,
 )
 
-from tersely.engines.hardware import Hardware
-from tersely.engines.models import load_model
-from tersely.engines.settings import HardwareSettings
+from tersely.hardware.device import Hardware
+from tersely.hardware.settings import HardwareSettings
 from tersely.inference.builtin.cpu.projection import Projection
+from tersely.models.loading import load_model
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import logging
 import os
@@ -19,9 +20,15 @@ from tersely.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # tiny products are slower in parallel
+torch.set_num_threads(1)  # tiny matmuls are slower in parallel
 os.environ["OMP_NUM_THREADS"] = "1"  # in the programs that tests start, too
-collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_cuda_*.py"]  # it is for Linux only
+collect_ignore_glob = (
+    [] if importlib.util.find_spec("triton") else ["*/test_cuda_*.py"]
+)  # it is for Linux only
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage, which would walk all of torch and transformers each time
 
 
 def pytest_runtest_setup(item):
@@ -71,7 +78,7 @@ def server():
 def waits(monkeypatch):
     """The seconds that the HTTP client would have slept."""
     slept = []
-    monkeypatch.setattr("tersely.engines.http.sleep", slept.append)
+    monkeypatch.setattr("tersely.inference.http.sleep", slept.append)
     return slept
 
 

@@ -30,7 +30,16 @@ def checked_url(url: str) -> str:
 
 
 class Endpoint(Options):
-    """How to call an OpenAI-compatible server. The environment variable `key_variable` holds the key."""
+    """These settings say how to call an OpenAI-compatible server.
+
+    Attributes:
+        url: The server's address, as in http://HOST:PORT/v1. There is no default address.
+        key_variable: The environment variable that holds the key. The key is never stored or logged.
+        concurrency: The number of requests in flight at once.
+        timeout: The seconds to wait for a reply.
+        retries: The number of further tries after a failure. They back off, and honour a Retry-After of up to
+            300 s.
+    """
 
     url: str | None = None
     key_variable: str = "OPENAI_API_KEY"
@@ -55,10 +64,17 @@ class Endpoint(Options):
 
 
 class ChatModelSettings(Endpoint):
-    """The policy itself; or `model`, run locally; or `model` as served at `url`.
+    """These settings name a chat model, such as a critic or a labeller, and say how it is asked.
 
-    A reply that its asker refuses is asked for again, up to `attempts` in all. Accepted replies are kept in
-    the folder `cache`, except the policy's. After `max_failures` failures in a row, the run stops.
+    Attributes:
+        model: A Hugging Face name or folder to run locally, or a name on the server at `url`. Without one,
+            the policy itself is asked.
+        max_tokens: The token limit of a reply. For a teacher it is 4,096 unless you set it.
+        temperature: The sampling temperature.
+        attempts: The number of tries for a reply that its asker accepts.
+        max_failures: So many failed or empty replies in a row stop the job. Fewer cost only those replies.
+        cache: Keep accepted replies in ~/.cache/tersely/replies, or under XDG_CACHE_HOME. It may name another
+            folder. The policy's replies are never kept.
     """
 
     model: str | None = None
@@ -81,7 +97,7 @@ class ChatModelSettings(Endpoint):
 
 
 def _model_by_name(value: Any) -> Any:
-    """A name alone stands for the table. Layers of settings file such a name under `kind`."""
+    """Expand a model's bare name into its table. Layers of settings file such a name under `kind`."""
     if isinstance(value, dict) and "kind" in value:
         return {"model": value["kind"]} | {key: inner for key, inner in value.items() if key != "kind"}
     return {"model": value} if isinstance(value, str) else value
@@ -92,6 +108,14 @@ NamedChatModel = Annotated[ChatModelSettings, BeforeValidator(_model_by_name)]
 
 @dataclass(frozen=True)
 class Question:
+    """One request to a chat model.
+
+    Attributes:
+        messages: The conversation.
+        seed: The seed of the reply.
+        accept: Says whether a reply is valid. One that is not is asked for again.
+    """
+
     messages: Sequence[Message]
     seed: int = 0
     accept: Callable[[str], bool] = lambda _: True
@@ -99,10 +123,15 @@ class Question:
 
 @dataclass(frozen=True)
 class Reply:
-    """`tokens` counts what was generated for it, in all attempts. `finished` is false at the token limit.
+    """A chat model's answer to one question.
 
-    `fault` says why there is no text: the call `failed` or was empty, the asker `refused` every reply, or
-    the question was `too_long` for the model's context.
+    Attributes:
+        text: The reply, with any thinking in its tags.
+        tokens: The tokens that were generated for it, in all attempts.
+        finished: False if the token limit cut it off.
+        fault: Why there is no text: the call `failed` or was empty, the asker `refused` every reply, or the
+            question was `too_long` for the model's context.
+        cause: The fault in words.
     """
 
     text: str = ""

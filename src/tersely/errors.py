@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
-    """Bad input or config. The message names the cause and the fix."""
+    """The input or the config is bad. The message names the cause and the fix."""
 
 
 class ServiceError(OSError):
@@ -13,7 +13,7 @@ class ServiceError(OSError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that leads from a mistyped name to the right one."""
+    """Write a sentence that leads from a mistyped name to the right one."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1, cutoff=0.7):
         return f"Did you mean '{close[0]}'?"
@@ -21,11 +21,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in a message."""
+    """Return what a library's exception says, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def first_few(names: Sequence[str]) -> str:
-    """A list that stays short enough for a message."""
+    """Join names into a list that stays short enough for a message."""
     return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

@@ -32,7 +32,7 @@ class Options(BaseModel):
 
 
 def switch(value: Any) -> Any:
-    """For an optional table: `true` turns it on with its defaults, and `false` off."""
+    """Read an optional table, which `true` turns on with its defaults and `false` turns off."""
     return {} if value is True else None if value is False else value
 
 

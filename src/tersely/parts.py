@@ -1,32 +1,22 @@
-"""What you need to write a part of your own: a base class for each slot, and the values they handle."""
+"""What you need to write a part: each slot's base class, the built-in parts, and the values they handle."""
 
+from tersely.algorithms.advantages import Advantage, Centred, DifficultyWeights
+from tersely.algorithms.critique.refiner import Critique
+from tersely.algorithms.filters import Filter, Informative, KeepAll, MixedOutcomes
+from tersely.algorithms.length_rewards import Cosine, L1Max, Laser, RelativeLength
+from tersely.algorithms.limits import FixedLimit, Limit, LimitBySolveRate
+from tersely.algorithms.losses import Clipped, Loss
+from tersely.algorithms.process_rewards import Conformance, Format
+from tersely.algorithms.refiners import Refiner
+from tersely.algorithms.rewards import Correct, Overlong, Reward
+from tersely.algorithms.workbench import Workbench
 from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.methods.advantages import Advantage
-from tersely.methods.filters import Filter
-from tersely.methods.limits import Limit
-from tersely.methods.losses import Loss
-from tersely.methods.refiners import Refiner
-from tersely.methods.rewards import Reward
-from tersely.methods.workbench import Workbench
 from tersely.types import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores
 
 __all__ = [
-    "Advantage",
-    "ChatModelSettings",
-    "Example",
-    "Filter",
-    "Grade",
-    "Group",
-    "Limit",
-    "Loss",
-    "Message",
-    "Plan",
-    "Problem",
-    "Question",
-    "Refiner",
-    "Reply",
-    "Reward",
-    "Rollout",
-    "TokenScores",
+    "Advantage", "Centred", "ChatModelSettings", "Clipped", "Conformance", "Correct", "Cosine", "Critique",
+    "DifficultyWeights", "Example", "Filter", "FixedLimit", "Format", "Grade", "Group", "Informative",
+    "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate", "Loss", "Message", "MixedOutcomes", "Overlong",
+    "Plan", "Problem", "Question", "Refiner", "RelativeLength", "Reply", "Reward", "Rollout", "TokenScores",
     "Workbench",
-]
+]  # fmt: skip

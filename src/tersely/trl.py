@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt
 
+from tersely.algorithms.part import build_part
+from tersely.algorithms.rewards import Reward
+from tersely.data.columns import Columns
+from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.grading.grader import grade_problem
-from tersely.grading.thinking import CLOSE, OPEN, is_thinking
-from tersely.methods.part import build_part
-from tersely.methods.rewards import Reward
+from tersely.models.thinking import CLOSE, OPEN
 from tersely.options import Options
-from tersely.problems.columns import Columns
-from tersely.problems.loading import problems_of
-from tersely.types import ExtractMode, Group, Problem, Rollout, solve_rate
+from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.types import ExtractMode, Group, Problem
+from tersely.verifiers.math.verifier import MathVerifier
 
 if TYPE_CHECKING:
-    from tersely.engines.chat_format import ChatFormat
+    from tersely.models.chat_format import ChatFormat
 
 __all__ = ["RewardFunction"]
 
@@ -35,11 +36,22 @@ class _Settings(Options):
 
 
 class RewardFunction:
-    """The reward `kind`, with its `options`, for `reward_funcs`. The gold's column is found as in any data.
+    """A Tersely reward as a function for the `reward_funcs` of TRL's GRPOTrainer.
 
-    Give `model`, the one in training, so that a response without a stop token counts as cut off and thinking
-    that the chat template opens is known. Otherwise one of `max_tokens` tokens counts as cut off. A reward
-    that compares responses sees those to one prompt that this process holds.
+    A reward that compares responses sees those to one prompt that this process holds.
+
+    Args:
+        kind: The kind of a built-in reward, or FILE.py:CLASS.
+        model: The model in training. With it, a response without a stop token counts as cut off, and thinking
+            that the chat template opens is known.
+        max_tokens: TRL's max_completion_length. Without a model, a response of this length counts as cut off.
+        extract: How to find a response's answer.
+        columns: Column names, such as {"answer": "target"}, where the guess is wrong.
+        options: The reward's own options.
+
+    Example:
+        >>> from tersely.trl import RewardFunction
+        >>> reward_funcs = [RewardFunction("lead", model="MODEL", alpha=0.1)]
     """
 
     def __init__(
@@ -90,7 +102,7 @@ class RewardFunction:
 
     @cached_property
     def _chat(self) -> "ChatFormat | None":
-        from tersely.engines.chat_format import ChatFormat
+        from tersely.models.chat_format import ChatFormat
 
         return ChatFormat.load(self._settings.model) if self._settings.model else None
 
@@ -100,19 +112,18 @@ class RewardFunction:
         prefix = OPEN * problem.question.endswith(OPEN)
         if self._chat and problem.conversational:
             prefix = self._chat.prompt(problem.messages).reply_prefix
-        rollouts = []
-        for _, completion, ids in responses:
-            text = self._chat.decode(ids) if self._chat else _text(completion)
-            stopped = bool(ids) and ids[-1] in self._chat.stop_ids if self._chat else len(ids) < limit
-            grade = grade_problem(
-                text, problem, self._settings.extract, opens_thinking=is_thinking(prefix), finished=stopped
-            )
-            rollouts.append(Rollout(tuple(ids), text, grade))
-        return Group(problem, (), tuple(rollouts), limit, solve_rate(rollouts), reply_prefix=prefix)
+        ungraded = [self._response(completion, tuple(ids), limit) for _, completion, ids in responses]
+        verifier = MathVerifier(self._settings.extract)
+        return grade_group(verifier, UngradedGroup(problem, ungraded, limit, reply_prefix=prefix))
+
+    def _response(self, completion: Any, ids: tuple[int, ...], token_limit: int) -> Response:
+        if chat := self._chat:
+            return Response(ids, chat.decode(ids), bool(ids) and ids[-1] in chat.stop_ids)
+        return Response(ids, _text(completion), len(ids) < token_limit)
 
 
 def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
-    """TRL may have parsed the thinking out of a reply."""
+    """Return a completion's text, with any thinking that TRL has parsed out of it put back."""
     if isinstance(completion, str):
         return completion
     thinking, reply = completion[-1].get("reasoning_content"), completion[-1].get("content") or ""

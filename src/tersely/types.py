@@ -18,15 +18,31 @@ UNKNOWN_TOKEN = -1  # stands in where only the number of tokens is known
 
 
 class Message(TypedDict):
+    """One turn of a chat.
+
+    Attributes:
+        role: Who speaks: system, user or assistant.
+        content: What is said.
+    """
+
     role: str
     content: str
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One usable row of the data. `columns` is the row as read; `conversational` says it held messages.
+    """One usable row of the data.
 
-    With `choices`, the gold is a letter. A number within the share `tolerance` of the gold is right.
+    Attributes:
+        id: Its line in the data.
+        messages: The conversation that the model answers.
+        gold: The right answer. With `choices` it is a letter.
+        solution: A worked solution, if the row has one.
+        columns: The row as it was read.
+        conversational: Whether the row held messages, and not plain text.
+        choices: The texts of a multiple-choice problem's choices.
+        tolerance: A number within this share of the gold is right.
+        teacher_trace: The activities of the teacher's solution, from `tersely label`.
     """
 
     id: str
@@ -41,12 +57,19 @@ class Problem:
 
     @property
     def question(self) -> str:
+        """The text of the last user message."""
         return next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "user")
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
-    """The grader's verdict. A time-out or an error is not correct, but is told apart from a wrong answer."""
+    """A verifier's verdict on one response.
+
+    Attributes:
+        status: `correct`, `wrong`, `no_answer`, `cut_off`, `timeout` or `error`. The last two are the
+            verifier's own failures, which earn nothing and are counted apart.
+        answer: The answer that was found in the response.
+    """
 
     status: Status
     answer: str | None = None
@@ -58,7 +81,16 @@ class Grade:
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One graded response. `token_ids` are the sampled ids, stop token included. `notes` go to the log."""
+    """One graded response.
+
+    Attributes:
+        token_ids: The sampled ids, with the stop token. They are never tokenised again.
+        text: The decoded response.
+        grade: The verifier's verdict.
+        log_probs: The sampler's log-prob of each token. A refinement has none.
+        origin: `sampled`, or `refined` for a refinement.
+        notes: Further fields for its row of rollouts.jsonl.
+    """
 
     token_ids: tuple[int, ...]
     text: str
@@ -67,8 +99,12 @@ class Rollout:
     origin: Origin = "sampled"
     notes: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notes", dict(self.notes))  # its own, since `Workbench.note` adds to them
+
     @property
     def tokens(self) -> int:
+        """The length in tokens, with the stop token."""
         return len(self.token_ids)
 
     @property
@@ -82,11 +118,17 @@ class Rollout:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The responses to one problem.
+    """The responses to one problem, whose rewards are compared with each other.
 
-    `solve_rate` is measured on the first samples, before any tighter limit or refinement.
-    `terms` holds each named reward, weighted, with one value a response.
-    `reply_prefix` is what the chat template writes after the last message, such as an opening think tag.
+    Attributes:
+        problem: The problem.
+        prompt_ids: Its prompt, after the chat template.
+        rollouts: The responses.
+        limit: Their token limit.
+        solve_rate: The share that was correct as first sampled, before any tighter limit or refinement.
+        seed: The seed that they were sampled with.
+        reply_prefix: What the chat template writes after the last message, such as an opening think tag.
+        terms: Each named reward, times its weight, with one value for each response.
     """
 
     problem: Problem
@@ -100,20 +142,29 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
+        """Each response's total reward."""
         return [sum(term[row] for term in self.terms.values()) for row in range(len(self.rollouts))]
 
     @property
     def successes(self) -> int:
+        """The number of correct responses."""
         return sum(rollout.correct for rollout in self.rollouts)
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One response as the learner and the loss see it. Tensors hold one value a response token.
+    """One response as the learner and the loss see it. Its tensors hold one value for each response token.
 
-    `weight` multiplies the sum of the token losses. It is set over the whole update, so the split into
-    micro-batches cannot change the gradient. `old_log_probs` is None while the policy is still the one
-    that sampled.
+    Attributes:
+        prompt_ids: The prompt.
+        token_ids: The response.
+        advantage: The response's advantage.
+        weight: The factor on the sum of its token losses. It is set over the whole update, so the split into
+            micro-batches cannot change the gradient.
+        origin: `sampled`, or `refined` for a refinement.
+        sampler_log_probs: The log-probs under the engine that sampled it.
+        old_log_probs: The learner's log-probs before this step's first update. It is None in that update.
+        reference_log_probs: The log-probs under the starting model, if the loss needs them.
     """
 
     prompt_ids: tuple[int, ...]
@@ -128,7 +179,12 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class TokenScores:
-    """What the policy makes of a response now, one value a token, with gradients."""
+    """What the policy makes of a response now, with one value for each token, and with gradients.
+
+    Attributes:
+        log_probs: The log-prob of each token.
+        entropy: The entropy at each token, if the loss needs it.
+    """
 
     log_probs: Tensor
     entropy: Tensor | None = None
@@ -136,7 +192,12 @@ class TokenScores:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What a part can know of a run before any weights load."""
+    """What a part can know of a run before any weights load.
+
+    Attributes:
+        problems: The problems to train on.
+        max_tokens: The token limit.
+    """
 
     problems: Sequence[Problem]
     max_tokens: int
@@ -147,7 +208,7 @@ def solve_rate(rollouts: Sequence[Rollout]) -> float:
 
 
 def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
-    """The fields that rollouts.jsonl and samples.jsonl share."""
+    """Return the fields that rollouts.jsonl and samples.jsonl share."""
     return {
         "id": problem.id,
         "problem": problem.question,

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tersely.algorithms.process_rewards import Conformance, Format
+from tersely.algorithms.rewards import Correct, Reward
+from tersely.data.columns import Columns
+from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.grading.grader import grade_problem
-from tersely.grading.thinking import OPEN
-from tersely.methods.process_rewards import Conformance, Format
-from tersely.methods.rewards import Correct, Reward
-from tersely.problems.columns import Columns
-from tersely.problems.loading import problems_of
-from tersely.types import ExtractMode, Group, Rollout
+from tersely.models.thinking import OPEN
+from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.types import ExtractMode
+from tersely.verifiers.math.verifier import MathVerifier
 
 __all__ = ["compute_score"]
 
@@ -28,18 +29,30 @@ def compute_score(
     opens_thinking: bool = False,
     **_: Any,
 ) -> float:
-    """1 if the response is right, else 0; or the sum of `rewards`, which gives a weight to each kind.
+    """Score one response for verl: 1 if it is right and otherwise 0, or the weighted sum of `rewards`.
 
-    verl shows one response at a time, without its tokens, so no length reward can work here. Conformance
-    takes the teacher from `solution` or `teacher_trace` in `extra_info`, and is 0 without one.
+    verl shows one response at a time, without its tokens, so no length reward can work here.
+
+    Args:
+        data_source: verl's name of the data set, for messages.
+        solution_str: The response.
+        ground_truth: The gold.
+        extra_info: Conformance takes the teacher from its `solution` or `teacher_trace`, and is 0 without
+            one.
+        rewards: A weight for each of the kinds correct, format and conformance.
+        extract: How to find the response's answer.
+        opens_thinking: The prompt ended inside a think tag.
+
+    Example:
+        >>> from tersely.verl import compute_score
+        >>> compute_score("gsm8k", "#### 18", "18")
+        1.0
     """
     teacher = {name: (extra_info or {}).get(name) for name in ("solution", "teacher_trace")}
     row = {"question": "?", "answer": ground_truth, **teacher}
     (problem,) = problems_of([row], Columns(answer="answer"), f"verl's '{data_source}'")
-    grade = grade_problem(solution_str, problem, extract, opens_thinking=opens_thinking)
-    group = Group(
-        problem, (), (Rollout((), solution_str, grade),), 1, grade.correct, reply_prefix=OPEN * opens_thinking
-    )
+    ungraded = UngradedGroup(problem, [Response((), solution_str)], 1, reply_prefix=OPEN * opens_thinking)
+    group = grade_group(MathVerifier(extract), ungraded)
     total = 0.0
     for kind, weight in (rewards or {"correct": 1.0}).items():
         if kind not in _FROM_TEXT_ALONE:

@@ -20,7 +20,7 @@ from support import build_model, write_jsonl
 
 import tersely
 from tersely.evaluation.journal import Journal
-from tersely.training.step import ReinforcementStep
+from tersely.trainer.reinforcement import ReinforcementStep
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
 REWARD = """def even(completion_ids, **_):

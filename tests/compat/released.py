@@ -1,4 +1,4 @@
-"""What the fixtures' maker and their tests share. It must run under every release."""
+"""What the fixtures' maker and their tests share. The maker runs under the release that it stores."""
 
 import importlib
 import inspect
@@ -10,10 +10,10 @@ import typer
 from pydantic import BaseModel
 
 import tersely
+from tersely.algorithms.part import Part, built_in
 from tersely.cli.app import app
 from tersely.config.layers import flatten
 from tersely.config.schema import SftConfig, ShortenConfig
-from tersely.methods.part import Part, built_in
 
 PLACEHOLDER = "@HOME@"
 

@@ -12,7 +12,7 @@ from released import PLACEHOLDER, ending, fix_model_times, public_surface
 import tersely
 from tersely.config import resolve
 from tersely.config.layers import merge
-from tersely.problems import splitting
+from tersely.data import splitting
 
 RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
 

@@ -10,7 +10,7 @@ from tersely.errors import InputError
 
 
 def main() -> None:
-    """Exits with 0 when done, 2 on bad input and 1 on anything else."""
+    """Run the command. It exits with 0 when done, 2 on bad input and 1 on anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks a character must not end the command
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,30 +1,77 @@
-"""The list of commands."""
+"""The commands, in the order and the groups that `--help` shows."""
 
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import tersely
-from tersely.cli import data, measuring, scaling, training
+from tersely.cli import evaluations, files, findings, output, verdicts
+from tersely.cli.flags import as_command
+from tersely.cli.serve import serve
+from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-app.command()(training.demo)
-app.command()(training.shorten)
-app.command()(training.train)
-app.command()(training.sft)
-app.command()(training.merge)
-app.command()(training.recipes)
-app.command("eval")(measuring.evaluate)
-app.command()(measuring.compare)
-app.command()(measuring.report)
-app.command()(measuring.rescue)
-app.command()(scaling.estimate)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(scaling.serve)
-app.command()(data.check)
-app.command()(data.grade)
-app.command()(data.label)
-app.command()(data.conformance)
+_START, _STEPS, _SCALE, _PAPERS = "Start here", "Step by step", "Larger runs", "For single papers and graders"
+_TIMED_PROBLEMS = 8
+_Sets = Annotated[list[str] | None, typer.Option(help="The problems, as for `train`. May be repeated.")]
+_Parallel = Annotated[bool, typer.Option("--parallel", help="Also time 1, 2, 4, ... samples at once.")]
+
+
+def _add(group: str, function: Callable[..., Any], show: Callable[[Any], None], **options: Any) -> None:
+    """Add a command that calls a public function and shows its result."""
+    judged = function in (tersely.shorten, tersely.compare)
+
+    def run(as_json: bool, **arguments: Any) -> None:
+        (verdicts if judged else output).present(lambda: function(**arguments), show, as_json)
+
+    epilog = "It exits with 3 unless the verdict is a pass." if judged else None
+    app.command(function.__name__, rich_help_panel=group, epilog=epilog)(as_command(function, run, **options))
+
+
+def _evaluate(as_json: bool, model: str, data: list[str] | None, out: str, **options: Any) -> None:
+    options["parallel"] = _TIMED_PROBLEMS if options["parallel"] else None
+    if data and len(data) == 1:
+        output.present(lambda: tersely.evaluate(model, data[0], out, **options), evaluations.show, as_json)
+    else:
+        sets = data or ()
+        output.present(
+            lambda: tersely.evaluate_sets(model, sets, out, **options), evaluations.show_sets, as_json
+        )
+
+
+def _report(as_json: bool, folders: list[Path], **options: Any) -> None:
+    output.present(lambda: {"report": tersely.report(*folders, **options)}, output.show_report, as_json)
+
+
+def _recipes(as_json: bool, name: str | None) -> None:
+    output.present(
+        lambda: tersely.recipes(name), output.show_settings if name else output.show_recipes, as_json
+    )
+
+
+_add(_START, tersely.shorten, verdicts.show_proof, default_recipe=SHORTEN_RECIPE)
+_add(_START, tersely.check, findings.show_check)
+_add(_START, tersely.demo, verdicts.show_demo, default_recipe=SHORTEN_RECIPE)
+_add(_STEPS, tersely.train, output.show_run, default_recipe=DEFAULT_RECIPE)
+_add(_STEPS, tersely.sft, output.show_run)
+app.command("eval", rich_help_panel=_STEPS)(
+    as_command(tersely.evaluate, _evaluate, data=_Sets, parallel=_Parallel)
+)
+_add(_STEPS, tersely.compare, verdicts.show_comparison, positional=True)
+app.command("report", rich_help_panel=_STEPS)(as_command(tersely.report, _report, positional=True))
+app.command("recipes", rich_help_panel=_STEPS)(as_command(tersely.recipes, _recipes, positional=True))
+_add(_SCALE, tersely.estimate, output.show_memory)
+app.command(
+    rich_help_panel=_SCALE, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)(serve)
+_add(_PAPERS, tersely.merge, output.show_merge)
+_add(_PAPERS, tersely.rescue, output.show_rescue)
+_add(_PAPERS, tersely.label, output.show_labels)
+app.command(rich_help_panel=_PAPERS)(files.conformance)
+app.command(rich_help_panel=_PAPERS)(files.grade)
 
 
 def _print_version(asked: bool) -> None:

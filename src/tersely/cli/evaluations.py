@@ -1,15 +1,9 @@
 """Evaluations on standard output."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from rich.table import Table
 
+from tersely import Evaluation, Suite
 from tersely.cli.output import console, table
-
-if TYPE_CHECKING:
-    from tersely import Evaluation, Suite
 
 
 def show(result: Evaluation) -> None:

@@ -11,7 +11,7 @@ from tersely.cli.output import console
 
 if TYPE_CHECKING:
     from tersely import Check
-    from tersely.workflows.check_model import ModelCheck
+    from tersely.evaluation.model_check import ModelCheck
 
 
 def show_check(result: Check) -> None:

@@ -1,57 +1,81 @@
-"""Flags that several commands share."""
+"""Deriving a command's flags from the signature and the docstring of the function behind it."""
 
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from typer import Option
+from typer import Argument, Option
 
-from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
-from tersely.types import ExtractMode
+from tersely.cli.documentation import argument_help
+from tersely.config.layers import parse_assignments
+from tersely.config.schema import EvalSettings, Goal, SftConfig
 
-MODEL = Option("--model", help="A Hugging Face model's name or folder.")
-DATA = Option("--data", help="A file, a folder, a Hugging Face dataset, or a name such as gsm8k.")
-_RECIPE = "A name from `tersely recipes`, or a TOML file."
+# An argument that is left at None takes its setting's default, where no recipe or profile has a say.
+_FIELDS = SftConfig.model_fields | EvalSettings.model_fields | Goal.model_fields
+_DEFAULTS = {
+    name: str(_FIELDS[name].default).removesuffix(".0")
+    for name in ("cut", "max_loss", "samples", "temperature", "seed", "extract", "save_every", "epochs")
+}
+_REPEATED = {"settings": "--set", "rewards": "--reward", "critiques": "--critique"}
+_METAVARS = {"settings": "KEY=VALUE", "rewards": "FILE.py:FUNCTION", "cut": "PERCENT", "max_loss": "POINTS"}
 
-Model = Annotated[str, MODEL]
-Data = Annotated[str, DATA]
-Out = Annotated[Path, Option("--out", help="The folder to write to.")]
-Recipe = Annotated[str, Option("--recipe", help=_RECIPE)]
-TrainRecipe = Annotated[str | None, Option("--recipe", help=_RECIPE, show_default=DEFAULT_RECIPE)]
-ShortenRecipe = Annotated[str | None, Option("--recipe", help=_RECIPE, show_default=SHORTEN_RECIPE)]
-Profile = Annotated[
-    str | None, Option("--profile", help="cpu, gpu, node, cluster or paper. By default, what fits.")
-]
-EvalData = Annotated[str | None, Option("--eval-data", help="Problems to evaluate on, before and after.")]
-Seed = Annotated[int | None, Option("--seed", help="0 by default.")]
-Steps = Annotated[int | None, Option("--steps", help="Training steps.")]
-StopAfterTokens = Annotated[
-    int | None, Option("--stop-after-tokens", help="End training once this many tokens were sampled.")
-]
-Prompts = Annotated[int | None, Option("--prompts", help="Problems a step.")]
-GroupSize = Annotated[int | None, Option("--group-size", help="Responses a problem.")]
-Rewards = Annotated[
-    list[str] | None,
-    Option("--reward", metavar="FILE.py:FUNCTION", help="Add a reward with TRL's signature."),
-]
-Cut = Annotated[
-    float | None, Option("--cut", metavar="PERCENT", help="The least cut in tokens, 70 by default.")
-]
-MaxLoss = Annotated[
-    float | None, Option("--max-loss", metavar="POINTS", help="The most accuracy to lose, 1 by default.")
-]
-MaxTokens = Annotated[int | None, Option("--max-tokens", help="The token limit of a response.")]
-Samples = Annotated[int | None, Option("--samples", help="Responses a problem, 4 by default.")]
-Limit = Annotated[int | None, Option("--limit", help="Take only the first problems.")]
-LearningRate = Annotated[float | None, Option("--lr", help="The learning rate.")]
-Extract = Annotated[
-    ExtractMode | None,
-    Option("--extract", help="committed by default; last-number suits models that follow no format."),
-]
-SaveEvery = Annotated[int | None, Option("--save-every", help="Steps between checkpoints.")]
-Resume = Annotated[
-    bool, Option("--resume", help="Continue the run from its last checkpoint, with its stored settings.")
-]
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
-]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def as_command(
+    function: Callable[..., Any],
+    run: Callable[..., None],
+    *,
+    positional: bool = False,
+    default_recipe: str | None = None,
+    **own_flags: Any,
+) -> Callable[..., None]:
+    """Make a typer command with the function's arguments, which calls `run(as_json, **arguments)`.
+
+    With `positional`, the function's positional arguments stay so. `own_flags` replace derived flags by name.
+    """
+    described = argument_help(function)
+
+    def parameter(argument: Parameter) -> Parameter:
+        name, default, kind = argument.name, argument.default, _flag_type(argument)
+        text = described.get(name, "") + " May be repeated." * (kind == list[str])
+        if name in own_flags:
+            annotation, default = own_flags[name], None
+        elif positional and argument.kind is not Parameter.KEYWORD_ONLY:
+            annotation = Annotated[kind, Argument(help=text)]
+        else:
+            if default == () or type(None) in get_args(argument.annotation):
+                default = None
+            shown = (_DEFAULTS | {"recipe": default_recipe}).get(name) if default is None else None
+            option = Option(_flag(name), help=text, metavar=_METAVARS.get(name), show_default=shown or True)
+            annotation = Annotated[kind, option]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+    def command(as_json: bool, **arguments: Any) -> None:
+        if "settings" in arguments:
+            arguments["settings"] = parse_assignments(arguments["settings"] or ())
+        run(as_json, **arguments | {name: () for name in _REPEATED if arguments.get(name, ()) is None})
+
+    flags = [*map(parameter, inspect.signature(function).parameters.values())]
+    flags.append(Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json))
+    vars(command)["__signature__"] = inspect.Signature(flags)
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    command.__doc__ = (function.__doc__ or "").partition("\n")[0]
+    return command
+
+
+def _flag(name: str) -> str:
+    return _REPEATED.get(name, "--" + name.replace("_", "-"))
+
+
+def _flag_type(argument: Parameter) -> Any:
+    """Choose the type that typer parses: a list for what may be repeated, else the first in the union."""
+    if argument.name in _REPEATED:
+        return list[str]
+    if argument.kind is Parameter.VAR_POSITIONAL:
+        return list[Path]
+    is_union = get_origin(argument.annotation) in (Union, UnionType)
+    return get_args(argument.annotation)[0] if is_union else argument.annotation

@@ -1,14 +1,12 @@
 """Results on standard output."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import tomli_w
 import typer
@@ -16,8 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-if TYPE_CHECKING:
-    from tersely import Labels, Memory, Merge, Rescue, Run
+from tersely import Labels, Memory, Merge, Rescue, Run
 
 T = TypeVar("T")
 
@@ -57,7 +54,7 @@ def show_labels(result: Labels) -> None:
 def show_memory(memory: Memory) -> None:
     rows = table("On each rank", "GB")
     for name in ("weights", "optimiser", "reference", "sampler", "cache", "activations"):
-        rows.add_row(name.capitalize(), f"{getattr(memory, name):.1f}")
+        rows.add_row("KV cache" if name == "cache" else name.capitalize(), f"{getattr(memory, name):.1f}")
     console.print(rows)
     print(
         f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it "
@@ -68,6 +65,10 @@ def show_memory(memory: Memory) -> None:
 
 def show_run(run: Run) -> None:
     print(f"Trained to step {len(run.metrics)}. The model is in {run.model}")
+
+
+def show_report(result: Mapping[str, Any]) -> None:
+    print(f"The report is in {result['report']}")
 
 
 def show_merge(result: Merge) -> None:
@@ -86,7 +87,7 @@ def show_rescue(result: Rescue) -> None:
     console.print("Answered: a refinement reached the gold. Rescued: it also passed the leakage guard.")
 
 
-def show_recipe_list(descriptions: Mapping[str, str]) -> None:
+def show_recipes(descriptions: Mapping[str, str]) -> None:
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(no_wrap=True, style="bold")
     for name, description in descriptions.items():
@@ -99,7 +100,7 @@ def show_settings(settings: Mapping[str, Any]) -> None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """TOML has no null; an unset option is one that is left out."""
+    """Leave out the options that are unset, since TOML has no null."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return value

@@ -1,19 +1,15 @@
 """Showing a mined tree and an alignment."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.tree import Tree as Branches
 
+from tersely import Conformance
+from tersely.algorithms.process_mining.tree import Operator, Tree
 from tersely.cli.output import console
-from tersely.mining.tree import Operator, Tree
-
-if TYPE_CHECKING:
-    from tersely import Conformance
 
 _OPERATORS = {
     Operator.SEQUENCE: "in this order",

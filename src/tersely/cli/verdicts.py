@@ -1,20 +1,16 @@
 """Verdicts on standard output, and in the exit status."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import typer
 
+from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
 from tersely.types import describe_control
 
-if TYPE_CHECKING:
-    from tersely import Comparison, Demo, Proof
-
-C = TypeVar("C", bound="Comparison")
+C = TypeVar("C", bound=Comparison)
 
 _NO_PASS = 3
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}

@@ -17,7 +17,7 @@ _PRESETS = Path(__file__).parent / "presets.toml"
 
 @dataclass(frozen=True)
 class Recipe:
-    """`shipped` holds a paper's values, which a profile may scale. `own` holds a user's, which it may not.
+    """A recipe's settings: `shipped` ones, which a profile may scale, and the user's `own`, which it may not.
 
     `base` names the shipped recipe that this one is or extends, and is empty if there is none.
     """
@@ -34,12 +34,12 @@ class Recipe:
 
 
 def shipped_recipes() -> dict[str, Path]:
-    paths = sorted(_RECIPES.glob("*.toml"), key=lambda path: (path.stem.startswith("paper-"), path.stem))
+    paths = sorted(_RECIPES.rglob("*.toml"), key=lambda path: (path.stem.startswith("paper-"), path.stem))
     return {path.stem: path for path in paths}
 
 
 def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Recipe:
-    """A shipped recipe by its name, or a TOML file. `extends` in a file names the recipe below it."""
+    """Load a shipped recipe by its name, or a TOML file. `extends` in a file names the recipe below it."""
     known = shipped_recipes()
     path = known.get(name, beside / Path(name).expanduser())
     if name not in known and path.suffix != ".toml" and not path.is_file():

@@ -11,7 +11,7 @@ Layer = dict[str, Any]
 
 
 def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Layer:
-    """Tables merge key by key, but a table that names another `kind` replaces the old part whole."""
+    """Lay `upper` over `lower`, key by key. A table that names another `kind` replaces the old part whole."""
     merged = dict(lower)
     for key, value in upper.items():
         below = merged.get(key)
@@ -25,7 +25,7 @@ def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Layer:
 
 
 def nest(settings: Mapping[str, Any]) -> Layer:
-    """Dotted keys as nested tables. The order of one part's keys does not matter."""
+    """Turn dotted keys into nested tables. The order of one part's keys does not matter."""
     layer: Layer = {}
     for key, value in settings.items():
         *tables, last = key.split(".")
@@ -51,12 +51,12 @@ def flatten(layer: Mapping[str, Any], prefix: str = "") -> Layer:
 
 
 def given(**flags: Any) -> Layer:
-    """The flags that were set."""
+    """Keep the flags that are not None."""
     return {name: value for name, value in flags.items() if value is not None}
 
 
 def parse_assignments(assignments: Iterable[str]) -> Layer:
-    """KEY=VALUE pairs. A value is TOML or `null`; anything else is taken as a string."""
+    """Parse KEY=VALUE pairs. A value is TOML or `null`, and anything else is taken as a string."""
     settings: Layer = {}
     for assignment in assignments:
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
@@ -71,7 +71,7 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
 
 
 def read_layer(path: Path) -> Layer:
-    """A TOML file. The files that it names are looked for beside it first."""
+    """Read a TOML file. The files that it names are looked for beside it first."""
     try:
         layer = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

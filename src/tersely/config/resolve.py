@@ -1,25 +1,29 @@
 """From recipe, profile, user file and flags, in rising order, to one validated config."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from pathlib import Path
 from typing import Any, cast
 
+from tersely.algorithms.function_reward import FunctionReward
+from tersely.algorithms.losses import Clipped
 from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE, Recipe, load_profile, load_recipe
 from tersely.config.layers import Layer, merge, nest
 from tersely.config.schema import EvalConfig, Pipeline, SftConfig, ShortenConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
 from tersely.config.stored import continues, stored_recipe
 from tersely.errors import InputError
-from tersely.methods.function_reward import FunctionReward
-from tersely.methods.losses import Clipped
+
+log = logging.getLogger(__name__)
 
 DetectProfile = Callable[[Layer], str]
 RewardSource = str | Callable[..., Any]
 
-# Adapters want a rate about ten times that of full training.
+# Adapters want a learning rate about ten times that of full training.
 _LORA_LR_FACTOR = 10
-_CORRECTION_CAP = 2.0
+_IMPORTANCE_CAP = 2.0
 
 _DEFAULT_PARTS: Layer = {
     slot: TrainConfig.model_fields[slot].default.kind
@@ -28,14 +32,14 @@ _DEFAULT_PARTS: Layer = {
 
 
 def resolve_train(
-    recipe: str | None,
+    recipe: str | Path | None,
     flags: Mapping[str, Any],
     rewards: Sequence[RewardSource] = (),
     *,
     detect_profile: DetectProfile,
     stored: Layer | None = None,
 ) -> TrainConfig | SftConfig | Pipeline:
-    """`stored` is the config of a run to resume. It takes the place of the recipe and the profile."""
+    """Resolve the config of `train`. A resumed run's `stored` config replaces the recipe and the profile."""
     loaded, given = _load(recipe, stored, "train"), nest(flags)
     if "stages" not in loaded.shipped | loaded.own:
         if stored and "stages" in stored:
@@ -52,7 +56,7 @@ def resolve_train(
 
 
 def resolve_shorten(
-    recipe: str | None,
+    recipe: str | Path | None,
     flags: Mapping[str, Any],
     rewards: Sequence[RewardSource],
     *,
@@ -69,11 +73,11 @@ def resolve_shorten(
     return cast(ShortenConfig, _resolve_one(loaded, rewards, detect_profile, stored, shorten=True))
 
 
-def _load(recipe: str | None, stored: Layer | None, command: str) -> Recipe:
+def _load(recipe: str | Path | None, stored: Layer | None, command: str) -> Recipe:
     if stored and (began := "shorten" if "goal" in stored else "train") != command:
         raise InputError(f"Cannot resume: `tersely {began}` began this run. Use it again, or change --out.")
-    if recipe is not None:
-        return load_recipe(recipe)
+    if recipe:
+        return load_recipe(str(recipe))
     if stored:
         return stored_recipe(stored)
     return load_recipe(SHORTEN_RECIPE if command == "shorten" else DEFAULT_RECIPE)
@@ -99,13 +103,13 @@ def _resolve_one(
     config = schema.parse(values | {"recipe": recipe.name, "base_recipe": base})
     if config.learner.lora_rank and "lr" not in recipe.own and not resumed:
         config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
-    if isinstance(config, TrainConfig) and config.samples_elsewhere and isinstance(config.loss, Clipped):
-        config = _with_correction(config, config.loss)
+    if isinstance(config, TrainConfig) and config.samples_elsewhere:
+        config = _with_importance_sampling(config)
     return config
 
 
 def _scaled(recipe: Recipe, detect_profile: DetectProfile, *, shorten: bool) -> Layer:
-    """A new run's settings: the recipe's, scaled by the profile, under the user's own."""
+    """Layer a new run's settings: the recipe's, scaled by the profile, under the user's own."""
     name = recipe.own.get("profile") or recipe.shipped.get("profile") or detect_profile(recipe.own)
     profile = load_profile(str(name))
     section = "sft" if recipe.schema is SftConfig else "train"
@@ -118,22 +122,29 @@ def _scaled(recipe: Recipe, detect_profile: DetectProfile, *, shorten: bool) -> 
 
 
 def _inherited(stored: Layer) -> Layer:
-    """A run that had no need of importance sampling did not decline it, should the resume bring servers."""
-    loss = dict(stored.get("loss", {}))
-    if loss.pop("correction_cap", 0) is None and not (stored["sampler"]["servers"] or stored["overlap"]):
-        return stored | {"loss": loss}
-    return stored
+    """Keep a stored run's importance sampling, but leave it open where the run had no need of any."""
+    if "loss" not in stored:
+        return stored
+    loss = {"correction_cap": None} | stored["loss"]  # a user's own loss may have been stored without it
+    if loss["correction_cap"] is None and not (stored["sampler"]["servers"] or stored["overlap"]):
+        del loss["correction_cap"]
+    return stored | {"loss": loss}
 
 
-def _with_correction(config: TrainConfig, loss: Clipped) -> TrainConfig:
+def _with_importance_sampling(config: TrainConfig) -> TrainConfig:
+    loss = config.loss
     if "correction_cap" in loss.model_fields_set:
         return config
     if config.sampling.truncates:
-        raise InputError(
-            "top_p, top_k and min_p bias the correction for vLLM or overlap. Drop them, or do without it by "
-            "--set loss.correction_cap=null."
+        conflict = (
+            "top_p, top_k and min_p bias the importance sampling that vLLM and overlap need. Drop them, or "
+            "do without it by --set loss.correction_cap=null."
         )
-    return config.model_copy(update={"loss": loss.model_copy(update={"correction_cap": _CORRECTION_CAP})})
+        if isinstance(loss, Clipped):
+            raise InputError(conflict)
+        log.warning(f"{conflict} This run does without it.")  # a user's own loss has always been allowed this
+        return config
+    return config.model_copy(update={"loss": loss.model_copy(update={"correction_cap": _IMPORTANCE_CAP})})
 
 
 def resolve_eval(flags: Mapping[str, Any], *, detect_profile: DetectProfile) -> EvalConfig:

@@ -16,19 +16,23 @@ from pydantic import (
     model_validator,
 )
 
+from tersely.algorithms.advantages import Advantage, Centred
+from tersely.algorithms.filters import Filter, KeepAll
+from tersely.algorithms.limits import FixedLimit, Limit
+from tersely.algorithms.losses import Clipped, Loss
+from tersely.algorithms.part import Part, build_part
+from tersely.algorithms.refiners import NoRefiner, Refiner
+from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat import Endpoint
-from tersely.engines.settings import HardwareSettings, LearnerSettings, SamplerSettings, Sampling
-from tersely.methods.advantages import Advantage, Centred
-from tersely.methods.filters import Filter, KeepAll
-from tersely.methods.limits import FixedLimit, Limit
-from tersely.methods.losses import Clipped, Loss
-from tersely.methods.part import Part, build_part
-from tersely.methods.refiners import NoRefiner, Refiner
-from tersely.methods.rewards import Correct, Reward
+from tersely.data.columns import Columns
+from tersely.data.selection import Selection
+from tersely.hardware.settings import HardwareSettings
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.learner.settings import LearnerSettings
 from tersely.options import Options
-from tersely.problems.columns import Columns
-from tersely.problems.selection import Selection
 from tersely.types import Control, ExtractMode
+from tersely.verifiers.math.verifier import MathVerifier
+from tersely.verifiers.verifier import Verifier
 
 _DESCRIBED = PlainSerializer(Part.describe)
 
@@ -41,11 +45,19 @@ Share = Annotated[float, Field(gt=0, lt=0.5)]
 
 
 class EvalSettings(Sampling):
-    """`limit` takes the first problems only. `max_tokens` shrinks to what the model's context can hold.
+    """These settings say how an evaluation samples, in `eval`, during training and in the test of `shorten`.
 
-    A `control` shortens a model without training: `brief` adds `brief_instruction` to the question, `cut`
-    ends a response at `control_limit`, and `forced` makes it answer there. `parallel` problems are timed.
-    Results are grouped by the first of `difficulty_columns` that the data has.
+    Attributes:
+        temperature: The sampling temperature. 0 is greedy.
+        samples: The number of responses to each problem.
+        max_tokens: The token limit of a response. It shrinks to what the model's context can hold.
+        limit: Take only this number of problems, from the start of the data.
+        control: Shorten the model without training it. `brief` adds an instruction to the question, `cut`
+            ends a response early, and `forced` makes it answer there.
+        control_limit: The token limit at which `cut` and `forced` end a response.
+        brief_instruction: What `brief` adds to the question.
+        parallel: The number of problems on which to time 1, 2, 4, ... samples at once.
+        difficulty_columns: Results are grouped by the first of these columns that the data has.
     """
 
     temperature: Annotated[float, Field(ge=0)] = 0.6
@@ -70,7 +82,12 @@ class EvalSettings(Sampling):
 
 
 class Goal(Options):
-    """At least `cut` percent fewer tokens, with at most `max_loss` points of accuracy lost."""
+    """The goal is what a shortened model must reach for the verdict to be a pass.
+
+    Attributes:
+        cut: The least cut in tokens, in percent.
+        max_loss: The most accuracy to lose, in points.
+    """
 
     cut: float = 70.0
     max_loss: float = 1.0
@@ -85,9 +102,15 @@ class Goal(Options):
 
 
 class Split(Options):
-    """The shares of the data that are held out, and the most problems that each part may have.
+    """These settings say which problems `shorten` holds out of training.
 
-    `validation_data` takes the place of that share, as `eval_data` does of the test's.
+    Attributes:
+        test: The share of the data for the final test, unless `eval_data` is given.
+        validation: The share of the data that steers training.
+        test_limit: The most problems in that test.
+        validation_limit: The most validation problems.
+        validation_data: Validation problems of your own, in place of that share.
+        validation_samples: The number of responses to each validation problem.
     """
 
     test: Share = 0.25
@@ -99,7 +122,15 @@ class Split(Options):
 
 
 class EvalConfig(Options):
-    """What an evaluation needs; a training run needs it too."""
+    """Every command that runs a model has these settings.
+
+    Attributes:
+        model: A Hugging Face model's name or folder.
+        data: A file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
+        profile: The hardware profile, which is detected unless you set it.
+        seed: The seed of every random choice.
+        extract: How to find a response's answer. `last-number` is for models that follow no answer format.
+    """
 
     model: str
     data: str
@@ -112,9 +143,27 @@ class EvalConfig(Options):
     hardware: HardwareSettings = HardwareSettings()
     sampler: SamplerSettings = SamplerSettings()
 
+    @property
+    def verifier(self) -> Verifier:
+        return MathVerifier(self.extract)
+
 
 class RunConfig(EvalConfig):
-    """What every kind of training shares. `base_recipe` is the shipped recipe that `recipe` is or extends."""
+    """Every kind of training has these settings.
+
+    Attributes:
+        recipe: The recipe's name, as it is recorded. Choose it with --recipe.
+        base_recipe: The shipped recipe that `recipe` is or extends, as it is recorded.
+        eval_data: Problems to evaluate on before and after training. In `shorten` they are the final test.
+        eval_every: The number of steps between evaluations.
+        lr: The learning rate. With LoRA, one that you did not set is ten times the profile's.
+        warmup_steps: The number of steps over which the learning rate rises linearly.
+        save_every: The number of steps between checkpoints.
+        keep_checkpoints: The number of checkpoints to keep.
+        report: Write report.html at the end.
+        track: The trackers that also get the metrics: tensorboard, wandb or both. Install the extra of that
+            name. One that fails is dropped with a warning.
+    """
 
     recipe: str
     base_recipe: str | None = None
@@ -149,9 +198,14 @@ class RunConfig(EvalConfig):
 
 
 class SftConfig(RunConfig):
-    """Supervised fine-tuning, for `epochs` or `steps`, whichever ends first.
+    """Supervised fine-tuning has these settings.
 
-    A prompt and solution of more than `max_length` tokens together is left out, never cut.
+    Attributes:
+        method: The kind of training, which the recipe sets.
+        epochs: The number of passes over the data.
+        steps: The most steps, should the epochs take more.
+        batch_size: The number of solutions in a step.
+        max_length: A prompt and solution of more tokens than this together is left out, and never cut.
     """
 
     method: Literal["sft"] = "sft"
@@ -170,10 +224,32 @@ class SftConfig(RunConfig):
 
 
 class TrainConfig(RunConfig):
-    """Reinforcement learning.
+    """Reinforcement learning has these settings.
 
-    A problem that comes out all right, or all wrong, `rest_after` times in a row sits out `rest_epochs`.
-    With `overlap`, the next batch is sampled while the learner updates, so it is one step stale.
+    Attributes:
+        method: The kind of training, which the recipe sets.
+        steps: The number of steps.
+        stop_after_tokens: End training once this many tokens have been sampled, dropped groups and
+            refinements included.
+        prompts: The number of groups that a step trains on, each from one problem.
+        group_size: The number of responses in a group.
+        updates: The number of optimiser steps on one batch, each on a mini-batch of its groups.
+        max_tokens: The token limit of a response. A longer one is cut off, and is never correct. In `shorten`
+            it is the loosest token limit that the run may choose.
+        max_prompt_tokens: A problem with a longer prompt is listed and left out.
+        max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
+            keep rate.
+        rest_after: A problem that comes out all right, or all wrong, this many times in a row rests.
+        rest_epochs: The number of epochs that a resting problem sits out.
+        overlap: Sample the next batch while the learner updates. It is then one step stale.
+        logged_groups: The most groups of a step in rollouts.jsonl.
+        limit: The part that gives each group its own token limit.
+        refiner: The part that may replace responses with better ones.
+        rewards: The rewards, by name. A name is also the kind, unless `kind` is given. `true` adds one and
+            `false` removes one.
+        filter: The part that chooses the groups to train on.
+        advantage: The part that turns rewards into advantages.
+        loss: The part that turns advantages into a loss.
     """
 
     method: Literal["rl"] = "rl"
@@ -210,7 +286,10 @@ class TrainConfig(RunConfig):
     @field_validator("rewards", mode="before")
     @classmethod
     def _name_rewards(cls, rewards: Any) -> Any:
-        """A reward's kind defaults to its name; `false` switches one off and `true` on."""
+        """Complete the table of rewards.
+
+        A reward's kind defaults to its name; `false` switches one off and `true` on.
+        """
         if not isinstance(rewards, Mapping):
             return rewards
         specs: dict[str, Any] = {
@@ -226,16 +305,19 @@ class TrainConfig(RunConfig):
             raise ValueError(
                 "at temperature 0 a group's responses are all alike. Raise sampling.temperature."
             )
-        if self.sampling.truncates and self.loss.corrects_sampler:
+        if self.sampling.truncates and (self.loss.correction_cap or self.loss.corrects_sampler):
             raise ValueError(
-                "top_p, top_k and min_p bias the ratio that loss.correction_cap relies on. "
-                "Use one or the other."
+                "top_p, top_k and min_p bias importance sampling (loss.correction_cap). Use one or the other."
             )
         return self
 
 
 class ShortenConfig(TrainConfig):
-    """Reinforcement learning towards a goal. `max_tokens` is the loosest limit that the run may choose."""
+    """`shorten` has the settings of reinforcement learning, and these.
+
+    Attributes:
+        eval_every: The number of steps between validations.
+    """
 
     eval_every: PositiveInt = 20
     goal: Goal = Goal()
@@ -250,7 +332,7 @@ class ShortenConfig(TrainConfig):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Stages by name, in order. Each after the first starts from the model of the one before."""
+    """A pipeline holds stages by name, in order. Each starts from the model of the one before."""
 
     recipe: str
     stages: dict[str, SftConfig | TrainConfig]

@@ -12,7 +12,7 @@ from tersely.errors import InputError, suggest
 
 
 def split_stages(pipeline: Recipe, flags: Layer, stored: Mapping[str, Layer]) -> dict[str, Recipe]:
-    """For each stage, the recipe that it extends, with all its layers. `stored` holds a resumed run's stages.
+    """Give each stage the recipe that it extends, with all its layers. `stored` holds a resumed run's stages.
 
     A setting outside `stages` goes to every stage that has such a setting. Within a layer the stage's own
     value wins, and a stage that names its `data` keeps it against any layer.

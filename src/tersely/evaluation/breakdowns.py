@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tersely.problems.columns import cell
-from tersely.problems.selection import read_rating
+from tersely.data.columns import cell
+from tersely.data.selection import read_rating
 from tersely.types import Group, Rollout
 
 Table = list[dict[str, Any]]
@@ -17,23 +17,23 @@ _MOST_LEVELS = 10
 _DOUBT = re.compile(r"\b(?:but|wait|alternatively|however|hmm+|not sure|backtrack|another)\b", re.IGNORECASE)
 
 
-def by_limit(rollouts: Sequence[Rollout], limit: int) -> Table:
-    """What the same responses would score under each tighter limit, two limits to a doubling."""
+def by_limit(rollouts: Sequence[Rollout], token_limit: int) -> Table:
+    """Tabulate what the same responses would score under tighter token limits, two to a doubling."""
     tokens = np.array([rollout.tokens for rollout in rollouts])
     correct = np.array([rollout.correct for rollout in rollouts])
-    limits = {size * 2**power for power in range(1, limit.bit_length()) for size in (2, 3)}
+    limits = {size * 2**power for power in range(1, token_limit.bit_length()) for size in (2, 3)}
     return [
         {
             "limit": tighter,
             "accuracy": float((correct & (tokens <= tighter)).mean()),
             "mean_tokens": float(tokens.clip(max=tighter).mean()),
         }
-        for tighter in [*sorted(tighter for tighter in limits if tighter < limit), limit]
+        for tighter in [*sorted(tighter for tighter in limits if tighter < token_limit), token_limit]
     ]
 
 
 def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
-    """By the first of `columns` that the data has, or else by how often this model solved each problem."""
+    """Tabulate the results by the first of `columns` that the data has, or else by the model's solve rate."""
     for column in columns:
         values = [cell(group.problem.columns, column) for group in groups]
         if any(value not in (None, "") for value in values):
@@ -58,7 +58,7 @@ def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
 
 
 def traces(rollouts: Sequence[Rollout]) -> Table:
-    """DLER's statistics (arXiv 2510.15110): steps split at blank lines, and words of doubt."""
+    """Tabulate DLER's statistics (arXiv 2510.15110): steps split at blank lines, and words of doubt."""
     kinds = {
         "all": rollouts,
         "correct": [rollout for rollout in rollouts if rollout.correct],
@@ -82,7 +82,7 @@ def _steps(text: str) -> int:
 
 
 def _levels(values: Sequence[object]) -> list[tuple[float, str]]:
-    """Each value's place in the order, and its name. Many distinct ratings are put into fifths."""
+    """Return each value's place in the order, and its name. Many distinct ratings are put into fifths."""
     ratings = [read_rating(value) for value in values]
     rated = [rating for rating in ratings if rating is not None]
     edges = [min(rated), *quantiles(rated, n=5), max(rated)] if len(set(rated)) > _MOST_LEVELS else []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from tersely.config.schema import Goal
@@ -15,7 +16,7 @@ _FOUR_TIMES_IN_FIVE = (intervals.Z + 0.84) / intervals.Z  # the margin, in half-
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Each problem's mean over its samples."""
+    """These arrays hold each problem's mean over its samples."""
 
     accuracy: Values
     tokens: Values
@@ -23,10 +24,25 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Shares run from 0 to 1, the goal's too, and each `_ci` is a 95% interval.
+    """A comparison judges two evaluations of the same problems against a goal. Shares run from 0 to 1.
 
-    With an inconclusive verdict, a test of `problems_needed` would settle it four times in five if the
-    measured figures are the true ones. It is None if they lie on the goal itself.
+    Attributes:
+        verdict: `pass` if both intervals clear the goal, `fail` if either lies wholly short of it, and
+            otherwise `inconclusive`.
+        reason: The verdict in plain sentences.
+        accuracy_before: The original's accuracy.
+        accuracy_after: The changed model's accuracy.
+        accuracy_change: The second less the first.
+        accuracy_change_ci: The 95% interval of that change.
+        tokens_before: The original's mean length.
+        tokens_after: The changed model's mean length.
+        token_cut: The share of the total tokens that was saved.
+        token_cut_ci: The 95% interval of that share.
+        goal_cut: The goal's least cut.
+        goal_max_loss: The goal's largest loss of accuracy.
+        problems: The number of distinct problems.
+        problems_needed: For an inconclusive verdict, the number of problems that would settle it four times
+            in five, if the measured figures are true. It is None if they lie on the goal itself.
     """
 
     verdict: Verdict
@@ -46,8 +62,29 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Proof(Comparison):
+    """A proof is the verdict on a shortened model, with the fields of `Comparison`.
+
+    Attributes:
+        controls: The same comparison for each way of shortening the original without training.
+        control_limit: The token limit of the controls that end a response.
+        doubts: The warnings from before training.
+        folder: The run folder.
+        model: The folder of the model that was tested.
+        report: The HTML report.
+    """
+
+    controls: dict[str, Comparison]
+    control_limit: int
+    doubts: list[str]
+    folder: Path
+    model: Path
+    report: Path
+
+
+@dataclass(frozen=True)
 class Requirement:
-    """One half of a goal: the estimate must be at least `least`."""
+    """A requirement is one half of a goal: the estimate must be at least `least`."""
 
     estimate: Estimate
     least: float
@@ -72,7 +109,7 @@ class Requirement:
 
 
 def requirements(before: Outcomes, after: Outcomes, goal: Goal) -> tuple[Requirement, Requirement]:
-    """For accuracy, and for length."""
+    """Return the requirement on accuracy, and that on length."""
     return (
         Requirement(intervals.accuracy_change(before.accuracy, after.accuracy), -goal.max_loss / 100),
         Requirement(intervals.token_cut(before.tokens, after.tokens), goal.cut / 100),
@@ -109,7 +146,7 @@ def judge(before: Outcomes, after: Outcomes, goal: Goal) -> Comparison:
 
 
 def _problems_needed(parts: tuple[Requirement, ...], problems: int) -> int | None:
-    """One part that fails settles it; to pass, both must."""
+    """Estimate the test size that would settle the verdict. One part may fail it, but both must pass."""
     failing = [part.problems_needed(problems) for part in parts if part.margin < 0]
     needed = min(failing) if failing else max(part.problems_needed(problems) for part in parts)
     return math.ceil(needed) if math.isfinite(needed) else None

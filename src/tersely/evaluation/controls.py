@@ -1,22 +1,53 @@
 """Ways to shorten a model without training it. A trained model has to beat these to be worth its cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
 from tersely.config.schema import EvalSettings
-from tersely.engines.chat_models.served_policy import ServedPolicy
-from tersely.engines.policy import Policy
-from tersely.engines.sampler import Completion, Request
 from tersely.errors import InputError
-from tersely.grading.grader import grade_problem
-from tersely.grading.thinking import CLOSE, is_thinking
+from tersely.inference.sampler import Completion, Request
+from tersely.models.thinking import CLOSE, is_thinking
+from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
+from tersely.rollout.policy import Policy, Task, TokenPolicy
 from tersely.seeds import derive_seed
-from tersely.types import Group, Message, Problem, Rollout
+from tersely.types import Group, Message, Problem
 
 _LEAD_IN = "\n\nThe final answer is"
 _ANSWER_TOKENS = 24
 _FORCED_AT_ONCE = 256
+
+
+def sample_under_control(
+    policy: Policy, tasks: Sequence[Task], token_limit: int, settings: EvalSettings, on_graded: OnGraded
+) -> None:
+    """Sample the tasks under the evaluation's control, if it has one.
+
+    Each group comes back with its plain problem and the whole `token_limit`, so that it can be compared.
+    """
+    plain = {task.problem.id: task.problem for task in tasks}
+
+    def graded(group: Group) -> None:
+        on_graded(replace(group, problem=plain[group.problem.id], limit=token_limit))
+
+    reach = min(token_limit, settings.control_limit or token_limit)
+    if settings.control == "brief":
+        tasks = [replace(task, problem=_told(task.problem, settings.brief_instruction)) for task in tasks]
+        if isinstance(policy, TokenPolicy):
+            reach = min(reach, policy.chat.room_after(task.problem.messages for task in tasks))
+        if reach < 1:
+            raise InputError(
+                "The instruction to be brief overfills the context. Shorten eval.brief_instruction."
+            )
+    tasks = [replace(task, token_limit=reach) for task in tasks]
+    if settings.control != "forced":
+        policy.sample(tasks, settings, graded)
+        return
+    assert isinstance(policy, TokenPolicy)
+    for start in range(0, len(tasks), _FORCED_AT_ONCE):
+        groups = policy.sample(tasks[start : start + _FORCED_AT_ONCE], settings)
+        for group in _force_answers(policy, groups, token_limit, settings):
+            graded(group)
 
 
 def _told(problem: Problem, instruction: str) -> Problem:
@@ -26,71 +57,34 @@ def _told(problem: Problem, instruction: str) -> Problem:
     return replace(problem, messages=tuple(messages))
 
 
-def attempt_under_control(
-    policy: Policy | ServedPolicy,
-    problems: Sequence[Problem],
-    seeds: Sequence[int],
-    limit: int,
-    settings: EvalSettings,
-    on_done: Callable[[Group], object],
-) -> None:
-    """A group comes back with its plain problem and the whole `limit`, so that it can be compared."""
-    plain = {problem.id: problem for problem in problems}
-
-    def done(group: Group) -> None:
-        on_done(replace(group, problem=plain[group.problem.id], limit=limit))
-
-    reach = min(limit, settings.control_limit or limit)
-    if settings.control == "brief":
-        problems = [_told(problem, settings.brief_instruction) for problem in problems]
-        if isinstance(policy, Policy):
-            reach = min(reach, policy.chat.room_after(problem.messages for problem in problems))
-        if reach < 1:
-            raise InputError(
-                "The instruction to be brief overfills the context. Shorten eval.brief_instruction."
-            )
-    if settings.control != "forced":
-        policy.attempt(problems, seeds, settings.samples, reach, settings, done)
-        return
-    assert isinstance(policy, Policy)
-    for start in range(0, len(problems), _FORCED_AT_ONCE):
-        share = slice(start, start + _FORCED_AT_ONCE)
-        groups = policy.attempt(problems[share], seeds[share], settings.samples, reach, settings)
-        for group in _force_answers(policy, groups, limit, settings):
-            done(group)
-
-
 def _force_answers(
-    policy: Policy, groups: Sequence[Group], limit: int, settings: EvalSettings
+    policy: TokenPolicy, groups: Sequence[Group], token_limit: int, settings: EvalSettings
 ) -> list[Group]:
-    """A cut-off response has its thinking closed and an answer begun for it, and goes on for one line."""
+    """Close each cut-off response's thinking, begin an answer for it, and let it go on for one line."""
     requests = {}
     for place, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
             closing = f"\n{CLOSE}" * is_thinking(group.reply_prefix + rollout.text)
             begun = rollout.token_ids + policy.chat.encode(closing + _LEAD_IN)
-            if rollout.cut_off and (room := min(_ANSWER_TOKENS, limit - len(begun))) > 0:
+            if rollout.cut_off and (room := min(_ANSWER_TOKENS, token_limit - len(begun))) > 0:
                 seed = derive_seed(group.seed, "forced", sample)
                 requests[place, sample] = Request(group.prompt_ids + begun, 1, room, seed)
     answers = policy.sampler.generate(list(requests.values()), settings)
-    forced = {
-        (place, sample): _answered(policy, groups[place], completion)
-        for (place, sample), (completion,) in zip(requests, answers, strict=True)
-    }
+    answered = (
+        UngradedGroup.like(groups[place], [_first_line(policy, groups[place], completion)])
+        for (place, _), (completion,) in zip(requests, answers, strict=True)
+    )
+    forced = dict(
+        zip(requests, (g.rollouts[0] for g in grade_groups(policy.verifier, answered)), strict=True)
+    )
     return [
         replace(group, rollouts=tuple(forced.get((place, i), r) for i, r in enumerate(group.rollouts)))
         for place, group in enumerate(groups)
     ]
 
 
-def _answered(policy: Policy, group: Group, completion: Completion) -> Rollout:
-    """Every token counts, the lead-in's too."""
-    answer = completion.token_ids
+def _first_line(policy: TokenPolicy, group: Group, completion: Completion) -> Response:
+    """Join the response so far, the lead-in and the answer's first line. All their tokens count."""
+    answer, begun = completion.token_ids, completion.request.prompt_ids[len(group.prompt_ids) :]
     line_ends = (n for n in range(1, len(answer)) if "\n" in policy.chat.decode(answer[:n]).lstrip(": \n"))
-    token_ids = (
-        *completion.request.prompt_ids[len(group.prompt_ids) :],
-        *islice(answer, next(line_ends, None)),
-    )
-    text = policy.chat.decode(token_ids)
-    opened = is_thinking(group.reply_prefix)
-    return Rollout(token_ids, text, grade_problem(text, group.problem, policy.extract, opens_thinking=opened))
+    return policy.response((*begun, *islice(answer, next(line_ends, None))), finished=True)

@@ -1,36 +1,43 @@
 """Sampling a set of problems and writing the result."""
 
 import copy
+import gc
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import EvalConfig
-from tersely.engines.chat_format import ChatFormat
-from tersely.engines.chat_models.served_policy import ServedPolicy
-from tersely.engines.policy import Policy
-from tersely.engines.prompt_room import fitting_problems
+from tersely.data.loading import fingerprint
 from tersely.errors import InputError
 from tersely.evaluation.breakdowns import Table
-from tersely.evaluation.controls import attempt_under_control
+from tersely.evaluation.controls import sample_under_control
 from tersely.evaluation.journal import Journal, open_journal
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
 from tersely.evaluation.stored import write_evaluation
-from tersely.problems.loading import fingerprint
-from tersely.runs.files import versions
-from tersely.runs.progress import progress_bar
+from tersely.hardware.device import Hardware
+from tersely.inference.chat_backends import ServerBackend
+from tersely.inference.vllm.sampler import VllmSampler
+from tersely.inference.vllm.weight_sync import SavedModel
+from tersely.models.chat_format import ChatFormat
+from tersely.progress import progress_bar
+from tersely.rollout.grading import OnGraded
+from tersely.rollout.policy import Policy, Task, TokenPolicy
+from tersely.rollout.prompt_length import fitting_problems
+from tersely.rollout.served_policy import ServedPolicy
 from tersely.seeds import derive_seed
+from tersely.startup.paths import open_saved_model
+from tersely.storage.files import versions
 from tersely.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Fixes the problems, the limit and the seeds, so that every model it measures meets the same test."""
+    """Fixes the problems, the token limit and the seeds, so that every model meets the same test."""
 
     def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat | None) -> None:
         self._config, self._chat = config, chat
@@ -46,7 +53,7 @@ class Evaluator:
                 log.warning("The model's context holds responses of only %d tokens.", left)
 
     def variant(self, model: Path | None = None, **settings: Any) -> "Evaluator":
-        """The same problems and limit, for another model or under other `eval` settings."""
+        """Keep the problems and the token limit, for another model or under other `eval` settings."""
         changes = {
             "model": str(model or self._config.model),
             "eval": self._config.eval.model_copy(update=settings),
@@ -63,7 +70,7 @@ class Evaluator:
 
     @property
     def plan(self) -> dict[str, Any]:
-        """What decides the responses."""
+        """Everything that decides the responses, which a resumed evaluation must share."""
         config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval"})
         return {
             "config": config,
@@ -72,7 +79,7 @@ class Evaluator:
             "data_lines": _digest(problem.id for problem in self.problems),
         }
 
-    def sample(self, policy: Policy | ServedPolicy, journal: Journal | None = None) -> list[Group]:
+    def sample(self, policy: Policy, journal: Journal | None = None) -> list[Group]:
         groups = journal.finished(self.problems, self.max_tokens) if journal else {}
         waiting = [index for index, problem in enumerate(self.problems) if problem.id not in groups]
         with progress_bar("Evaluating", len(waiting)) as advance:
@@ -83,15 +90,18 @@ class Evaluator:
                     journal.add(group)
                 advance()
 
-            self._attempt(policy, waiting, self._config.eval.samples, keep)
+            self._sample(policy, waiting, self._config.eval.samples, keep)
         return [groups[problem.id] for problem in self.problems]
 
-    def run(self, policy: Policy | ServedPolicy, out: Path, *, resumable: bool = False) -> Evaluation:
-        """`resumable` suits a saved model. Weights in training may differ when a step is run again."""
+    def run(self, policy: Policy, out: Path, *, resumable: bool = False) -> Evaluation:
+        """Sample, summarise, and write the evaluation to `out`.
+
+        Only a saved model is `resumable`, since weights in training may differ when a step is run again.
+        """
         plan = self.plan
         with open_journal(out, plan, self._config) if resumable else nullcontext() as journal:
             groups = self.sample(policy, journal)
-            evaluation = summarise(groups, self._config.eval.difficulty_columns)
+            evaluation = summarise(groups, policy.verifier, self._config.eval.difficulty_columns)
             if self._config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
         if evaluation.no_answer > 0.5 and self._config.extract == "committed":
@@ -100,20 +110,13 @@ class Evaluator:
         write_evaluation(out, evaluation, groups, plan | {"config": config, "versions": versions()})
         return evaluation
 
-    def _attempt(
-        self,
-        policy: Policy | ServedPolicy,
-        places: Sequence[int],
-        samples: int,
-        on_done: Callable[[Group], object],
-    ) -> None:
-        settings = self._config.eval.model_copy(update={"samples": samples})
-        seeds = [derive_seed(self._config.seed, "eval", place) for place in places]
-        problems = [self.problems[place] for place in places]
-        attempt_under_control(policy, problems, seeds, self.max_tokens, settings, on_done)
+    def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
+        seed, token_limit = self._config.seed, self.max_tokens
+        tasks = [Task(self.problems[i], derive_seed(seed, "eval", i), samples, token_limit) for i in places]
+        sample_under_control(policy, tasks, token_limit, self._config.eval, on_graded)
 
-    def _parallel(self, policy: Policy | ServedPolicy, groups: Sequence[Group], result: Evaluation) -> Table:
-        """Parallel thinking: the wait for k responses to one problem, and what they are worth."""
+    def _parallel(self, policy: Policy, groups: Sequence[Group], result: Evaluation) -> Table:
+        """Time k responses to one problem at once, beside what they are worth."""
         count = min(self._config.eval.parallel, len(groups))
         places = [index * len(groups) // count for index in range(count)]
         table = []
@@ -121,16 +124,33 @@ class Evaluator:
             for k, share in result.pass_at_k.items():
                 start = time.perf_counter()
                 for place in places:
-                    self._attempt(policy, [place], k, advance)
+                    self._sample(policy, [place], k, advance)
                 seconds = (time.perf_counter() - start) / count
-                table.append(
-                    {"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority_at_k(groups, k)}
-                )
+                majority = majority_at_k(groups, k, policy.verifier)
+                table.append({"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority})
         return table
 
 
+def open_policy(config: EvalConfig) -> Policy:
+    """Open the config's model to be evaluated, on its chat server if it has one."""
+    if config.endpoint.url:
+        return ServedPolicy(ServerBackend(config.model, config.endpoint), config.verifier)
+    return load_policy(config)
+
+
+def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
+    """Load the config's model, or else `model`, here or on the config's vLLM servers. It is not trained."""
+    gc.collect()  # the model before must be gone before this one takes its memory
+    name = str(model.resolve()) if model else config.model
+    chat = ChatFormat.load(name)
+    if config.sampler.servers:
+        return TokenPolicy(chat, VllmSampler(config.sampler, chat, SavedModel(name)), config.verifier)
+    sampler = open_saved_model(name, chat, config.sampler, Hardware.detect(config.hardware))
+    return TokenPolicy(chat, sampler, config.verifier)
+
+
 def _files_of(model: str) -> str:
-    """Tells a model's folder from the same folder after more training."""
+    """Hash the times of a model's files, to tell its folder from the same folder after more training."""
     files = sorted(path for path in Path(model).glob("*") if path.is_file())
     return _digest(path.stat().st_mtime_ns for path in files)
 

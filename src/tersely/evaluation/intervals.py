@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
 Values = NDArray[np.float64]
 
@@ -23,6 +22,8 @@ _WIDEST_Z, _WIDEST_PIVOT = 3.0, 10.0
 
 @dataclass(frozen=True)
 class Estimate:
+    """A measured value, with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -44,7 +45,7 @@ class Estimate:
 
 
 def unseen_share(problems: int) -> float:
-    """The share of problems that a test of this size misses altogether one time in twenty."""
+    """Compute the share of problems that a test of this size misses altogether one time in twenty."""
     return 1 - math.pow(2 * _TAIL, 1 / problems)
 
 
@@ -61,7 +62,7 @@ def mean_tokens(tokens: Values) -> Estimate:
 
 
 def token_cut(before: Values, after: Values) -> Estimate:
-    """The cut of the total, which is what a user pays for, and not the mean of each problem's cut."""
+    """Estimate the cut of the total tokens, which a user pays for, and not the mean of each problem's."""
     ratio = _ratio(after, before)
     cut = Estimate(1 - ratio.value, 1 - ratio.high, 1 - ratio.low)
     if len(before) < _FEWEST_TO_RESAMPLE:
@@ -70,11 +71,13 @@ def token_cut(before: Values, after: Values) -> Estimate:
 
 
 def _mean(values: Values) -> Estimate:
-    """A BCa bootstrap, expanded by Student's t for small sets (Hesterberg, arXiv 1411.5279).
+    """Estimate a mean by a BCa bootstrap, expanded by Student's t for small sets (arXiv 1411.5279).
 
     Resampling finds too little doubt where nearly all problems agree. The exact binomial bound on the share
     of the others then sets a floor.
     """
+    from scipy import stats  # it takes half a second to load, which `import tersely` should not
+
     value, count = float(values.mean()), len(values)
     low = high = value
     if np.ptp(values) > 0:
@@ -98,7 +101,7 @@ def _mean(values: Values) -> Estimate:
 
 
 def _ratio(over: Values, under: Values) -> Estimate:
-    """A studentised bootstrap of the logarithm. Lengths have a heavy tail, for which BCa is too narrow."""
+    """Estimate a ratio by a studentised bootstrap of its logarithm. For heavy tails, BCa is too narrow."""
     count, random = len(over), np.random.default_rng(0)
     over, under = over.clip(min=_TINY), under.clip(min=_TINY)
     centre, error = _log_ratio(over, under)
@@ -113,7 +116,7 @@ def _ratio(over: Values, under: Values) -> Estimate:
 
 
 def _log_ratio(over: Values, under: Values) -> tuple[Values, Values]:
-    """Along the last axis, with its standard error."""
+    """Compute the log-ratio of the means along the last axis, with its standard error."""
     top, bottom = over.mean(-1, keepdims=True), under.mean(-1, keepdims=True)
     influence = over / top - under / bottom
     return np.log(top / bottom)[..., 0], influence.std(-1) / math.sqrt(over.shape[-1])

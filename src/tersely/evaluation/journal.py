@@ -14,7 +14,7 @@ from tersely.config.schema import EvalConfig
 from tersely.config.stored import with_defaults
 from tersely.errors import InputError
 from tersely.evaluation.stored import Row, sample_rows
-from tersely.runs.files import exclusive, read_record, write_record
+from tersely.storage.files import exclusive, read_record, write_record
 from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout
 
 log = logging.getLogger(__name__)
@@ -23,20 +23,20 @@ _PLAN, _ENTRIES, _LOCK = ".plan.json", ".finished.jsonl", ".lock"
 
 
 class Journal:
-    """A line a problem, in hidden files that the finished evaluation replaces."""
+    """Keeps a line for each finished problem, in hidden files that the finished evaluation replaces."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._turn = threading.Lock()
 
-    def finished(self, problems: Sequence[Problem], limit: int) -> dict[str, Group]:
-        """By problem id. What follows a line that a kill cut short is dropped."""
+    def finished(self, problems: Sequence[Problem], token_limit: int) -> dict[str, Group]:
+        """Read the finished groups, by problem id. What follows a line that a kill cut short is dropped."""
         by_id, groups, size = {problem.id: problem for problem in problems}, {}, 0
         with self._path.open("rb") as lines:
             for line in lines:
                 try:
                     rows = json.loads(line[: line.index(b"\n")])
-                    groups[rows[0]["id"]] = _group(by_id[rows[0]["id"]], rows, limit)
+                    groups[rows[0]["id"]] = _group(by_id[rows[0]["id"]], rows, token_limit)
                 except (ValueError, LookupError, TypeError):
                     break
                 size += len(line)
@@ -52,7 +52,7 @@ class Journal:
 
 @contextmanager
 def open_journal(folder: Path, plan: Mapping[str, Any], config: EvalConfig) -> Iterator[Journal]:
-    """`plan` holds all that decides the responses. Those of another plan are never mixed in."""
+    """Open the folder's journal, and refuse it if its responses were sampled under another `plan`."""
     folder.mkdir(parents=True, exist_ok=True)
     entries = folder / _ENTRIES
     with exclusive(folder / _LOCK, folder):
@@ -79,9 +79,11 @@ def holds_only_a_journal(folder: Path) -> bool:
     return folder.is_dir() and all(entry.name in own for entry in folder.iterdir())
 
 
-def _group(problem: Problem, rows: Sequence[Row], limit: int) -> Group:
+def _group(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
     rollouts = tuple(
         Rollout((UNKNOWN_TOKEN,) * row["tokens"], row["response"], Grade(row["status"], row["answer"]))
         for row in rows
     )
-    return Group(problem, (), rollouts, limit, sum(rollout.correct for rollout in rollouts) / len(rollouts))
+    return Group(
+        problem, (), rollouts, token_limit, sum(rollout.correct for rollout in rollouts) / len(rollouts)
+    )

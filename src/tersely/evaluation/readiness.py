@@ -13,7 +13,7 @@ FEW_OF_THE_CORRECT = 0.1
 
 @dataclass(frozen=True)
 class Readiness:
-    """Shares of responses, sampled up to `sampled_to` tokens, and of problems, from 0 to 1.
+    """How a model does when sampled up to `sampled_to` tokens, in shares from 0 to 1.
 
     `lengths` holds percentiles of the responses' tokens. `correct_that_fit` is a share of the correct ones,
     and `rewarded` the share of all that are both correct and within `limit`.
@@ -45,15 +45,15 @@ class Readiness:
             )
 
 
-def measure_readiness(groups: Sequence[Group], limit: int) -> Readiness:
+def measure_readiness(groups: Sequence[Group], token_limit: int) -> Readiness:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     lengths = sorted(rollout.tokens for rollout in rollouts)
-    fits = [rollout.tokens <= limit for rollout in rollouts if rollout.correct]
+    fits = [rollout.tokens <= token_limit for rollout in rollouts if rollout.correct]
     return Readiness(
         problems=len(groups),
         samples=len(groups[0].rollouts),
         sampled_to=groups[0].limit,
-        limit=limit,
+        limit=token_limit,
         accuracy=len(fits) / len(rollouts),
         never_solved=fmean(group.solve_rate == 0 for group in groups),
         always_solved=fmean(group.solve_rate == 1 for group in groups),

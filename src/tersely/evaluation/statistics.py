@@ -9,15 +9,35 @@ import numpy as np
 
 from tersely.evaluation import breakdowns, intervals
 from tersely.evaluation.breakdowns import Table
-from tersely.grading.grader import same_answer
 from tersely.types import Group, Rollout
+from tersely.verifiers.verifier import Verifier
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Shares run from 0 to 1, and K is `samples`. A cut-off response is wrong, and its tokens count.
+    """An evaluation holds a model's accuracy and length on one set. Shares run from 0 to 1.
 
-    Each `_ci` is a 95% interval. The last four fields are tables, as lists of rows.
+    Attributes:
+        problems: The number of problems.
+        samples: The number of responses to each.
+        max_tokens: The token limit.
+        pass_at_1: The mean accuracy. A response that was cut off is wrong.
+        pass_at_1_ci: Its 95% interval.
+        pass_at_k: The unbiased chance that k samples hold a correct one, for powers of two and for all
+            samples.
+        cons_at_k: The accuracy of a majority vote by meaning among all samples. A tie earns the chance of a
+            random pick.
+        mean_tokens: The mean length of a response, with its stop token. Cut-off responses count too.
+        mean_tokens_ci: Its 95% interval.
+        truncated: The share of responses that the token limit cut off.
+        no_answer: The share of responses that finished and gave no answer.
+        grader_failures: The number of responses on which the verifier timed out or failed. They count as
+            wrong.
+        by_limit: What the same responses would score under tighter token limits.
+        by_difficulty: The results by the data's difficulty column, or else by this model's solve rate.
+        traces: The steps, split at blank lines, and words of doubt such as "wait", in correct and wrong
+            responses.
+        parallel: If asked for, Pass@K and the majority vote beside the measured wait for K samples at once.
     """
 
     problems: int
@@ -38,7 +58,38 @@ class Evaluation:
     parallel: Table
 
 
-def summarise(groups: Sequence[Group], difficulty_columns: Sequence[str] = ()) -> Evaluation:
+@dataclass(frozen=True)
+class Suite:
+    """The evaluations of several sets. Its three means weigh every set alike, as the papers' tables do.
+
+    Attributes:
+        sets: Each set's evaluation, by the name of its folder.
+        problems: The number of problems in all sets.
+        samples: The number of responses to each problem.
+        pass_at_1: The mean of the sets' accuracies.
+        mean_tokens: The mean of the sets' mean lengths.
+        truncated: The mean of the sets' shares of responses that were cut off.
+    """
+
+    sets: dict[str, Evaluation]
+    problems: int
+    samples: int
+    pass_at_1: float
+    mean_tokens: float
+    truncated: float
+
+
+def summarise_sets(sets: dict[str, Evaluation]) -> Suite:
+    results = list(sets.values())
+    means = (
+        fmean(getattr(one, name) for one in results) for name in ("pass_at_1", "mean_tokens", "truncated")
+    )
+    return Suite(sets, sum(result.problems for result in results), results[0].samples, *means)
+
+
+def summarise(
+    groups: Sequence[Group], verifier: Verifier, difficulty_columns: Sequence[str] = ()
+) -> Evaluation:
     samples = len(groups[0].rollouts)
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     ks = sorted({*(2**power for power in range(samples.bit_length())), samples})
@@ -51,7 +102,7 @@ def summarise(groups: Sequence[Group], difficulty_columns: Sequence[str] = ()) -
         pass_at_1=fmean(rollout.correct for rollout in rollouts),
         pass_at_1_ci=intervals.mean_accuracy(accuracy).interval,
         pass_at_k={k: fmean(pass_at_k(samples, group.successes, k) for group in groups) for k in ks},
-        cons_at_k=majority_at_k(groups, samples),
+        cons_at_k=majority_at_k(groups, samples, verifier),
         mean_tokens=fmean(rollout.tokens for rollout in rollouts),
         mean_tokens_ci=intervals.mean_tokens(tokens).interval,
         truncated=fmean(rollout.cut_off for rollout in rollouts),
@@ -64,26 +115,26 @@ def summarise(groups: Sequence[Group], difficulty_columns: Sequence[str] = ()) -
     )
 
 
-def majority_at_k(groups: Sequence[Group], k: int) -> float:
-    """The accuracy of a vote among k samples, over as many disjoint votes as each problem has."""
+def majority_at_k(groups: Sequence[Group], k: int, verifier: Verifier) -> float:
+    """Compute the accuracy of a vote among k samples, over as many disjoint votes as each problem has."""
     starts = range(0, len(groups[0].rollouts) - k + 1, k)
-    return fmean(majority_credit(group.rollouts[start : start + k]) for group in groups for start in starts)
+    return fmean(majority_credit(group.rollouts[i : i + k], verifier) for group in groups for i in starts)
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a correct one (arXiv 2107.03374)."""
+    """Compute the chance that k of the samples hold a correct one, without bias (arXiv 2107.03374)."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def majority_credit(rollouts: Sequence[Rollout]) -> float:
-    """1 if the right answer wins the vote. A tie earns the chance of a random pick; no answer, no vote."""
+def majority_credit(rollouts: Sequence[Rollout], verifier: Verifier) -> float:
+    """Score a vote: 1 if the right answer wins, and for a tie the chance of a random pick."""
     right = sum(rollout.correct for rollout in rollouts)
     if not right:
         return 0.0
     wrong: dict[str, int] = {}
     for rollout in rollouts:
         if (answer := rollout.grade.answer) is not None and not rollout.correct:
-            answer = next((known for known in wrong if same_answer(known, answer)), answer)
+            answer = next((known for known in wrong if verifier.same_answer(known, answer)), answer)
             wrong[answer] = wrong.get(answer, 0) + 1
     votes = [right, *wrong.values()]
     return 1 / votes.count(right) if right == max(votes) else 0.0

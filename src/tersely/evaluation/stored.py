@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from tersely.config.schema import Goal
-from tersely.engines.settings import Sampling
 from tersely.errors import InputError, first_few
 from tersely.evaluation.comparison import Comparison, Outcomes, judge
 from tersely.evaluation.statistics import Evaluation
-from tersely.runs.files import json_line, read_record, whole_folder, write_record
+from tersely.inference.settings import Sampling
+from tersely.storage.files import json_line, read_record, whole_folder, write_record
 from tersely.types import Group, response_row
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ def write_evaluation(
 
 
 class StoredEvaluation:
+    """Reads a finished evaluation from its folder, and refuses a damaged one."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / SUMMARY).is_file():
@@ -62,7 +64,7 @@ class StoredEvaluation:
             raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
 
     def groups(self) -> Iterator[list[Row]]:
-        """The rows of each problem. Missing ones would flatter the model, so they are an error."""
+        """Yield the rows of each problem. Missing ones would flatter the model, so they are an error."""
         rows = self._rows()
         for _ in range(self.result.problems):
             group = list(islice(rows, self.result.samples))
@@ -115,7 +117,7 @@ class StoredEvaluation:
 
 
 def pair(before: StoredEvaluation, after: StoredEvaluation) -> tuple[Outcomes, Outcomes]:
-    """Problems are matched by question and gold, in any order. Repeats of one count as one problem."""
+    """Match two evaluations' problems by question and gold, in any order. Repeats count as one problem."""
     if difference := _difference(before, after):
         raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
     repeats: dict[tuple[str, str], list[_Key]] = {}

@@ -1,1 +1,1 @@
-"""Sampling responses from a model."""
+"""Sampling from a model: the built-in sampler, transformers, vLLM servers and chat endpoints."""

@@ -1,1 +1,1 @@
-"""The learner's CUDA path: packed attention, compiled layers and fused log-probs."""
+"""Updating a model: log-probs, gradients, the optimiser, sharding and checkpoints."""

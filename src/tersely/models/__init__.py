@@ -1,1 +1,1 @@
-"""What samplers and learners share about a model: its precision, its memory and its engine."""
+"""What samplers and learners share about a model: loading, chat formats, LoRA, rounding and export."""

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tersely.engines.models import has_fast_path
-from tersely.engines.weights import adapter_of, keep_exact, original_name
+from tersely.models.loading import has_fast_path
+from tersely.models.lora import adapter_of, keep_exact, original_name
 from tersely.models.rounding import Dither, adapted_linear, round_matrix, round_trainable
 
 
@@ -127,7 +127,7 @@ def _forward_adapted(layer: Any, inputs: Tensor) -> Tensor:
 def _forward_rounded(
     module: nn.Module, rounding: _Rounding, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """A plain attribute hides the parameter of its name, so the module reads the rounded weight."""
+    """Run a module on its rounded weights, which hide the parameters of their names for the call."""
     rounded = {key: rounding.rounded(module, key) for key in rounding.dithers}
     # Autocast does not cover the grouped matmuls of experts, so they get the rounded values in fp32.
     vars(module).update({key: own if own.ndim == 2 else own.float() for key, own in rounded.items()})

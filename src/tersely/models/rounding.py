@@ -16,14 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersely.engines.hardware import upload
+from tersely.hardware.device import upload
 from tersely.seeds import derive_seed
 
 _DROPPED_BITS = 16
 
 
 class Dither(NamedTuple):
-    """An entry's offset is its row's number XOR its column's.
+    """These are a matrix's rounding offsets. An entry's offset is its row's number XOR its column's.
 
     Such offsets are uniform and pairwise independent, so the rounding errors in a matmul add up as
     independent ones would, and they take next to no memory.

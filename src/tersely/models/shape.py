@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tersely.engines.models import frozen_dtype, has_fast_path, load_config, outline_model
+from tersely.models.loading import frozen_dtype, has_fast_path, load_config, outline_model
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """`weights` counts a tied matrix once. `lora_sides` sums the inputs and outputs of the adapted layers.
+    """The sizes of a model.
+
+    `weights` counts a tied matrix once. `lora_sides` sums the inputs and outputs of the adapted layers.
 
     `fast` says that the architecture has the built-in sampler and prefix trees.
     """

@@ -49,7 +49,7 @@ class Chart:
 
 
 def accuracy_and_length(measured: Mapping[str, Evaluation], goal: tuple[float, float] | None) -> Chart:
-    """`goal` is the corner of the region that meets it: the most tokens, and the least accuracy."""
+    """Plot accuracy against length. `goal` is the most tokens and the least accuracy that meet it."""
     chart = Chart("Accuracy against length, with 95% intervals")
     with _drawing(chart, "mean tokens", "accuracy") as axes:
         for (label, result), colour, marker in zip(measured.items(), cycle(_COLOURS), cycle(_MARKERS)):
@@ -101,7 +101,7 @@ def histogram(lengths: Mapping[str, Sequence[int]]) -> Chart:
 
 
 def _label(text: str) -> str:
-    """Matplotlib hides a label that starts with an underscore."""
+    """Shorten a legend's label, and drop a leading underscore, for which matplotlib would hide it."""
     return ("…" + text[-_LONGEST_LABEL:] if len(text) > _LONGEST_LABEL else text).lstrip("_")
 
 

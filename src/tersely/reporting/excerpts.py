@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from tersely.algorithms.process_mining.alignment import Move, align
+from tersely.algorithms.process_mining.conformance import bounded, compare_traces
 from tersely.evaluation.stored import Row, StoredEvaluation
-from tersely.mining.alignment import Move, align
-from tersely.mining.conformance import bounded, compare_traces
 
 _EACH_KIND = 2
 _LOGGED = 4
@@ -23,7 +23,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Change:
-    """`count` problems changed in this way, judged by their first samples."""
+    """One way in which `count` problems changed, judged by their first samples, with some examples."""
 
     kind: str
     count: int
@@ -57,7 +57,7 @@ def first_responses(evaluation: StoredEvaluation) -> list[Row]:
 
 
 def logged(rollouts: Path) -> Logged:
-    """Critiques and alignments from the latest steps that have any, one a step."""
+    """Read critiques and alignments from the latest steps that have any, one a step."""
     refined: dict[int, Row] = {}
     traced: dict[int, Row] = {}
     for row in _rows_with(rollouts, b'"critique": ', b'"teacher_trace": '):
@@ -78,7 +78,7 @@ def _alignment(row: Row) -> list[Move]:
 
 
 def _rows_with(path: Path, *marks: bytes) -> Iterator[Row]:
-    """The log may hold gigabytes, so only lines with a mark are parsed."""
+    """Parse only the lines that hold a mark, since the log may hold gigabytes."""
     if path.exists():
         with path.open("rb") as lines:
             yield from (

@@ -43,7 +43,9 @@ def _formula(match: re.Match[str]) -> Markup:
 
 
 def _serialise(element: Element) -> Markup:
-    """The converter's own output is not escaped, and may hold links and styles that the model chose."""
+    """Write MathML safely. The converter's own output is unescaped, and may hold the model's links and
+    styles.
+    """
     tag = element.tag if _TAG.fullmatch(element.tag) else "mrow"
     attributes = Markup().join(
         Markup(' {}="{}"').format(name, value) for name, value in element.items() if name in _ATTRIBUTES

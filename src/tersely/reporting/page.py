@@ -12,8 +12,8 @@ from tersely.evaluation.stored import StoredEvaluation
 from tersely.reporting import charts, excerpts, maths
 from tersely.reporting.charts import Chart, Line
 from tersely.reporting.subjects import Subject, read_subjects
-from tersely.runs.files import whole_file
-from tersely.runs.folder import ROLLOUTS
+from tersely.storage.files import whole_file
+from tersely.storage.run_folder import ROLLOUTS
 from tersely.types import describe_control
 
 # By title: the axis, and the metrics that are drawn on it.
@@ -127,7 +127,7 @@ def _curves(runs: Sequence[Subject]) -> Iterator[Chart]:
 
 
 def _steps(subject: Subject) -> list[dict[str, Any]]:
-    """The first evaluation, then the metrics. Only a supervised loss says how training goes."""
+    """List the first evaluation, then the metrics. Only a supervised loss says how training goes."""
     steps = [
         row | {"supervised_loss": row["loss"]} if row["accuracy"] is None else row for row in subject.metrics
     ]

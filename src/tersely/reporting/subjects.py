@@ -8,8 +8,8 @@ from typing import Any
 from tersely.config.schema import Goal
 from tersely.errors import InputError
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation, compare_stored
-from tersely.runs.files import read_record
-from tersely.runs.folder import RunFolder
+from tersely.storage.files import read_record
+from tersely.storage.run_folder import RunFolder
 from tersely.types import describe_control
 
 Record = dict[str, Any]
@@ -43,7 +43,10 @@ class Subject:
 
 
 def read_subjects(folders: Sequence[Path], goal: Goal) -> list[Subject]:
-    """An evaluation is judged against the first one before it that has the same problems."""
+    """Read each folder.
+
+    An evaluation is judged against the first one before it that has the same problems.
+    """
     subjects: list[Subject] = []
     originals: list[StoredEvaluation] = []
     for name, folder in zip(_names(folders), folders, strict=True):
@@ -93,7 +96,7 @@ def _evaluations(name: str, folder: Path) -> dict[str, StoredEvaluation]:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """As little of each path as tells them apart, since a report is made to be passed on."""
+    """Name each folder by as little of its path as tells them apart, since a report is passed on."""
     paths = [folder.resolve().parts for folder in folders]
     depths = range(1, max(map(len, paths)) + 1)
     depth = next((depth for depth in depths if len({parts[-depth:] for parts in paths}) == len(paths)), 1)

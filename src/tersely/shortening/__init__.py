@@ -1,1 +1,1 @@
-"""The parts of `tersely shorten`."""
+"""`tersely shorten`: split the data, steer the training, choose a model, and test it once."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tersely.config.schema import ShortenConfig
+from tersely.data import splitting
+from tersely.data.loading import fingerprint, load_problems
 from tersely.errors import InputError
-from tersely.problems import splitting
-from tersely.problems.loading import fingerprint, load_problems
-from tersely.runs.files import read_record
-from tersely.runs.folder import RunFolder
+from tersely.storage.files import read_record
+from tersely.storage.run_folder import RunFolder
 from tersely.types import Problem
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ class StoredSplit:
 
 @dataclass(frozen=True)
 class DataSplit:
+    """The problems that `shorten` trains on, validates on and tests on."""
+
     train: list[Problem]
     validation: list[Problem]
     test: list[Problem]

@@ -1,1 +1,1 @@
-"""Stored records: their versions, and how older ones are read."""
+"""What Tersely keeps on disk: the run folder, versioned records, and their migrations."""

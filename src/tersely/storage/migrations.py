@@ -19,7 +19,7 @@ _VERSION_1_MEMORY = {
 
 
 def _leave_memory_to_the_plan(record: Record) -> None:
-    """Version 1 stored its profile's memory settings. Those that the user left alone become automatic."""
+    """Unset the memory settings that version 1 copied from its profile, so that they become automatic."""
     outer = record.get("config", {})
     keys = ("sampler", "cache_gb"), ("learner", "micro_batch_tokens"), ("learner", "gradient_checkpointing")
     for config in outer.get("stages", {"": outer}).values():

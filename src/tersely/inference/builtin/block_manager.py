@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tersely.engines.prefix_tree import Ids
-    from tersely.engines.sampler import Completion
+    from tersely.inference.sampler import Completion
+    from tersely.models.prefix_tree import Ids
 
 
 @dataclass(eq=False)

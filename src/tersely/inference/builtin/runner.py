@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tersely.engines.prefix_tree import Ids, PrefixTree
-from tersely.engines.settings import Sampling
 from tersely.inference.builtin.block_manager import Running
+from tersely.inference.settings import Sampling
+from tersely.models.prefix_tree import Ids, PrefixTree
 
 Drawn = list[tuple[list[int], list[float]]]  # for each sequence, its new tokens and their log-probs
 

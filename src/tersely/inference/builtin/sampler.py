@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tersely.engines.hardware import upload
-from tersely.engines.prefix_tree import pack
-from tersely.engines.sampler import Completion, OnDone, Request, watch
-from tersely.engines.settings import SamplerSettings, Sampling
 from tersely.errors import InputError
+from tersely.hardware.device import upload
+from tersely.hardware.memory import is_out_of_memory, release_memory, room_for_cache
+from tersely.hardware.meter import Count, metered
+from tersely.hardware.settings import GB
 from tersely.inference.builtin.block_manager import BlockManager, Running
 from tersely.inference.builtin.runner import ModelRunner, Writes
 from tersely.inference.builtin.scheduler import Scheduler
-from tersely.models.device_memory import is_out_of_memory, release_memory, room_for_cache
-from tersely.models.memory_plan import GB
-from tersely.models.meter import Count, metered
+from tersely.inference.sampler import Completion, OnDone, Request, watch
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.models.prefix_tree import pack
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class BuiltinSampler:
         return torch.stack([own.get(sequence, sequence.prompt.hidden) for sequence in sequences])  # type: ignore[misc]
 
     def _prefill_pack(self, spans: Sequence[tuple[tuple[int, ...], int, list[int]]]) -> Tensor:
-        """A span is a sequence's ids, the first of them to cache, and the blocks that take those."""
+        """Prefill spans. Each is a sequence's ids, the first of them to cache, and their blocks."""
         tree, writes = self.runner.tree([ids for ids, _, _ in spans]), []
         for path, (ids, start, blocks) in zip(tree.paths, spans, strict=True):
             index, offsets = np.divmod(np.arange(len(ids) - start), self.runner.block_size)
@@ -105,7 +105,7 @@ class BuiltinSampler:
         return hidden[upload([path[-1] for path in tree.paths], self._device)]
 
     def _cache_blocks(self, completions: Sequence[Completion]) -> int:
-        """Choose the cache's size: what the memory and the settings allow, but no more than could be used."""
+        """Size the KV cache to what the memory and the settings allow, and no more than could be used."""
         allowed = int(room_for_cache(self._device, self._settings.cache_gb) // self.runner.block_bytes)
         if allowed < (least := self._most_blocks(completions, 1)):
             need, room = (blocks * self.runner.block_bytes / GB for blocks in (least, allowed))
@@ -126,17 +126,17 @@ class BuiltinSampler:
         return sum(heapq.nlargest(running, own)) + sum(heapq.nlargest(running, distinct.values()))
 
     def _shrink(self, completions: Sequence[Completion], blocks: int) -> bool:
-        """Lower the cache and the batch after running out of memory, unless both are at their least."""
+        """Lower the KV cache and the batch after running out of memory, unless both are at their least."""
         running = min(self._settings.rows, len(completions))
         least = self._most_blocks(completions, 1)
         if blocks == least and running == 1:
             return False
-        rows = max(1, running * 3 // 4)
+        fewer = max(1, running * 3 // 4)
         cache_gb = (max(least, blocks * 3 // 4) + 0.5) * self.runner.block_bytes / GB
-        self._settings = self._settings.model_copy(update={"rows": rows, "cache_gb": cache_gb})
+        self._settings = self._settings.model_copy(update={"rows": fewer, "cache_gb": cache_gb})
         self.runner.prefill_tokens = max(1, self.runner.prefill_tokens // 2)
         log.warning(
-            f"Sampling ran out of memory. It goes on with {rows} responses at once, in {cache_gb:.3g} GB of "
+            f"Sampling ran out of memory. It goes on with {fewer} responses at once, in {cache_gb:.3g} GB of "
             "KV cache."
         )
         return True

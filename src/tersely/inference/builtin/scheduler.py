@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Iterable
 
-from tersely.engines.sampler import Completion
 from tersely.inference.builtin.block_manager import BlockManager, Running
+from tersely.inference.sampler import Completion
 
 
 class Scheduler:
-    """Runs responses in their order, at most `max_running` at once. The cache must hold any one of them."""
+    """Runs responses in their order, at most `max_running` at once. The KV cache must hold any one."""
 
     def __init__(self, completions: Iterable[Completion], blocks: BlockManager, max_running: int) -> None:
         self.waiting = deque(completions)

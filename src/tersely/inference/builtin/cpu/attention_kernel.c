@@ -117,7 +117,7 @@ static inline void read_block(
 void attend(
     const float *queries, float *out, const Cache *cache, int layer, int rows, float scale, int threads
 ) {
-    /* Rows are the inner index, so that a group's prompt is still in the cache for its next row. */
+    /* Sequences are the inner index, so that a group's prompt stays in the CPU's cache for the next. */
 #pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
     for (int task = 0; task < rows * KV_HEADS * GROUP / SHARING; task++) {
         int row = task % rows, head = task / rows * SHARING;

@@ -55,7 +55,7 @@ class KernelAttention:
 
 
 def load_kernel(decoder: Decoder, dtype: torch.dtype) -> Kernel | None:
-    """For a KV cache of `dtype`. None where it cannot be built."""
+    """Load the C kernel for a KV cache of `dtype`, or return None where it cannot be built."""
     if decoder.head_size % 4:
         return None
     group = decoder.heads // decoder.kv_heads
@@ -65,7 +65,7 @@ def load_kernel(decoder: Decoder, dtype: torch.dtype) -> Kernel | None:
 
 @cache
 def _build(**constants: int) -> Kernel | None:
-    """Takes about a second. It is linked to no OpenMP library, so that it runs on torch's own threads."""
+    """Compile the kernel, in about a second. It links no OpenMP, so it runs on torch's own threads."""
     compiler = os.environ.get("CC", "cc").split()
     defines = [f"-D{name}={value}" for name, value in constants.items()]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

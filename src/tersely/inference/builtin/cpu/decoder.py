@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.engines.hardware import Hardware
+from tersely.hardware.device import Hardware
 from tersely.inference.builtin.cpu.projection import Projection
 from tersely.models.rounding import round_matrix
 
@@ -30,7 +30,7 @@ class _Layer:
 
 
 class Decoder:
-    """Holds its own copy of the weights. The residual stream is fp32, as it is in the learner."""
+    """Runs the layers on its own copy of the weights. The residual stream is fp32, as in the learner."""
 
     def __init__(self, model: PreTrainedModel, vocab_size: int, hardware: Hardware) -> None:
         config: Any = model.config

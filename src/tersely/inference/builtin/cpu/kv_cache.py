@@ -13,7 +13,10 @@ BLOCK = 32  # tokens
 
 
 class KVCache:
-    """`keys` and `values` are [layer, block, kv head, BLOCK, head size]. `filled` counts a block's tokens."""
+    """The paged KV cache of the plain path.
+
+    `keys` and `values` are [layer, block, kv head, BLOCK, head size]. `filled` counts a block's tokens.
+    """
 
     def __init__(self, decoder: Decoder, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         shape = (2, decoder.layer_count, blocks, decoder.kv_heads, BLOCK, decoder.head_size)

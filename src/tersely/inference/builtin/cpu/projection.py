@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersely.engines.hardware import Hardware
+from tersely.hardware.device import Hardware
 
 _TYPICAL_ROWS = 64
 
 
 class Projection:
-    """Holds its own copy of the weight.
+    """A linear layer that holds its own copy of the weight.
 
-    A CPU product first rearranges its weight into blocks, which for a few rows costs more than the product
+    A CPU matmul first rearranges its weight into blocks, which for a few rows costs more than the matmul
     itself. oneDNN lets that be done once.
     """
 
@@ -37,7 +37,7 @@ class Projection:
 
 @cache
 def _can_pack(hardware: Hardware) -> bool:
-    """These operators are private to torch and need certain instructions, so they are tried before use."""
+    """Try oneDNN's packed matmul, which is private to torch and needs certain instructions."""
     if hardware.device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     weight = torch.arange(64, dtype=hardware.dtype).view(8, 8)

@@ -7,22 +7,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tersely.engines.draw import draw_tokens
-from tersely.engines.hardware import Hardware
-from tersely.engines.prefix_tree import Ids, PrefixTree
-from tersely.engines.settings import SamplerSettings, Sampling
+from tersely.hardware.device import Hardware
+from tersely.hardware.memory import release_memory
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Attend, Decoder
 from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
 from tersely.inference.builtin.cpu.plain_attention import PlainAttention
 from tersely.inference.builtin.runner import Drawn, Writes
-from tersely.models.device_memory import release_memory
+from tersely.inference.drawing import draw_tokens
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.models.prefix_tree import Ids, PrefixTree
 
 _Attention = Callable[[KVCache, Sequence[Running]], Callable[[int, Tensor], Tensor]]
 
 
 class PlainRunner:
+    """The plain path's model runner, which needs no Triton and runs on any device."""
+
     block_size, decode_steps, prefill_tokens = BLOCK, 1, 2048
 
     def __init__(self, decoder: Decoder, settings: SamplerSettings, hardware: Hardware) -> None:
@@ -68,7 +70,7 @@ class PlainRunner:
         return _draw(self._decoder.logits(hidden), sequences, sampling)
 
     def decode(self, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        """Sequences whose texts are still equal share every matmul."""
+        """Draw one more token for each sequence. Sequences whose texts are still equal share every matmul."""
         slots = self._cache.reserve_latest(sequences)
         attention = self._attention(self._cache, sequences)
 

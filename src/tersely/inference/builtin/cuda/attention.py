@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from tersely.hardware.kernels import kernel, tile
 from tersely.inference.builtin.cuda.kv_cache import BLOCK, KVCache, cache_pointer
-from tersely.models.launching import kernel, tile
 
 _PROGRAMS_PER_PROCESSOR, _MOST_SPLITS = 4, 32
 _SMALLEST_DOT = 16
@@ -63,7 +63,7 @@ def _attend_split(
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One program reads one key head of one sequence, for all its query heads, over a share of the blocks."""
+    """Attend over one share of the blocks, for one key head of one sequence and all its query heads."""
     split, kv_head, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     prompt, end = tl.load(prompt_lengths + sequence), tl.load(ends + sequence)
     response_start = (prompt + BLOCK - 1) // BLOCK * BLOCK

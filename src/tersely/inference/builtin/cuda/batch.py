@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tersely.engines.draw import NOT_FINITE
-from tersely.engines.hardware import upload
-from tersely.engines.settings import Sampling
+from tersely.hardware.device import upload
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.cuda.kv_cache import BLOCK
 from tersely.inference.builtin.runner import Drawn
+from tersely.inference.drawing import NOT_FINITE
+from tersely.inference.settings import Sampling
 
 STEPS = 16  # between two visits by the host
 
 
 class DeviceBatch:
-    """A graph holds addresses, so each buffer is made once and afterwards only filled.
+    """The running sequences as buffers on the device, with a row for each.
+
+    A graph holds addresses, so each buffer is made once and afterwards only filled.
 
     For each row, `latest` is its last token and `positions` where that stands. It may draw `left` more tokens
     before the host's next visit, and has `made` so many since the last. A row with none left is idle.

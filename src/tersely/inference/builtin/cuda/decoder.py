@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.engines.hardware import Hardware
-from tersely.engines.weights import PlainWeights
+from tersely.hardware.device import Hardware
+from tersely.hardware.kernels import matmul_fp32
 from tersely.inference.builtin.cuda.kv_cache import KVCache
 from tersely.inference.builtin.cuda.layer_kernels import add_and_norm, rotate_and_cache, silu_and_multiply
 from tersely.inference.builtin.cuda.weights import FusedLinear, Stacked
-from tersely.models.launching import matmul_fp32
+from tersely.models.lora import PlainWeights
 from tersely.models.shape import ModelShape
 
 # (layer, the rotated queries, keys and values as [token, head, head size]) to [token, heads * head size].
@@ -44,7 +44,7 @@ class _Layer:
 
 
 class CudaDecoder:
-    """The residual stream and the logits are fp32, as in the learner, or the two would drift apart."""
+    """Runs the model's layers. The residual stream and the logits are fp32, as they are in the learner."""
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, shape: ModelShape, cache: KVCache, hardware: Hardware) -> None:

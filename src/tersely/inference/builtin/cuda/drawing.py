@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from tersely.engines.settings import Sampling
+from tersely.hardware.kernels import kernel, tile
 from tersely.inference.builtin.cuda.batch import STEPS, DeviceBatch
-from tersely.models.launching import kernel, tile
+from tersely.inference.settings import Sampling
 
 _TILE = 4096  # logits
 _ROWS_SORTED_AT_ONCE = 64  # a sort takes several times its input's memory, which a graph would keep
@@ -65,7 +65,7 @@ def _load_logits(
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """The load is masked by the padded width, which is even enough for Triton to vectorise it."""
+    """Load a tile of logits, masked by the padded width, which is even enough for Triton to vectorise."""
     loaded = tl.load(logits + row[:, None] * STRIDE + column, live[:, None] & (column < STRIDE), 0.0)
     return tl.where(column < VOCAB, loaded, -float("inf"))
 

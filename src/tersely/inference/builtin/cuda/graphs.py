@@ -16,7 +16,7 @@ def padded_rows(count: int) -> int:
 
 
 class GraphRecorder:
-    """Its graphs share one memory pool, which is safe since none leaves a result there."""
+    """Captures CUDA graphs in one memory pool, which is safe since none leaves a result there."""
 
     def __init__(self, device: torch.device) -> None:
         self._pool: Any = None

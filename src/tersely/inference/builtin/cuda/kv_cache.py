@@ -7,16 +7,18 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tersely.engines.hardware import Hardware
-from tersely.models.device_memory import release_memory
-from tersely.models.launching import kernel
+from tersely.hardware.device import Hardware
+from tersely.hardware.kernels import kernel
+from tersely.hardware.memory import release_memory
 from tersely.models.shape import ModelShape
 
 BLOCK = 64  # tokens
 
 
 class KVCache:
-    """`memory` is [block, layer, key heads then value heads, BLOCK, head size], while sampling lasts.
+    """The paged KV cache of the CUDA path.
+
+    `memory` is [block, layer, key heads then value heads, BLOCK, head size], while sampling lasts.
 
     A captured graph holds its tensors' addresses for good. So kernels read the cache's address from
     `address`, and the cache can be freed for the learner and made again anywhere. Unfilled places hold
@@ -46,5 +48,5 @@ class KVCache:
 
 @kernel()
 def cache_pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """Triton vectorises loads only from a pointer that it knows to be aligned."""
+    """Load the KV cache's address, and mark it as aligned so that Triton vectorises loads from it."""
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)

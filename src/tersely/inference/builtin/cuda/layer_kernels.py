@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
+from tersely.hardware.kernels import kernel, tile
 from tersely.inference.builtin.cuda.kv_cache import BLOCK, KVCache, cache_pointer
-from tersely.models.launching import kernel, tile
 
 
 def add_and_norm(

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.engines.hardware import Hardware
-from tersely.engines.prefix_tree import Ids, PrefixTree
-from tersely.engines.settings import Sampling
-from tersely.engines.weights import PlainWeights
+from tersely.hardware.device import Hardware
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.cuda.attention import paged_attention
 from tersely.inference.builtin.cuda.batch import STEPS, DeviceBatch
@@ -20,11 +17,16 @@ from tersely.inference.builtin.cuda.drawing import draw_and_advance
 from tersely.inference.builtin.cuda.graphs import GraphRecorder, Step, padded_rows
 from tersely.inference.builtin.cuda.kv_cache import BLOCK, KVCache
 from tersely.inference.builtin.runner import Drawn, Writes
-from tersely.learner.flash_tree import FlashTree
+from tersely.inference.settings import Sampling
+from tersely.models.flash_tree import FlashTree
+from tersely.models.lora import PlainWeights
+from tersely.models.prefix_tree import Ids, PrefixTree
 from tersely.models.shape import ModelShape
 
 
 class CudaRunner:
+    """The CUDA path's model runner, which replays a CUDA graph for each decoding step."""
+
     block_size, decode_steps, prefill_tokens = BLOCK, STEPS, 8192
 
     def __init__(
@@ -84,7 +86,7 @@ class CudaRunner:
         return self._batch.drawn(len(sequences))
 
     def _step(self, rows: int, sampling: Sampling) -> None:
-        """Nothing here may read a value back to the host, or depend on one that changes."""
+        """Decode one token. Nothing here may read a value back to the host, or depend on one that changes."""
         batch = self._batch
         slots, ends = batch.places(rows)
 

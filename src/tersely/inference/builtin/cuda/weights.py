@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tersely.engines.hardware import Hardware
-from tersely.engines.weights import PlainWeights, whole
+from tersely.hardware.device import Hardware
+from tersely.models.lora import PlainWeights
 from tersely.models.rounding import adapted_linear, round_matrix
+from tersely.models.shards import whole
 
 
 class Stacked:

@@ -1,0 +1,198 @@
+"""The refiner of Critique-GRPO."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from tersely.algorithms.critique.guard import Leak, find_leak
+from tersely.algorithms.critique.prompts import Prompts, stated_verdict
+from tersely.algorithms.critique.templates import fill, shorten_to_fit
+from tersely.algorithms.refiners import Refiner
+from tersely.algorithms.workbench import Workbench
+from tersely.chat import ChatModelSettings, NamedChatModel, Question
+from tersely.models import thinking
+from tersely.seeds import derive_seed
+from tersely.types import Group, Message, Rollout
+
+CritiqueKind = Literal["indicative", "ground-truth", "cot"]
+
+_METRICS = (
+    "groups_triggered", "groups_rescued", "groups_rejected", "refinements", "refinements_rejected",
+    "critique_tokens", "refinement_tokens", "critique_failures", "critique_prompts_shortened",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """A second attempt at a problem. `leak` is why the guard rejects it, if it does."""
+
+    rollout: Rollout
+    leak: Leak | None
+
+
+class Critique(Refiner):
+    """Critique-GRPO (arXiv 2506.03106) critiques each response, answers again, and keeps one such refinement.
+
+    A correct refinement is preferred, and it replaces a wrong response. A prompt too long for the context
+    loses the middle of the response, and then of the critique.
+
+    Attributes:
+        trigger: Which groups are refined: those that are `all-wrong`, or `always` every group.
+        critique: `indicative` gives only the verdict, `ground-truth` adds the gold, and `cot` is a critic's
+            review.
+        critic: The chat model that writes `cot` critiques, which is the policy unless you name one. A review
+            that contradicts the verifier is asked for again, and then dropped.
+        critic_sees_gold: Show the gold to the critic.
+        writer: A chat model that writes the refinements in place of the policy, for weak-to-strong training.
+        responses: Refine only this many responses of a group, and not all.
+        guard: Reject refinements that copy the answer from the critique. This leakage guard is not in the
+            paper.
+        prompts: The templates of critiques and requests.
+    """
+
+    kind: ClassVar[str] = "critique"
+    trigger: Literal["all-wrong", "always"] = "all-wrong"
+    critique: CritiqueKind = "ground-truth"
+    critic: NamedChatModel = ChatModelSettings()
+    critic_sees_gold: bool = True
+    writer: NamedChatModel | None = None
+    responses: PositiveInt | None = None
+    guard: bool = True
+    prompts: Prompts = Prompts()
+
+    @model_validator(mode="after")
+    def _check_critic(self) -> Self:
+        if self.critic.model and self.critique != "cot":
+            raise ValueError(
+                f"a critic writes only `cot` critiques. Set refiner.critique=cot, not {self.critique}."
+            )
+        return self
+
+    def refine(self, groups: Sequence[Group], workbench: Workbench) -> list[Group]:
+        """Give each triggered group one of its refinements.
+
+        Metrics:
+            groups_triggered: The groups that were sent for critique.
+            groups_rescued: The all-wrong groups that gained a correct refinement.
+            groups_rejected: The all-wrong groups whose every correct refinement was rejected by the leakage
+                guard.
+            refinements: The refinements that were written.
+            refinements_rejected: The refinements that the leakage guard rejected.
+            critique_tokens: The tokens of the critic's reviews.
+            refinement_tokens: The tokens of the refinements.
+            critique_failures: The responses that got no refinement, because a model failed, the critic
+                contradicted the verifier, or the problem alone filled the context.
+            critique_prompts_shortened: The prompts that lost their middle to fit the context.
+        """
+        for metric in _METRICS:
+            workbench.count(metric, 0)
+        triggered = {i: g for i, g in enumerate(groups) if self.trigger == "always" or not g.successes}
+        refined = list(groups)
+        for index, found in zip(triggered, self.refinements([*triggered.values()], workbench), strict=True):
+            group = groups[index]
+            refined[index] = _with_one_of(group, [entry.rollout for entry in found if not entry.leak])
+            if not group.successes and any(entry.rollout.correct for entry in found):
+                workbench.count("groups_rescued" if refined[index].successes else "groups_rejected")
+        workbench.count("groups_triggered", len(triggered))
+        return refined
+
+    def refinements(self, groups: Sequence[Group], workbench: Workbench) -> list[list[Refinement]]:
+        """Write all of each group's refinements, rejected ones included."""
+        cases = [
+            (i, _facts(g, rollout)) for i, g in enumerate(groups) for rollout in g.rollouts[: self.responses]
+        ]
+        critiques = self._critiques([(groups[index], facts) for index, facts in cases], workbench)
+        attempts = []
+        for (index, facts), critique in zip(cases, critiques, strict=True):
+            group = groups[index]
+            writer = self.writer or ChatModelSettings(max_tokens=group.limit)
+            values = {**facts, "critique": critique or ""}
+            if critique and (
+                chat := _chat(self.prompts.refinement, values, group.problem.messages[:-1], writer, workbench)
+            ):
+                attempts.append((index, critique, chat))
+        rollouts = workbench.retry([(groups[index], chat) for index, _, chat in attempts], self.writer)
+
+        found: list[list[Refinement]] = [[] for _ in groups]
+        for (index, critique, _), rollout in zip(attempts, rollouts, strict=True):
+            if rollout:
+                leak = (
+                    find_leak(rollout.text, groups[index].problem, rollout.grade.answer)
+                    if self.guard
+                    else None
+                )
+                found[index].append(Refinement(replace(rollout, notes={"critique": critique}), leak))
+                workbench.count("refinements")
+                workbench.count("refinements_rejected", leak is not None)
+                workbench.count("refinement_tokens", rollout.tokens)
+        workbench.count("critique_failures", len(cases) - sum(map(len, found)))
+        return found
+
+    def _critiques(
+        self, cases: Sequence[tuple[Group, Mapping[str, str]]], workbench: Workbench
+    ) -> list[str | None]:
+        prompts = self.prompts
+        if self.critique != "cot":
+            text = prompts.indicative if self.critique == "indicative" else prompts.ground_truth
+            return [fill(text, facts) for _, facts in cases]
+        text = prompts.cot if self.critic_sees_gold else prompts.cot_without_gold
+        questions = []
+        for index, (group, facts) in enumerate(cases):
+            # One that cannot be made to fit is asked as it is, so that it counts as the critic's failure.
+            chat = _chat(text, facts, (), self.critic, workbench) or [
+                Message(role="user", content=fill(text, facts))
+            ]
+            agrees = partial(_agrees, correct=facts["verdict"] == "correct")
+            questions.append(Question(chat, derive_seed(group.seed, "critique", index), agrees))
+        critiques: list[str | None] = []
+        for (_, facts), reply in zip(cases, workbench.ask(self.critic, questions), strict=True):
+            workbench.count("critique_tokens", reply.tokens)
+            review = (thinking.reply(reply.text) or "").strip()
+            if review and stated_verdict(review) is None:
+                review += "\n" + fill(prompts.indicative, facts)
+            critiques.append(review or None)
+        return critiques
+
+
+def _facts(group: Group, rollout: Rollout) -> dict[str, str]:
+    return {
+        "problem": group.problem.question,
+        "gold": group.problem.gold,
+        "response": rollout.text.strip(),
+        "verdict": "correct" if rollout.correct else "incorrect",
+    }
+
+
+def _agrees(reply: str, *, correct: bool) -> bool:
+    review = (thinking.reply(reply) or "").strip()
+    return bool(review) and stated_verdict(review) in (None, correct)
+
+
+def _chat(
+    text: str,
+    values: Mapping[str, str],
+    earlier: Sequence[Message],
+    model: ChatModelSettings,
+    workbench: Workbench,
+) -> list[Message] | None:
+    def messages(filling: Mapping[str, str]) -> list[Message]:
+        return [*earlier, Message(role="user", content=fill(text, filling))]
+
+    order = [name for name in ("response", "critique") if name in values]
+    fitted = shorten_to_fit(values, order, lambda filling: workbench.fits(model, messages(filling)))
+    workbench.count("critique_prompts_shortened", fitted is not None and fitted != values)
+    return None if fitted is None else messages(fitted)
+
+
+def _with_one_of(group: Group, refinements: Sequence[Rollout]) -> Group:
+    if not refinements:
+        return group
+    draw = random.Random(derive_seed(group.seed, "refinement"))
+    chosen = draw.choice([rollout for rollout in refinements if rollout.correct] or refinements)
+    places = range(len(group.rollouts))
+    place = draw.choice([i for i in places if not group.rollouts[i].correct] or places)
+    return replace(group, rollouts=(*group.rollouts[:place], chosen, *group.rollouts[place + 1 :]))

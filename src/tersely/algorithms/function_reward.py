@@ -1,0 +1,68 @@
+"""A user's reward function, called the way TRL calls it."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, PlainSerializer
+
+from tersely.algorithms.rewards import Reward
+from tersely.errors import InputError, first_line
+from tersely.types import Group, Message
+from tersely.user_code import load_object, reference_to
+
+Function = Annotated[
+    Callable[..., Any],
+    BeforeValidator(lambda value: load_object(value) if isinstance(value, str) else value),
+    PlainSerializer(reference_to),
+]
+
+
+class FunctionReward(Reward):
+    """This reward calls your `function(prompts, completions, completion_ids, gold, **columns)` once a group.
+
+    Each argument is a list with an entry for each response. As in TRL, prompts and completions are lists of
+    messages if the data holds messages, and strings otherwise.
+
+    Attributes:
+        function: The function, or its name as FILE.py:FUNCTION.
+    """
+
+    kind: ClassVar[str] = "function"
+    function: Function
+
+    def score(self, group: Group) -> Sequence[float | None]:
+        offered = _arguments(group)
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
+        try:
+            values = self.function(**arguments)
+            if inspect.iscoroutine(values):
+                with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
+                    values = thread.submit(asyncio.run, values).result()
+        except Exception as error:
+            raise InputError(
+                f"The reward function {reference_to(self.function)} failed on problem {group.problem.id} "
+                f"({type(error).__name__}: {first_line(error)}). It is offered: {', '.join(offered)}. "
+                "Fix it, and add --resume to keep what was trained."
+            ) from error
+        return values  # type: ignore[no-any-return]
+
+
+def _arguments(group: Group) -> dict[str, list[Any]]:
+    problem, size = group.problem, len(group.rollouts)
+    prompt: object = problem.question
+    completions: list[Any] = [rollout.text for rollout in group.rollouts]
+    if problem.conversational:
+        prompt = list(problem.messages)
+        completions = [[Message(role="assistant", content=text)] for text in completions]
+    return {
+        "gold": [problem.gold] * size,
+        **{name: [value] * size for name, value in problem.columns.items()},
+        "prompts": [prompt] * size,
+        "completions": completions,
+        "completion_ids": [list(rollout.token_ids) for rollout in group.rollouts],
+    }

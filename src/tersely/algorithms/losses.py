@@ -1,0 +1,165 @@
+"""Slot 6: the loss. It uses tensors' methods only, so a config loads without torch."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+
+from tersely.algorithms.part import Part
+from tersely.types import Example, TokenScores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LARGEST_LOG_RATIO = 20.0
+
+
+class Loss(Part):
+    """The base class of losses. A subclass gives `token_losses`, and gets importance sampling for free.
+
+    Attributes:
+        average: What the token losses of one update are divided by. `tokens` is the number of all tokens,
+            `responses` each response's own length and then the number of responses, and `limit` the number
+            of responses times `max_tokens`.
+        correction_cap: The cap of truncated importance sampling, which multiplies each token's loss by
+            min(pi_old / pi_sampler, cap). It becomes 2 with vLLM or `overlap`, unless you set it.
+    """
+
+    average: Literal["tokens", "responses", "limit"] = "tokens"
+    correction_cap: Annotated[float, Field(ge=1)] | None = None
+
+    @abstractmethod
+    def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
+        """Return one loss for each token of one response."""
+
+    def token_penalties(self, example: Example, scores: TokenScores) -> Tensor | float:
+        """Return the regularisers, such as a KL penalty, which importance sampling does not reweight."""
+        return 0.0
+
+    def __call__(self, example: Example, scores: TokenScores) -> Tensor:
+        """Return what the learner minimises: the importance-weighted token losses, and the penalties."""
+        losses = self.token_losses(example, scores)
+        if self.correction_cap and example.sampler_log_probs is not None and not self.corrects_sampler:
+            log_ratio = _old_log_probs(example, scores) - example.sampler_log_probs
+            losses = losses * _bounded(log_ratio).exp().clamp(max=self.correction_cap)
+        return losses + self.token_penalties(example, scores)
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether examples should carry `reference_log_probs`, from the model that training started with."""
+        return False
+
+    @property
+    def needs_entropy(self) -> bool:
+        """Whether scores should carry each token's `entropy`."""
+        return False
+
+    @property
+    def corrects_sampler(self) -> bool:
+        """Whether `token_losses` does its own importance sampling, which must then not be done twice."""
+        return False
+
+    def ignores(self, example: Example) -> bool:
+        """Tell whether a response has no gradient, so that its passes can be skipped."""
+        return False
+
+    def needs_old_log_probs(self, example: Example) -> bool:
+        """Tell whether an example in a step's later updates should carry `old_log_probs`."""
+        return True
+
+    def weights(self, lengths: Sequence[int], max_tokens: int) -> list[float]:
+        """Return the factor on each response's summed losses, given the lengths of all in the update."""
+        if self.average == "responses":
+            return [1 / (len(lengths) * length) for length in lengths]
+        return [1 / (sum(lengths) if self.average == "tokens" else len(lengths) * max_tokens)] * len(lengths)
+
+
+class Clipped(Loss):
+    """PPO's clipped loss is -min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), with r = pi / pi_old.
+
+    A refinement was not sampled under its prompt, so it has no ratio. Its loss is Critique-GRPO's (arXiv
+    2506.03106): -refined_weight A p / (p + shaping), with p the token's present probability. That favours the
+    tokens which the model finds unlikely.
+
+    Attributes:
+        clip_low: How far the ratio may fall below 1.
+        clip_high: How far the ratio may rise above 1.
+        ratio: `token` takes each token's own ratio, and `sequence` the response's geometric mean of them
+            (GSPO).
+        negative_cap: For A < 0, the loss is at most this times -A. DLER uses 10.
+        kl: The weight of the KL penalty towards the model that training started with.
+        kl_estimator: With d = log pi - log pi_ref, `k2` is d^2 / 2 and `k3` is exp(-d) + d - 1.
+        entropy_bonus: The weight of the entropy bonus.
+        shaping: The constant in the loss of a refinement. With `false`, a refinement is clipped like the
+            rest.
+        refined_weight: The factor on the loss of a refinement.
+    """
+
+    kind: ClassVar[str] = "clipped"
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    ratio: Literal["token", "sequence"] = "token"
+    negative_cap: Annotated[float, Field(gt=1)] | None = None
+    kl: NonNegativeFloat = 0.0
+    kl_estimator: Literal["k2", "k3"] = "k3"
+    entropy_bonus: NonNegativeFloat = 0.0
+    shaping: Annotated[
+        PositiveFloat | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = 0.1
+    refined_weight: PositiveFloat = 1.0
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl > 0
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.entropy_bonus > 0
+
+    def ignores(self, example: Example) -> bool:
+        return example.advantage == 0 and not self.needs_reference and not self.needs_entropy
+
+    def needs_old_log_probs(self, example: Example) -> bool:
+        return example.advantage != 0 and (example.origin == "sampled" or self.shaping is None)
+
+    def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
+        if example.origin == "refined" and self.shaping is not None:
+            losses = -example.advantage * (scores.log_probs - math.log(self.shaping)).sigmoid()
+        else:
+            losses = self._clipped(example, scores.log_probs - _old_log_probs(example, scores))
+        return self.refined_weight * losses if example.origin == "refined" else losses
+
+    def token_penalties(self, example: Example, scores: TokenScores) -> Tensor | float:
+        reference = example.reference_log_probs
+        kl = 0.0 if reference is None else self.kl * self._divergence(scores.log_probs - reference)
+        return kl if scores.entropy is None else kl - self.entropy_bonus * scores.entropy
+
+    def _clipped(self, example: Example, log_ratio: Tensor) -> Tensor:
+        if self.ratio == "sequence":
+            log_ratio = log_ratio.mean().expand_as(log_ratio)
+        ratio = _bounded(log_ratio).exp()
+        # The minimum of the two products is a clip on the one side that the advantage pushes towards.
+        if example.advantage >= 0:
+            ratio = ratio.clamp(max=1 + self.clip_high)
+        else:
+            ratio = ratio.clamp(min=1 - self.clip_low, max=self.negative_cap)
+        return -example.advantage * ratio
+
+    def _divergence(self, difference: Tensor) -> Tensor:
+        if self.kl_estimator == "k2":
+            return difference.square() / 2
+        difference = _bounded(difference)
+        return (-difference).expm1() + difference
+
+
+def _old_log_probs(example: Example, scores: TokenScores) -> Tensor:
+    return scores.log_probs.detach() if example.old_log_probs is None else example.old_log_probs
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    """Clamp a log-ratio, since an overflow would make the gradient NaN even where the loss is clipped."""
+    return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)

@@ -1,0 +1,15 @@
+"""The options of a selective merge, with DLER's values as defaults. They import no torch."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from tersely.options import Options
+
+KEEP, SCALE = 0.25, 0.7
+
+
+class MergeSettings(Options):
+    keep: Annotated[float, Field(gt=0, le=1)] = KEEP
+    scale: float = SCALE
+    per_tensor: bool = False

@@ -1,0 +1,137 @@
+"""From texts to traces, offline or by a chat model."""
+
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from tersely.algorithms.process_mining.conformance import MOST_ACTIVITIES
+from tersely.algorithms.process_mining.lines import reasoning_lines
+from tersely.algorithms.process_mining.offline import CueLabeller, MathLabeller
+from tersely.chat import ChatModelSettings, NamedChatModel, Question, Reply
+from tersely.models import thinking
+from tersely.options import Options
+from tersely.types import Message
+
+Ask = Callable[[ChatModelSettings, Sequence[Question]], list[Reply]]
+Tag = Annotated[str, Field(min_length=1)]
+
+_STANDARD: dict[str, Any] = tomllib.loads(Path(__file__).with_name("activities.toml").read_text("utf-8"))
+_LONGEST_LINE = 400
+_REPLY_LINE = re.compile(r"^\W*(\d+)\W+(.+)$", re.MULTILINE)
+_PROMPT = (
+    "Label each numbered line of this reasoning with one of these activities.\n\n{activities}\n\n"
+    "Reasoning:\n{lines}\n\n"
+    'Reply with exactly {count} lines of the form "number: activity", and nothing else.'
+)
+
+
+class Labelling(Options):
+    """These options say how each non-empty line of reasoning is labelled with an activity.
+
+    Attributes:
+        labeller: A chat model that labels the lines. Without one, they are labelled offline by cue phrases.
+        activities: Replaces PM4GRPO's twenty activities. It is a list of names, or for offline use a table
+            that gives each name its cue phrases.
+        tags: The opening and closing tags of the thinking, whose lines are the reasoning.
+        lines_a_call: The number of lines that the chat model labels in one call.
+    """
+
+    labeller: NamedChatModel | None = None
+    activities: dict[str, tuple[str, ...]] | None = None
+    tags: tuple[Tag, Tag] = (thinking.OPEN, thinking.CLOSE)
+    lines_a_call: PositiveInt = 40
+
+    @field_validator("activities", mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        return dict.fromkeys(map(str, value), ()) if isinstance(value, list | tuple) else value
+
+    @field_validator("labeller")
+    @classmethod
+    def _check_labeller(cls, model: ChatModelSettings | None) -> ChatModelSettings | None:
+        if model and not model.model:
+            raise ValueError("it names no model, and a policy that labelled itself could cheat. Name one.")
+        return model
+
+    @model_validator(mode="after")
+    def _check_activities(self) -> Self:
+        if self.activities is None:
+            return self
+        if (
+            not 2
+            <= len({_key(name) for name in self.activities} - {""})
+            == len(self.activities)
+            <= MOST_ACTIVITIES
+        ):
+            raise ValueError(f"the activities need distinct names. List 2 to {MOST_ACTIVITIES} of them.")
+        uncued = [name for name, cues in self.activities.items() if not cues and name not in _STANDARD]
+        if uncued and not self.labeller:
+            raise ValueError(
+                f"the offline labeller knows no cue for '{uncued[0]}'. Give activities as a table of "
+                'NAME = ["phrase", ...], or name a labeller.'
+            )
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.activities or _STANDARD)
+
+    def traces(self, texts: Sequence[str], ask: Ask) -> list[list[str] | None]:
+        """Label each text's lines. None stands for a text that the chat model failed to label."""
+        lines = {text: reasoning_lines(text, self.tags) for text in texts}
+        if self.labeller is None:
+            offline = _offline(tuple((self.activities or {}).items()))
+            found: dict[str, list[str] | None] = {text: offline.label(own) for text, own in lines.items()}
+            return [found[text] for text in texts]
+        size = self.lines_a_call
+        calls = [(text, own[i : i + size]) for text, own in lines.items() for i in range(0, len(own), size)]
+        replies = ask(self.labeller, [self._question(chunk) for _, chunk in calls])
+        found = {text: [] for text in lines}
+        for (text, chunk), reply in zip(calls, replies, strict=True):
+            before, labels = found[text], self._parse(reply.text, len(chunk))
+            found[text] = None if before is None or labels is None else before + labels
+        return [found[text] for text in texts]
+
+    def _question(self, lines: Sequence[str]) -> Question:
+        described = (
+            name + (f": {_STANDARD[name]['means']}" if name in _STANDARD else "") for name in self.names
+        )
+        prompt = _PROMPT.format(
+            activities="\n".join(f"- {line}" for line in described),
+            lines="\n".join(f"{number}: {line[:_LONGEST_LINE]}" for number, line in enumerate(lines, 1)),
+            count=len(lines),
+        )
+        return Question([Message(role="user", content=prompt)], accept=partial(self._is_valid, len(lines)))
+
+    def _is_valid(self, count: int, reply: str) -> bool:
+        return self._parse(reply, count) is not None
+
+    def _parse(self, reply: str, count: int) -> list[str] | None:
+        """Read a reply's labels, if it numbers every line once, in order, and names only known activities."""
+        known = {_key(name): name for name in self.names}
+        rows = _REPLY_LINE.findall(thinking.reply(reply) or "")
+        if [number for number, _ in rows] != [str(number) for number in range(1, count + 1)]:
+            return None
+        keys = [_key(name) for _, name in rows]
+        return [known[key] for key in keys] if all(key in known for key in keys) else None
+
+
+@cache
+def _offline(activities: tuple[tuple[str, tuple[str, ...]], ...]) -> CueLabeller:
+    if not activities:
+        return MathLabeller({name: entry["cues"] for name, entry in _STANDARD.items()})
+    return CueLabeller(
+        {
+            name: [re.escape(cue.lower()) for cue in cues if cue] or _STANDARD.get(name, {}).get("cues", ())
+            for name, cues in activities
+        }
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

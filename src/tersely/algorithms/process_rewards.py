@@ -1,0 +1,121 @@
+"""PM4GRPO's rewards (arXiv 2510.25065) for how a response reasons, beside whether it is right."""
+
+import logging
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tersely.algorithms.process_mining.conformance import compare_traces
+from tersely.algorithms.process_mining.labeller import Ask, Labelling, Tag
+from tersely.algorithms.rewards import Reward
+from tersely.algorithms.workbench import Workbench
+from tersely.errors import InputError
+from tersely.models.thinking import CLOSE, OPEN
+from tersely.types import Group, Plan, Problem, Rollout
+
+log = logging.getLogger(__name__)
+
+
+class Format(Reward):
+    """PM4GRPO's format reward is 1 if the response closes the thinking that it, or its prompt, opened.
+
+    Attributes:
+        tags: The opening and closing tags of the thinking.
+    """
+
+    kind: ClassVar[str] = "format"
+    advice_if_constant: ClassVar[str] = "If the model has no think tags, set its `tags` or switch it off."
+    tags: tuple[Tag, Tag] = (OPEN, CLOSE)
+
+    def score(self, group: Group) -> list[float]:
+        opening, closing = self.tags
+        opened = group.reply_prefix.rfind(opening) > group.reply_prefix.rfind(closing)
+        texts = [opening * opened + rollout.text for rollout in group.rollouts]
+        return [float(0 <= text.rfind(opening) < text.rfind(closing)) for text in texts]
+
+
+class Conformance(Reward, Labelling):
+    """PM4GRPO's conformance reward scores how well a response's reasoning follows a teacher's.
+
+    It is the harmonic mean of fitness and precision of the teacher's trace on the response's mined tree. A
+    response whose labelling fails, or whose problem has no teacher, gets its group's mean.
+
+    Attributes:
+        guarded: Use overlap in place of precision. The paper's score can be gamed by padding, and this one
+            cannot.
+        optional: Accept data with no teacher's solutions, and leave the reward out for it.
+        correct_only: Give 0 to a response that is wrong or cut off, so that form cannot outbid the answer.
+    """
+
+    kind: ClassVar[str] = "conformance"
+    guarded: bool = False
+    optional: bool = False
+    correct_only: bool = False
+
+    def check(self, plan: Plan) -> None:
+        taught = [problem for problem in plan.problems if problem.teacher_trace or problem.solution]
+        if not taught and not self.optional:
+            raise InputError(
+                "The conformance reward needs a teacher's solutions, and the data has none. Name their "
+                "column with --set columns.solution=NAME, or have them written with "
+                "`tersely label --teacher MODEL`."
+            )
+        if untaught := len(plan.problems) - len(taught):
+            log.warning(
+                f"{untaught:,} of {len(plan.problems):,} problems have no teacher: "
+                "conformance is left out for them."
+            )
+        names = set(self.names)
+        for problem in taught:
+            if unknown := set(problem.teacher_trace or ()) - names:
+                raise InputError(
+                    f"The teacher trace of problem {problem.id} holds '{min(unknown)}', which is not among "
+                    "the reward's activities. Give the reward the activities that `tersely label` was given."
+                )
+
+    def score(self, group: Group) -> list[float | None]:
+        if self.labeller:
+            raise InputError("A chat labeller works only inside a run. Use the offline one here.")
+        return self._scores([group], lambda *_: [], None)[0]
+
+    def score_all(self, groups: Sequence[Group], workbench: Workbench) -> list[list[float | None]]:
+        """Score all groups with one round of labelling.
+
+        Metrics:
+            conformance_failures: The responses that the labeller failed on. They get their group's mean.
+            conformance_zeros: The responses that were labelled and scored 0.
+            conformance_shortened: The comparisons in which a trace of over 2,048 steps lost its middle.
+        """
+        for metric in ("conformance_failures", "conformance_zeros", "conformance_shortened"):
+            workbench.count(metric, 0)
+        return self._scores(groups, workbench.ask, workbench)
+
+    def _scores(
+        self, groups: Sequence[Group], ask: Ask, workbench: Workbench | None
+    ) -> list[list[float | None]]:
+        taught = [group for group in groups if group.problem.teacher_trace or group.problem.solution]
+        texts = [r.text for group in taught for r in group.rollouts if r.correct or not self.correct_only]
+        texts += [group.problem.solution or "" for group in taught if not group.problem.teacher_trace]
+        traces = dict(zip(texts, self.traces(texts, ask), strict=True))
+
+        def count(metric: str, happened: bool) -> None:
+            if workbench:
+                workbench.count(f"conformance_{metric}", happened)
+
+        def score(problem: Problem, rollout: Rollout) -> float | None:
+            if not (problem.teacher_trace or problem.solution):
+                return None
+            if self.correct_only and not rollout.correct:
+                return 0.0
+            student, teacher = traces[rollout.text], problem.teacher_trace or traces[problem.solution or ""]
+            if student is None or teacher is None:
+                count("failures", True)
+                return None
+            if workbench:
+                workbench.note(rollout, trace=student, teacher_trace=teacher)
+            scores = compare_traces(student, teacher)
+            value = scores.score(guarded=self.guarded)
+            count("shortened", scores.shortened)
+            count("zeros", value == 0)
+            return value
+
+        return [[score(group.problem, rollout) for rollout in group.rollouts] for group in groups]

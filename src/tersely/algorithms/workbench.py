@@ -1,0 +1,31 @@
+"""What a part may ask of the run."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tersely.chat import ChatModelSettings, Question, Reply
+from tersely.types import Group, Message, Rollout
+
+
+class Workbench(Protocol):
+    """A workbench lets a part sample, ask chat models, count metrics and annotate the log."""
+
+    def retry(
+        self, attempts: Sequence[tuple[Group, Sequence[Message]]], writer: ChatModelSettings | None = None
+    ) -> list[Rollout | None]:
+        """Answer each conversation again, within its group's token limit, and grade it by its group's gold.
+
+        The policy writes them, or else `writer`. None stands for a call that failed or did not fit.
+        """
+
+    def ask(self, model: ChatModelSettings, questions: Sequence[Question]) -> list[Reply]:
+        """Ask a chat model, and return a reply for each question."""
+
+    def fits(self, model: ChatModelSettings, messages: Sequence[Message]) -> bool:
+        """Tell whether the model's context holds the conversation and a reply of its `max_tokens`."""
+
+    def count(self, metric: str, amount: int = 1) -> None:
+        """Add to a figure of this step in metrics.jsonl."""
+
+    def note(self, rollout: Rollout, **fields: Any) -> None:
+        """Add fields to a response's row in rollouts.jsonl."""

@@ -1,0 +1,120 @@
+"""`tersely check`. Without a model, it loads no torch."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tersely.api.arguments import detect_profile, locate
+from tersely.config.catalogue import DEFAULT_RECIPE
+from tersely.config.layers import given, nest
+from tersely.config.resolve import resolve_train
+from tersely.config.schema import Pipeline, TrainConfig
+from tersely.data.loading import Rejection, load_problems, read_problems
+from tersely.data.repeats import Repeat, describe_repeats, find_repeats
+from tersely.errors import InputError
+from tersely.progress import show_messages
+from tersely.types import ExtractMode
+
+if TYPE_CHECKING:
+    from tersely.evaluation.model_check import ModelCheck
+
+_PREVIEW = 5
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `check` found.
+
+    Attributes:
+        problems: The number of usable rows, duplicates included.
+        solutions: The number of those that have a worked solution.
+        columns: For each file, the column that was taken for each role.
+        preview: The first problems, each with its `question` and `answer` as they were read.
+        rejected: The rows that were left out, each with its `file`, `line` and `reason`.
+        duplicates: The problems that repeat an earlier one.
+        overlap: The problems that the evaluation data has too.
+        model: With a model, its prompt and stop tokens, and how well it does under the token limit.
+        warnings: What may stop training from working, in plain sentences.
+    """
+
+    problems: int
+    solutions: int
+    columns: dict[str, dict[str, Any]]
+    preview: list[dict[str, str]]
+    rejected: list[Rejection]
+    duplicates: list[Repeat]
+    overlap: list[Repeat]
+    model: "ModelCheck | None"
+    warnings: list[str]
+
+
+def check(
+    data: str | Path,
+    model: str | Path | None = None,
+    *,
+    eval_data: str | Path | None = None,
+    recipe: str | Path = DEFAULT_RECIPE,
+    max_tokens: int | None = None,
+    extract: ExtractMode | None = None,
+    samples: int = 4,
+    limit: int = 32,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Check:
+    """Show how your data is read and what is wrong with it, and whether a model can learn from it.
+
+    Data with no usable row raises `InputError`. The arguments that are not listed here are those of `train`.
+
+    Args:
+        model: A model to sample from, to see whether training under this token limit has rewards to learn
+            from.
+        eval_data: Evaluation problems, which the data must not repeat.
+        samples: With a model, the number of responses to each problem.
+        limit: With a model, the number of problems to try.
+
+    Example:
+        >>> found = tersely.check("problems.jsonl", eval_data="test.jsonl")
+        >>> print(found.problems, found.warnings)
+    """
+    show_messages()
+    if min(samples, limit) < 1:
+        raise InputError("--samples and --limit must be above 0. Raise them.")
+    flags = given(max_tokens=max_tokens, extract=extract, seed=seed) | nest(settings or {})
+    config = _config(str(recipe), {"model": locate(model or ""), "data": locate(data)} | flags)
+    reading = read_problems(config.data, config.columns, purpose="train")
+    problems = reading.problems
+    held_out = load_problems(locate(eval_data), config.columns, purpose="eval") if eval_data else []
+    duplicates, overlap = find_repeats(problems), find_repeats(problems, held_out)
+    warnings, found = list(describe_repeats(duplicates, overlap)), None
+    if model:
+        from tersely.evaluation.model_check import check_model
+
+        found = check_model(config, problems, samples, limit)
+        warnings += found.warnings()
+    return Check(
+        problems=len(problems),
+        solutions=sum(problem.solution is not None for problem in problems),
+        columns={
+            file: {k: v for k, v in asdict(layout).items() if v} for file, layout in reading.layouts.items()
+        },
+        preview=[{"question": problem.question, "answer": problem.gold} for problem in problems[:_PREVIEW]],
+        rejected=reading.rejected,
+        duplicates=duplicates,
+        overlap=overlap,
+        model=found,
+        warnings=warnings,
+    )
+
+
+def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:
+    """Resolve the recipe, or a pipeline's first stage that samples. With no model, no hardware is needed."""
+    config = resolve_train(
+        recipe, flags, detect_profile=detect_profile if flags["model"] else lambda _: "cpu"
+    )
+    for stage in config.stages.values() if isinstance(config, Pipeline) else [config]:
+        if isinstance(stage, TrainConfig):
+            return stage
+    raise InputError(
+        f"The recipe '{recipe}' samples nothing, so there is no limit to check. Leave --recipe out."
+    )

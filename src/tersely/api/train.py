@@ -1,0 +1,132 @@
+"""`tersely train` and `tersely sft`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tersely.api.arguments import as_settings, detect_profile
+from tersely.config.resolve import RewardSource, resolve_train
+from tersely.progress import show_messages
+from tersely.storage.run_folder import RunFolder
+from tersely.types import ExtractMode
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished training run.
+
+    Attributes:
+        folder: The run folder.
+        model: The folder of the trained model, which transformers and vLLM can load.
+        metrics: The rows of metrics.jsonl, one for each step.
+    """
+
+    folder: Path
+    model: Path
+    metrics: list[dict[str, Any]]
+
+
+def train(
+    model: str | Path | None,
+    data: str | Path | None,
+    out: str | Path,
+    *,
+    recipe: str | Path | None = None,
+    profile: str | None = None,
+    eval_data: str | Path | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    stop_after_tokens: int | None = None,
+    prompts: int | None = None,
+    group_size: int | None = None,
+    max_tokens: int | None = None,
+    lr: float | None = None,
+    extract: ExtractMode | None = None,
+    rewards: Sequence[RewardSource] = (),
+    save_every: int | None = None,
+    resume: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Run:
+    """Train a model on your problems with reinforcement learning.
+
+    An argument that you leave out comes from the recipe, as scaled by the hardware profile, or with `resume`
+    from the stored run.
+
+    Args:
+        model: A Hugging Face model's name or folder.
+        data: The problems: a file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
+        out: The run folder to write to.
+        recipe: A name from `tersely recipes`, or a TOML file.
+        profile: The hardware profile: cpu, gpu, node, cluster or paper. It is detected if you leave it out.
+        eval_data: Problems to evaluate on, before and after training.
+        seed: The seed of every random choice.
+        steps: The number of training steps.
+        stop_after_tokens: End training once this many tokens have been sampled.
+        prompts: The number of problems in a step.
+        group_size: The number of responses to each problem.
+        max_tokens: The token limit of a response.
+        lr: The learning rate.
+        extract: How to find a response's answer. Use last-number for a model that follows no answer format.
+        rewards: A reward function to add, with TRL's signature, named as FILE.py:FUNCTION. In Python it may
+            be the function itself.
+        save_every: The number of steps between checkpoints.
+        resume: Continue the run from its last checkpoint, with its stored settings.
+        settings: Any other setting, by its dotted key, such as loss.kl.
+
+    Example:
+        >>> run = tersely.train("MODEL", "problems.jsonl", "runs/dler", settings={"loss.kl": 0})
+        >>> print(run.model, run.metrics[-1]["accuracy"])
+    """
+    return run_recipe(**locals())
+
+
+def sft(
+    model: str | Path | None,
+    data: str | Path | None,
+    out: str | Path,
+    *,
+    profile: str | None = None,
+    eval_data: str | Path | None = None,
+    seed: int | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    extract: ExtractMode | None = None,
+    save_every: int | None = None,
+    resume: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Run:
+    """Fine-tune a model on worked solutions, thinking included.
+
+    The arguments that are not listed here are those of `train`.
+
+    Args:
+        epochs: The number of passes over the data.
+        steps: The most training steps, should the epochs take more.
+        batch_size: The number of solutions in a step.
+
+    Example:
+        >>> run = tersely.sft("MODEL", "solutions.jsonl", "runs/warm", epochs=2)
+    """
+    return run_recipe(**locals(), recipe="sft")
+
+
+def run_recipe(
+    out: str | Path,
+    recipe: str | Path | None,
+    resume: bool,
+    rewards: Sequence[RewardSource] = (),
+    **arguments: Any,
+) -> Run:
+    """Resolve the config from the arguments of `train`, and run it."""
+    from tersely.trainer.launch import launch
+    from tersely.trainer.setup.run_record import stored_config
+
+    show_messages()
+    folder, flags = RunFolder(Path(out)), as_settings(**arguments)
+    stored = stored_config(folder, flags, resume=resume)
+    config = resolve_train(recipe, flags, rewards, detect_profile=detect_profile, stored=stored)
+    launch(config, folder, resume=resume)
+    return Run(folder.path, folder.model, folder.metrics())

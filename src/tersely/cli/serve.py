@@ -1,0 +1,42 @@
+"""`tersely serve`, which replaces this process with a vLLM server."""
+
+import os
+import shutil
+import subprocess
+import sys
+from typing import Annotated
+
+from typer import Context, Option
+
+from tersely.api.arguments import locate
+from tersely.errors import InputError
+from tersely.inference.vllm.launch import is_loopback, server_command
+
+
+def serve(
+    context: Context,
+    model: Annotated[str, Option(help="A Hugging Face model's name or folder.")],
+    host: Annotated[
+        str, Option(help="The address. Anyone who reaches it can replace the weights.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port to listen on.")] = 8000,
+    lora_rank: Annotated[int, Option(min=0, help="The rank of a LoRA run.")] = 0,
+    nccl: Annotated[bool, Option("--nccl", help="Take weights over NCCL.")] = False,
+    python: Annotated[str | None, Option(help="A Python that has vLLM, if this one does not.")] = None,
+) -> None:
+    """Start a vLLM server that `train` and `eval` can sample from. Other flags go to vLLM."""
+    interpreter = shutil.which(python or sys.executable)
+    finder = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
+    if interpreter is None or subprocess.run([interpreter, "-c", finder]).returncode:
+        raise InputError(
+            f"'{python or sys.executable}' has no vLLM. Install it, or name a Python with --python."
+        )
+    command, environment = server_command(
+        interpreter, locate(model), host, port, lora_rank, nccl, context.args
+    )
+    if not is_loopback(host):
+        print(
+            "Warning: the routes that replace weights have no authentication. Keep it private.",
+            file=sys.stderr,
+        )
+    os.execve(interpreter, command, environment)

@@ -1,0 +1,1 @@
+"""Reading problems: sources, columns, selection and splits."""

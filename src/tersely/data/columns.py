@@ -1,0 +1,175 @@
+"""Which columns hold the question, the gold and the rest."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product, takewhile
+from typing import Any
+
+from tersely.errors import InputError, suggest
+from tersely.options import Options
+
+
+def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
+    """List names such as "Word problem". Only listed words are added, since `question_id` is no question."""
+    triples = product(["", *before.split()], names.split(), ["", *after.split()])
+    return tuple(f"{first}{name}{last}" for first, name, last in triples if first or last)
+
+
+# Earlier tiers win. Two names of one tier with different contents are ambiguous.
+_USUAL_NAMES = {
+    "question": (
+        ("question", "problem"),
+        ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
+        _dressed("the math maths word full", "question problem prompt", "text statement description"),
+        ("input", "inputs", "task", "text", "q"),
+    ),
+    "answer": (
+        ("finalanswer", "expectedanswer", "groundtruth", "gold", "goldanswer", "rewardmodel.groundtruth"),
+        ("answer", "answers", "answerkey"),
+        ("correctanswer", "target", "targets", "label", "gt", "result"),
+        _dressed(
+            "the right true correct expected reference numeric", "answer result", "text value number numeric"
+        ),
+        ("solution", "output", "response", "completion", "a"),
+    ),
+    "solution": (
+        ("teachersolution",),
+        ("r1solution1",),
+        ("solution",),
+        ("rationale",),
+        ("completion",),
+        ("output",),
+        ("response",),
+    ),
+    "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
+    "choices": (("choices",), ("options",)),
+}
+_DISTRACTOR = re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d+")
+_BEFORE_QUESTION = ("body", "context", "passage")
+
+
+class Columns(Options):
+    """These settings name the data's columns where the guess is wrong. A dot reaches into an object.
+
+    Attributes:
+        question: The column of the question, or several that are joined.
+        answer: The column of the gold.
+        solution: The column of the worked solution.
+        thinking: The column of the thinking that goes before the solution.
+        choices: The column of a multiple-choice problem's choices.
+    """
+
+    question: str | tuple[str, ...] | None = None
+    answer: str | None = None
+    solution: str | None = None
+    thinking: str | None = None
+    choices: str | None = None
+
+    def recognises(self, cells: Sequence[str]) -> bool:
+        """Tell whether a line of a table is its header."""
+        usual = {name for tier in _USUAL_NAMES["question"] for name in tier}
+        return any(_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The column of each role in one file. `answer` is None where a conversation's last message has the gold.
+
+    `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
+    """
+
+    question: tuple[str, ...]
+    answer: str | None
+    solution: str | None
+    thinking: str | None
+    choices: tuple[str, ...]
+    distractors: tuple[str, ...]
+    answer_type: str | None
+    picture: str | None
+    teacher_trace: str | None
+
+
+def cell(row: Mapping[str, Any], column: str | None) -> Any:
+    if column is None:
+        return None
+    if column in row:
+        return row[column]
+    outer, _, inner = column.partition(".")
+    if inner and isinstance(row.get(outer), Mapping):
+        return cell(row[outer], inner)
+    return next((value for name, value in row.items() if _key(name) == _key(column)), None)
+
+
+def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str) -> Layout:
+    names = _names(rows)
+    questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
+    for name in (*questions, chosen.answer, chosen.solution, chosen.thinking, chosen.choices):
+        if name is not None and all(cell(row, name) is None for row in rows):
+            raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
+
+    def guess(role: str) -> str | None:
+        for tier in _USUAL_NAMES[role]:
+            found = [names[key] for key in tier if key in names and names[key] not in questions]
+            if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
+                raise InputError(
+                    f"In '{source}', the {role} could be in {' or '.join(map(repr, found))}. "
+                    f"Choose with --set columns.{role}={found[0]}."
+                )
+            if found:
+                return found[0]
+        return None
+
+    if not questions and (question := guess("question")):
+        before = [names[key] for key in _BEFORE_QUESTION if key in names]
+        after = [names["input"]] if _key(question) == "instruction" and "input" in names else []
+        questions = (*before, question, *after)
+    answer = chosen.answer or guess("answer") or chosen.solution
+    in_messages = questions and any(isinstance(cell(row, questions[-1]), list) for row in rows)
+    if not questions or not (answer or in_messages):
+        role = "answer" if questions else "question"
+        raise InputError(
+            f"'{source}' has no column that looks like the {role}; "
+            f"it has {', '.join(names.values()) or 'none'}. "
+            f"Name it with --set columns.{role}=NAME."
+        )
+    solution, thinking = chosen.solution or guess("solution"), chosen.thinking or guess("thinking")
+    listed = chosen.choices or guess("choices")
+    return Layout(
+        questions,
+        answer,
+        solution,
+        thinking,
+        choices=(listed,) if listed else _lettered(names, (*questions, answer)),
+        distractors=tuple(name for key, name in names.items() if _DISTRACTOR.fullmatch(key)),
+        answer_type=names.get("answertype"),
+        picture=names.get("picture"),
+        teacher_trace=names.get("teachertrace"),
+    )
+
+
+def _lettered(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:
+    """Find columns such as A, B, C or option_a, option_b."""
+    for prefix, fewest in (("option", 2), ("choice", 2), ("", 3)):
+        keys = takewhile(
+            lambda key: key in names and names[key] not in taken, (prefix + x for x in "abcdefghij")
+        )
+        if len(found := tuple(names[key] for key in keys)) >= fewest:
+            return found
+    return ()
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_:*()-]", "", name.lower())
+
+
+def _names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Index the columns that hold anything, by their spelling without case and separators."""
+    names: dict[str, None] = {}
+    for row in rows:
+        for name, value in row.items():
+            if value is not None and value != "":
+                names[name] = None
+            if isinstance(value, Mapping):
+                names.update(dict.fromkeys(f"{name}.{inner}" for inner in value))
+    return {_key(name): name for name in names}

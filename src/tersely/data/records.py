@@ -1,0 +1,27 @@
+"""Reading a file whose every row must have certain fields, as `grade` and `conformance` take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tersely.data.columns import cell
+from tersely.data.formats.rows import read_rows
+from tersely.errors import InputError
+
+
+def read_fields(file: str | Path, fields: Sequence[str]) -> list[tuple[int, list[Any]]]:
+    """Read each row's line and its values for `fields`. Results match rows by order, so none is skipped."""
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"There is no file '{file}'. Check the path.")
+    wanted = " and ".join(f"`{field}`" for field in fields)
+    found = []
+    for row in read_rows(path, lambda cells: fields[0] in (text.strip().lower() for text in cells)):
+        values = [cell(row.values, field) for field in fields]
+        if row.fault or None in values:
+            fault = row.fault or f"it has no `{fields[values.index(None)]}`"
+            raise InputError(f"'{file}', line {row.line}: {fault}. Give each row {wanted}.")
+        found.append((row.line, values))
+    if not found:
+        raise InputError(f"'{file}' has no rows. Give it rows with {wanted}.")
+    return found

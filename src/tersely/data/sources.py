@@ -1,0 +1,108 @@
+"""Finding the rows behind `--data`: a file, a folder, a Hugging Face dataset or the demo's task."""
+
+import difflib
+import logging
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from tersely.data import word_problems
+from tersely.data.formats.rows import IsHeader, Row, format_of, number_records, read_rows
+from tersely.errors import InputError, first_line, suggest
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["train", "eval"]
+
+SHORT_NAMES: dict[str, str] = tomllib.loads(Path(__file__).with_name("short_names.toml").read_text("utf-8"))
+
+_SPLITS: dict[Purpose, tuple[str, ...]] = {"train": ("train",), "eval": ("test", "validation", "val", "dev")}
+_HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
+
+
+def read_source(source: str, purpose: Purpose, is_header: IsHeader) -> dict[str, list[Row]]:
+    """Read the rows of each file. Where there are splits, `purpose` picks one."""
+    path = Path(source)
+    if path.is_file():
+        return {path.name: read_rows(path, is_header)}
+    if source and path.is_dir():
+        if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+            return {source: _saved_dataset(path, purpose)}
+        return {str(file.relative_to(path)): read_rows(file, is_header) for file in _files(path, purpose)}
+    name, _, split = source.partition(":")
+    if name == "demo":
+        split = split or _pick_split(word_problems.SIZES, purpose, source)
+        if split not in word_problems.SIZES:
+            raise InputError(f"The demo's task has no split '{split}'. {suggest(split, word_problems.SIZES)}")
+        return {source: list(number_records(word_problems.generate(split)))}
+    short = {re.sub(r"[-_ ]", "", name): full for name, full in SHORT_NAMES.items()}
+    full_name = short.get(re.sub(r"[-_ ]", "", source.lower()), source)
+    if format_of(path) is None and (match := _HUB_NAME.fullmatch(full_name)):
+        return {source: _hub_dataset(match[1], match[2] or None, match[3], purpose)}
+    if difflib.get_close_matches(source.lower(), SHORT_NAMES, cutoff=0.7) and format_of(path) is None:
+        raise InputError(f"There is no file or set '{source}'. {suggest(source.lower(), SHORT_NAMES)}")
+    raise InputError(
+        f"There is no file or folder '{source}'. Check the path, or name a Hugging Face dataset as "
+        "OWNER/NAME[:CONFIG[:SPLIT]]."
+    )
+
+
+def _files(folder: Path, purpose: Purpose) -> list[Path]:
+    words = {
+        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        for file in sorted(folder.rglob("*"))
+        if format_of(file) and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    }
+    if not words:
+        raise InputError(
+            f"The folder '{folder}' holds no JSONL, JSON, CSV, Excel or Parquet file. Check the path."
+        )
+    every_split = {split for splits in _SPLITS.values() for split in splits}
+    if not (present := every_split & set().union(*words.values())):
+        return list(words)
+    split = _pick_split(present, purpose, str(folder))
+    return [file for file in words if split in words[file]]
+
+
+def _pick_split(present: Collection[str], purpose: Purpose, source: str) -> str:
+    split = next((split for split in _SPLITS[purpose] if split in present), None)
+    if split is None and len(present) > 1:
+        raise InputError(
+            f"'{source}' has no '{_SPLITS[purpose][0]}' split, only {', '.join(sorted(present))}. "
+            "Give one split's own file or folder, or OWNER/NAME:CONFIG:SPLIT."
+        )
+    split = split or next(iter(present))
+    log.info("Reading the split '%s' of %s.", split, source)
+    return split
+
+
+def _saved_dataset(folder: Path, purpose: Purpose) -> list[Row]:
+    import datasets
+
+    try:
+        data = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot load '{folder}': {first_line(error)}. Save the dataset again.") from error
+    if isinstance(data, datasets.DatasetDict):
+        data = data[_pick_split(list(map(str, data)), purpose, str(folder))]
+    return list(number_records(data.to_list()))
+
+
+def _hub_dataset(name: str, config: str | None, split: str | None, purpose: Purpose) -> list[Row]:
+    import datasets
+
+    try:
+        if config is None and "main" in datasets.get_dataset_config_names(name):
+            config = "main"
+        data = datasets.load_dataset(name, config)
+    except Exception as error:  # the hub's clients raise many unrelated types
+        raise InputError(
+            f"'{name}' is no file or folder, and the Hugging Face dataset of that name does not load: "
+            f"{first_line(error)}. Check the path or the name, written as OWNER/NAME[:CONFIG[:SPLIT]]."
+        ) from error
+    splits = list(map(str, data))
+    if split is not None and split not in splits:
+        raise InputError(f"The dataset '{name}' has no split '{split}'. {suggest(split, splits)}")
+    return list(number_records(data[split or _pick_split(splits, purpose, name)].to_list()))

@@ -1,1 +1,0 @@
-"""Running models: sampling from them and updating them."""

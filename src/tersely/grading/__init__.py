@@ -1,1 +1,0 @@
-"""Deciding whether a response is right."""

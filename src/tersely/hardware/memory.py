@@ -1,0 +1,55 @@
+"""Measuring a device's memory, giving it back, and recognising that it has run out."""
+
+import re
+
+import psutil
+import torch
+
+from tersely.hardware.device import rank_counts
+from tersely.hardware.settings import CPU_CACHE_GB, GB
+
+# What a GPU needs beside its KV cache while it samples: a prefill's activations, the logits and the graphs.
+_WORKSPACE_GB, _WORKSPACE_SHARE = 2.0, 0.1
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
+
+
+def available_gb(device: torch.device) -> float:
+    """Measure what one rank can still allocate. On a CPU it is the rank's share of all main memory."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().total / GB / rank_counts()[1]
+    release_memory(device)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
+    return float(min(free, allowed)) / GB
+
+
+def room_for_cache(device: torch.device, limit_gb: float | None) -> float:
+    """Work out the bytes that a KV cache may take at this moment."""
+    if device.type != "cuda":
+        return (limit_gb or CPU_CACHE_GB) * GB
+    free = available_gb(device)
+    room = free - min(free / 2, max(_WORKSPACE_GB, _WORKSPACE_SHARE * free))
+    return min(room, limit_gb or room) * GB
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand torch's unused blocks back to the driver.
+
+    Left in the allocator, a freed KV cache would be carved up for tensors that outlive the update, and the
+    next cache would find no piece large enough.
+    """
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+
+
+def in_use_gb() -> float:
+    """Measure what this process holds: on its GPUs if it uses any, and otherwise in main memory."""
+    if torch.cuda.is_initialized():
+        return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))) / GB
+    return psutil.Process().memory_info().rss / GB
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognise running out of memory, which cuBLAS, Triton and the CPU report only in words."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -1,0 +1,173 @@
+"""Calls from rank 0 to all ranks."""
+
+import atexit
+import gc
+import logging
+import os
+import re
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tersely.errors import InputError, ServiceError, first_line
+from tersely.hardware.device import Hardware, rank_counts
+from tersely.hardware.heartbeat import heartbeat
+from tersely.hardware.settings import HardwareSettings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Ranks wait while rank 0 grades, asks a critic or samples from servers. The heartbeat finds a dead one.
+_PATIENCE = timedelta(days=30)
+_LOST_PEER = re.compile(r"gloo|connection (closed|reset)|broken pipe", re.IGNORECASE)
+
+
+@dataclass
+class RankState:
+    """This holds what one rank keeps between calls."""
+
+    hardware: Hardware
+    learner: Any = None
+    sampler: Any = None
+    gathered: Any = None
+
+
+@dataclass(frozen=True)
+class _Ending:
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Ranks:
+    """Lets rank 0 call a function on every rank, and lets the others serve those calls."""
+
+    def __init__(self, state: RankState, control: dist.ProcessGroup) -> None:
+        self.state = state
+        self.count = dist.get_world_size()
+        self.in_call = False
+        self._control = control
+
+    def each(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
+        """Run function(state, *arguments[rank]) on every rank."""
+        self.in_call = True
+        results = self._answer(*self._receive([(function, own) for own in arguments]))
+        self.in_call = False
+        return results
+
+    def all(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        return self.each(function, [arguments] * self.count)
+
+    def unload(self) -> None:
+        """Free every rank's learner and sampler."""
+        self.all(unload)
+
+    def serve(self) -> Any:
+        while not isinstance(call := self._receive(None), _Ending):
+            self._answer(*call)
+        if call.error:
+            raise call.error
+        return call.result
+
+    def end(self, ending: _Ending) -> None:
+        self._receive([ending] * self.count)
+
+    def _receive(self, calls: list[Any] | None) -> Any:
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, calls, src=0, group=self._control)
+        return own[0]
+
+    def _answer(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> list[T]:
+        results: list[Any] = [None] * self.count
+        own = function(self.state, *arguments)
+        dist.gather_object(own, results if dist.get_rank() == 0 else None, dst=0, group=self._control)
+        return results
+
+
+def in_order(shares: Sequence[Sequence[int]], results: Sequence[Sequence[T]]) -> list[T]:
+    """Put the ranks' results back in order. `shares` holds the indices that each rank was given."""
+    found = {
+        i: item
+        for share, own in zip(shares, results, strict=True)
+        for i, item in zip(share, own, strict=True)
+    }
+    return [found[index] for index in range(len(found))]
+
+
+def unload(state: RankState) -> None:
+    state.learner = state.sampler = state.gathered = None
+    gc.collect()
+
+
+def drive(job: Callable[[Ranks | None], T], settings: HardwareSettings) -> T:
+    """Run the job on rank 0 while the others serve it. Every rank returns its result."""
+    if rank_counts()[0] == 1:
+        return job(None)
+    hardware = Hardware.detect(settings)
+    store, control = _join(hardware.device)
+    rank, ranks = dist.get_rank(), Ranks(RankState(hardware), control)
+    with (
+        heartbeat(store, rank, [0] if rank else range(1, ranks.count), settings.rank_timeout),
+        _naming_lost_peers(rank),
+    ):
+        if rank:
+            with _ignoring_signals():
+                served: T = ranks.serve()
+                return served
+        try:
+            result = job(ranks)
+        except BaseException as error:
+            if not ranks.in_call:  # otherwise the others are inside a collective, and fail as this rank exits
+                known = isinstance(error, InputError | KeyboardInterrupt)
+                ranks.end(_Ending(error=error if known else ServiceError("Rank 0 failed; see its message.")))
+            raise
+        ranks.end(_Ending(result))
+        return result
+
+
+@cache
+def _join(device: torch.device) -> tuple[dist.Store, dist.ProcessGroup]:
+    shared, rank, count = next(dist.rendezvous("env://"))
+    prefix = f"tersely/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.PrefixStore(prefix, shared), rank=rank, world_size=count)
+        atexit.register(dist.destroy_process_group)
+    return dist.PrefixStore(prefix, shared.clone()), dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+@contextmanager
+def _naming_lost_peers(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        atexit.unregister(dist.destroy_process_group)  # it can wait for a rank that is gone
+        if isinstance(error, dist.DistError) or (
+            isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+        ):
+            log.debug("The lost connection: %s", first_line(error))
+            raise ServiceError(
+                f"Rank {rank} lost another rank, which failed or was killed. See its message, then go on "
+                "with --resume."
+            ) from None
+        raise
+
+
+@contextmanager
+def _ignoring_signals() -> Iterator[None]:
+    """Ignore the signals that torchrun sends to every rank, since rank 0 needs the others to save."""
+    previous = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,88 @@
+"""What every sampler takes and gives."""
+
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from tersely.inference.settings import Sampling
+from tersely.seeds import derive_seed
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A request asks a sampler for `samples` completions of one prompt."""
+
+    prompt_ids: tuple[int, ...]
+    samples: int
+    max_tokens: int
+    seed: int
+
+
+@dataclass(eq=False)
+class Completion:
+    """One response as it grows. `stopped` says that it ended on a stop token, and not at the token limit."""
+
+    request: Request
+    generator: random.Random
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    stopped: bool = False
+    _unused: list[float] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def start(cls, request: Request) -> list["Completion"]:
+        return [cls(request, random.Random(derive_seed(request.seed, i))) for i in range(request.samples)]
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or len(self.token_ids) == self.request.max_tokens
+
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.token_ids)
+
+    def uniforms(self, count: int) -> list[float]:
+        """Give the numbers from [0, 1) that draw the next tokens.
+
+        A number is spent only with its token, so neither looking ahead nor a retry changes a response.
+        """
+        self._unused += [self.generator.random() for _ in range(count - len(self._unused))]
+        return self._unused[:count]
+
+    def extend(self, tokens: Sequence[int], log_probs: Sequence[float], stop_ids: Collection[int]) -> None:
+        self.token_ids += tokens
+        self.log_probs += log_probs
+        self.stopped = tokens[-1] in stop_ids
+        del self._unused[: len(tokens)]
+
+
+OnDone = Callable[[list[Completion]], object]
+
+
+def watch(completions: Sequence[list[Completion]], on_done: OnDone) -> Callable[[Completion], None]:
+    """Make the function to call as each completion ends. It passes a request's on once all have ended."""
+    siblings = {sequences[0].request: sequences for sequences in completions}
+
+    def ended(sequence: Completion) -> None:
+        if all(other.done for other in siblings[sequence.request]):
+            on_done(siblings[sequence.request])
+
+    return ended
+
+
+class Sampler(Protocol):
+    """A sampler completes prompts, token ids in and token ids and log-probs out."""
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = ...
+    ) -> list[list[Completion]]:
+        """Return exactly `samples` completions for each request, in order.
+
+        `on_done` gets them as they are ready.
+        """
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Sample from these weights from now on."""

@@ -1,0 +1,38 @@
+"""The command line and environment of a vLLM server that a run can sample from."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tersely.errors import InputError
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM offers
+
+
+def server_command(
+    python: str, model: str, host: str, port: int, lora_rank: int, nccl: bool, extra: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Build the server's command and environment. `extra` comes last, so it can override the rest."""
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", host]
+    command += ["--port", str(port), "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    needed = {"VLLM_SERVER_DEV_MODE": "1"}
+    if is_loopback(host):
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if lora_rank > _LORA_RANKS[-1]:
+        raise InputError(
+            f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or use sampler.sync=folder."
+        )
+    if lora_rank:
+        command += ["--enable-lora", "--max-lora-rank", str(next(r for r in _LORA_RANKS if r >= lora_rank))]
+        needed["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if nccl:
+        command += ["--weight-transfer-config", '{"backend": "nccl"}']
+    return [*command, *extra], defaults | dict(os.environ) | needed
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -1,0 +1,134 @@
+"""A sampler over one or several vLLM servers."""
+
+import logging
+import math
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from tersely.errors import InputError, ServiceError
+from tersely.hardware.meter import metered
+from tersely.inference.http import RequestError
+from tersely.inference.sampler import Completion, OnDone, Request
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.inference.vllm import probe
+from tersely.inference.vllm.server import Server
+from tersely.inference.vllm.weight_sync import TAG, WeightSync
+from tersely.learner.learner import Trainable
+from tersely.models.chat_format import ChatFormat
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RECOVERIES = 3
+
+
+class VllmSampler:
+    """Samples from vLLM servers, and keeps a response only if its server had the current weights throughout.
+
+    With a `learner`, each sync is probed at `temperature`, the one that the learner scores at.
+    """
+
+    def __init__(
+        self,
+        settings: SamplerSettings,
+        chat: ChatFormat,
+        weight_sync: WeightSync,
+        learner: Trainable | None = None,
+        temperature: float = 1.0,
+    ) -> None:
+        self._settings = settings
+        self._chat = chat
+        self._weight_sync = weight_sync
+        self._temperature = temperature
+        self._servers = [Server(url, settings) for url in settings.servers]
+        self._probes = {
+            s: probe.Probe(s.url, learner, settings.probe_tolerance) for s in self._servers if learner
+        }
+        self._tag = ""
+        self.load_weights({})
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Publish the learner's weights, and deliver them to every server. The sync reads them itself."""
+        before, self._tag = self._tag, f"{TAG}{uuid.uuid4().hex[:12]}"
+        self._weight_sync.publish(self._tag)
+        for server in self._servers:
+            sample = self._with_recovery(server, partial(self._deliver, server, before))
+            if sample:
+                self._probes[server].check_new(sample)
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
+    ) -> list[list[Completion]]:
+        def done(sequences: list[Completion]) -> None:
+            counted(len(sequences), sum(len(sequence.token_ids) for sequence in sequences))
+            on_done(sequences)
+
+        def work(place: int) -> list[list[Completion]]:
+            server, share = self._servers[place], requests[place :: len(self._servers)]
+            return self._with_recovery(server, partial(self._sample, server, share, sampling, done))
+
+        count = len(self._servers)
+        with metered("Sampling", sum(request.samples for request in requests)) as counted:
+            shares = _in_threads(work, range(count), count)
+        return [shares[index % count][index // count] for index in range(len(requests))]
+
+    def _sample(
+        self, server: Server, requests: Sequence[Request], sampling: Sampling, on_done: OnDone
+    ) -> list[list[Completion]]:
+        def complete(request: Request) -> list[Completion]:
+            sequences = server.complete(request, sampling, self._chat)
+            if server.version() != self._tag:
+                raise RequestError("its weights changed while it sampled")
+            on_done(sequences)
+            return sequences
+
+        if server.version() != self._tag:
+            log.warning("The server at %s has lost the current weights, and gets them again.", server.url)
+            if sample := self._deliver(server, None):
+                self._probes[server].check_again(sample)
+        group_size = min((request.samples for request in requests), default=1)
+        return _in_threads(complete, requests, math.ceil(self._settings.rows / group_size))
+
+    def _deliver(self, server: Server, expected: str | None) -> Completion | None:
+        """Give a server the published weights, and return its sample for the probe."""
+        fresh = server.version() != expected
+        self._weight_sync.deliver(server, fresh=fresh)
+        server.reset_cache()
+        server.set_version(self._tag)
+        if not self._probes:
+            return None
+        room = (self._chat.context_length or math.inf) - probe.TOKENS
+        request = probe.probe_request(self._chat.encode(probe.PROMPT)[: int(min(room, 160))])
+        return server.complete(request, Sampling(temperature=self._temperature), self._chat)[0]
+
+    def _with_recovery(self, server: Server, work: Callable[[], T]) -> T:
+        for _ in range(_RECOVERIES):
+            try:
+                return work()
+            except RequestError as error:
+                if error.status in (400, 401, 403, 422):
+                    raise InputError(
+                        f"The server at {server.url} refuses a request ({error}). Start it with `tersely "
+                        "serve`, with room for this run's tokens and LoRA rank."
+                    ) from error
+                log.warning("The server at %s failed (%s). Waiting for it.", server.url, error)
+                server.wait_until_up(failure := error)
+        raise ServiceError(
+            f"The server at {server.url} failed {_RECOVERIES} times in a row ({failure}). Check its log, "
+            "and that it can read sampler.sync_folder. Then go on with --resume."
+        )
+
+
+def _in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    """Map `work` over the items in threads. On a failure or an interrupt, it does not wait for the rest."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,102 @@
+"""One vLLM server, as its HTTP routes offer it."""
+
+from collections.abc import Mapping
+from time import monotonic, sleep
+from typing import Any
+
+from tersely.chat import Endpoint
+from tersely.errors import InputError, ServiceError
+from tersely.inference.http import JsonClient, RequestError
+from tersely.inference.sampler import Completion, Request
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.models.chat_format import ChatFormat
+
+_POLL_SECONDS = 1.0
+_CACHE_RESETS = 10
+
+
+class Server:
+    """The client of one vLLM server. `model` is the name to sample under, its own or an adapter's."""
+
+    def __init__(self, url: str, settings: SamplerSettings) -> None:
+        self.url = url
+        self._wait = settings.wait
+        self._client = JsonClient(Endpoint(key_variable="VLLM_API_KEY", timeout=settings.timeout, retries=0))
+        try:
+            self.base = self.get("/v1/models")["data"][0]
+            self.model: str = self.base["id"]
+            self.version()
+        except (RequestError, LookupError, TypeError) as error:
+            raise InputError(
+                f"There is no usable vLLM server at {url} ({error}). Start one with `tersely serve`, and "
+                "wait until it is up."
+            ) from error
+
+    def get(self, route: str) -> Any:
+        return self._client.get(self.url + route)
+
+    def post(self, route: str, body: Mapping[str, Any] | None = None, *, parse: bool = True) -> Any:
+        return self._client.post(self.url + route, body, parse=parse)
+
+    def version(self) -> str:
+        """Read the tag on its weights, which a restart or another client changes."""
+        return str(self.get("/weight_info")["weight_version"])
+
+    def set_version(self, tag: str) -> None:
+        self.post("/update_weight_version", {"new_version": tag})
+
+    def reload(self, folder: str) -> None:
+        self.post(
+            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}, parse=False
+        )
+
+    def reset_cache(self) -> None:
+        for _ in range(_CACHE_RESETS):  # it fails while a request still holds blocks
+            if self.post("/reset_prefix_cache")["success"]:
+                return
+            sleep(_POLL_SECONDS)
+        raise ServiceError(f"The server at {self.url} cannot clear its prefix cache. Stop its other clients.")
+
+    def wait_until_up(self, cause: RequestError) -> None:
+        deadline = monotonic() + self._wait
+        while monotonic() < deadline:
+            sleep(_POLL_SECONDS)
+            try:
+                self.version()
+                return
+            except RequestError:
+                continue
+        raise ServiceError(
+            f"The server at {self.url} failed ({cause}) and was not back in {self._wait:g} s. Start it "
+            "again, then go on with --resume."
+        )
+
+    def complete(self, request: Request, sampling: Sampling, chat: ChatFormat) -> list[Completion]:
+        """Sample one request. Every option is sent, so that no default of the server or the model applies."""
+        body = {
+            "model": self.model,
+            "prompt": list(request.prompt_ids),
+            "n": request.samples if sampling.temperature else 1,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed % 2**62,  # the server adds each sample's index
+            **sampling.model_dump(include=set(Sampling.model_fields)),
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stop_token_ids": list(chat.stop_ids),
+            "logit_bias": dict.fromkeys(map(str, range(chat.vocab_size, chat.output_rows)), -100) or None,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        choices = sorted(self.post("/v1/completions", body)["choices"], key=lambda choice: choice["index"])
+        if not sampling.temperature:
+            choices *= request.samples
+        sequences = Completion.start(request)
+        for sequence, choice in zip(sequences, choices, strict=False):
+            for token, log_prob in zip(
+                choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
+            ):
+                sequence.extend([token], [log_prob], chat.stop_ids)
+        if not all(sequence.done for sequence in sequences):  # aborted, as by a pause or a shutdown
+            raise RequestError("a response ended before a stop token or the limit")
+        return sequences

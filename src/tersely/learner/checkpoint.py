@@ -1,0 +1,54 @@
+"""Saving and restoring a checkpoint's tensors. Each rank writes its own rows, and any number can read them.
+
+The files are safetensors. torch.distributed.checkpoint is not used because it pickles its metadata, so that
+resuming a run folder from someone else could run their code.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tersely.errors import InputError, first_line
+from tersely.models.saved_weights import Entry, list_entries
+from tersely.models.shards import own_rows, read_own_rows
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@torch.no_grad()
+def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, folder: Path, rank: int) -> None:
+    tensors = {}
+    for name, weight in weights.items():
+        tensors[name] = own_rows(weight)[0].detach().contiguous()
+        if state := optimizer.state.get(weight):
+            tensors[f"{name}/step"] = state["step"]
+            tensors |= {f"{name}/{moment}": own_rows(state[moment])[0].contiguous() for moment in _MOMENTS}
+    try:
+        save_file(tensors, folder / f"rank-{rank:05d}.safetensors")
+    except SafetensorError as error:
+        raise OSError(f"Cannot write a checkpoint to '{folder.parent}': {first_line(error)}.") from error
+
+
+@torch.no_grad()
+def restore_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, folder: Path) -> None:
+    try:
+        saved: dict[str, list[Entry]] = {}
+        for entry in (entry for path in sorted(folder.glob("rank-*")) for entry in list_entries(path)):
+            saved.setdefault(entry.name, []).append(entry)
+        for name, weight in weights.items():
+            read_own_rows(saved[name], weight)
+            optimizer.state.pop(weight, None)
+            if steps := saved.get(f"{name}/step"):
+                moments = {
+                    key: read_own_rows(saved[f"{name}/{key}"], torch.zeros_like(weight)) for key in _MOMENTS
+                }
+                optimizer.state[weight] = {"step": steps[0].read().to(weight.device), **moments}
+    except (InputError, LookupError) as error:
+        raise InputError(
+            f"The checkpoint '{folder}' is damaged: {first_line(error.__cause__ or error)}. Delete it to "
+            "resume from the one before."
+        ) from error

@@ -1,0 +1,1 @@
+"""The learner's CUDA path: compiled layers and fused log-probs."""

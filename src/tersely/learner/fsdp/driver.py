@@ -1,0 +1,124 @@
+"""The learner as rank 0 sees it, which divides each update among the ranks' shards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tersely.hardware.ranks import Ranks, RankState, in_order, unload
+from tersely.learner.fsdp.shard import ShardLearner
+from tersely.learner.learner import Objective, Update
+from tersely.learner.settings import LearnerSettings
+from tersely.models.chat_format import ChatFormat
+from tersely.models.export import export_model
+from tersely.models.saved_weights import find_folder
+from tersely.types import Example
+
+
+class MultiRankLearner:
+    """Divides each update among the ranks. The examples' weights are already set, so no gradient changes."""
+
+    def __init__(
+        self, ranks: Ranks, model: str, chat: ChatFormat, settings: LearnerSettings, **options: Any
+    ) -> None:
+        self.hardware = ranks.state.hardware
+        self.ranks = ranks.count
+        self.updates = 0
+        self._ranks = ranks
+        self._chat = chat
+        ranks.all(_open_learner, model, chat, settings, options)
+        self.model = ranks.state.learner.model
+
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
+        shares = divide(examples, self.ranks)
+        calls = [("log_probs", ([examples[i] for i in share],), {"reference": reference}) for share in shares]
+        return in_order(shares, self._ranks.each(_call_learner, calls))
+
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
+        shares = divide(examples, self.ranks)
+        calls: list[tuple[Any, ...]] = [
+            ("update", ([examples[i] for i in share], objective, lr), {}) for share in shares
+        ]
+        updates: list[Update] = self._ranks.each(_call_learner, calls)
+        self.updates += updates[0].applied
+        return replace(
+            updates[0],
+            log_probs=in_order(shares, [update.log_probs for update in updates]),
+            rank_tokens=tuple(sum(len(examples[i].token_ids) for i in share) for share in shares),
+        )
+
+    def weights(self) -> Mapping[str, Tensor]:
+        return _GatheredWeights(self._ranks)
+
+    def adapters(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = self._ranks.all(_gather_adapters)[0]
+        return tensors
+
+    def save(self, folder: Path) -> None:
+        self._ranks.all(_call_learner, "save", (folder.resolve(),), {})
+
+    def restore(self, folder: Path) -> None:
+        self._ranks.all(_call_learner, "restore", (folder.resolve(),), {})
+
+    def export(self, folder: Path) -> None:
+        export_model(self.model, self.weights(), self._chat, folder)
+
+
+def divide(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Divide examples into shares of about equal tokens, keeping a prompt's responses together."""
+    order = sorted(range(len(examples)), key=lambda index: examples[index].prompt_ids)
+    sizes = [len(examples[index].token_ids) for index in order]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    total = sum(sizes)
+    for index, size, end in zip(order, sizes, accumulate(sizes), strict=True):
+        shares[(2 * end - size) * ranks // (2 * total)].append(index)
+    return shares
+
+
+class _GatheredWeights(Mapping[str, Tensor]):
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._names = list(ranks.state.learner.weights())
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        self._ranks.all(_gather_weight, name)
+        tensor: Tensor = self._ranks.state.gathered
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+# The rest runs on every rank.
+
+
+def _open_learner(
+    state: RankState,
+    model: str,
+    chat: ChatFormat,
+    settings: LearnerSettings,
+    options: dict[str, Any],
+) -> None:
+    unload(state)  # the stage before must be gone before this one takes its memory
+    state.learner = ShardLearner(find_folder(model), chat, settings, state.hardware, **options)
+
+
+def _call_learner(state: RankState, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return getattr(state.learner, method)(*arguments, **options)
+
+
+def _gather_weight(state: RankState, name: str) -> None:
+    state.gathered = state.learner.weights()[name]
+
+
+def _gather_adapters(state: RankState) -> Any:
+    tensors = state.learner.adapters()
+    return tensors if state.learner.rank == 0 else None

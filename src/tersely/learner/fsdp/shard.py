@@ -1,0 +1,146 @@
+"""One rank's share of a learner, under FSDP2."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tersely.errors import InputError
+from tersely.hardware.memory import release_memory
+from tersely.learner.fsdp.collectives import CAN_CATCH_UP, Collectives
+from tersely.learner.learner import Learner, Objective, Passes
+from tersely.learner.scorer import Scorer
+from tersely.models.loading import frozen_dtype, load_config, outline_model
+from tersely.models.lora import initial_adapter, original_name
+from tersely.models.precision import narrow_frozen_weights
+from tersely.models.saved_weights import SavedWeights, plain_name
+from tersely.models.shards import own_rows, read_own_rows
+from tersely.types import Example, TokenScores
+
+_FILLER = Example((0,), (0,))
+
+
+class _Root(nn.Module):
+    """Wraps scoring in a forward call, around which FSDP gathers the embedding and the head."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, score: Callable[[], list[TokenScores]]) -> list[tuple[Tensor, Tensor | None]]:
+        return [(scores.log_probs, scores.entropy) for scores in score()]
+
+
+class ShardLearner(Learner):
+    """One rank's shard of the learner. Every rank must make the same calls, even with no examples."""
+
+    def __init__(self, folder: Path, *arguments: Any, **options: Any) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self._saved = SavedWeights(folder)
+        self._roots: dict[Scorer, Any] = {}
+        self._collectives = Collectives()
+        self._rounds = 0  # the passes of the present attempt, on the rank that has most
+        super().__init__(outline_model(str(folder)), *arguments, **options)
+
+    def _prepare(self, model: PreTrainedModel) -> Scorer:
+        dtype = frozen_dtype(load_config(str(self._saved.folder)), self.hardware.dtype)
+        narrow_frozen_weights(model, dtype, under_adapters=bool(self._settings.lora_rank))
+        scorer = self._new_scorer(model)
+        mesh = init_device_mesh(self.hardware.device.type, (self.ranks,))
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        root = self._roots[scorer] = _Root(model)
+        for module in [*(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)), root]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            self._collectives.watch(module)
+        root.to_empty(device=self.hardware.device)
+        with torch.no_grad():
+            for name, buffer in model.named_buffers():
+                saved = self._saved.entries.get(plain_name(name))
+                buffer.copy_(saved.read() if saved else buffers[name])
+            for name, weight in model.named_parameters():
+                self._fill(name, weight)
+        return scorer
+
+    def _fill(self, name: str, weight: Tensor) -> None:
+        """Load this rank's rows of one weight."""
+        saved = self._saved.entries.get(plain_name(original_name(name)))
+        if ".lora_" in name:
+            local, rows = own_rows(weight)
+            local.copy_(initial_adapter(name, weight.shape, self._seed)[rows])
+        elif saved is None or saved.shape != tuple(weight.shape):
+            raise InputError(
+                f"The model in '{self._saved.folder}' does not hold '{name}' as the model has it, so it "
+                "cannot be loaded in shards. Train it on one rank."
+            )
+        else:
+            read_own_rows([saved], weight)
+
+    def _score(
+        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
+    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
+        batches = list(scorer.micro_batches(examples))
+        for members in batches:
+            yield members, self._run(scorer, [examples[member] for member in members], entropy)
+        self._fill_in(scorer, self._rounds - len(batches))
+
+    def _run(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
+        return [
+            TokenScores(*own) for own in self._roots[scorer](lambda: scorer.score(batch, entropy=entropy))
+        ]
+
+    def _fill_in(self, scorer: Scorer, passes: int) -> None:
+        """Run passes on a filler, since each pass is a collective that no rank may miss."""
+        for _ in range(passes):
+            (filler,) = self._run(scorer, [_FILLER], entropy=False)
+            if torch.is_grad_enabled():
+                (0 * filler.log_probs.sum()).backward()
+
+    def _attempt(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes | None:
+        """Run the passes. If memory runs out on any rank, the attempt fails on all."""
+        self._rounds = _most_of_ranks(len(list(scorer.micro_batches(examples))))
+        self._collectives.restart()
+        if (result := super()._attempt(scorer, examples, objective)) is None:
+            if not CAN_CATCH_UP:
+                raise OSError(
+                    f"Rank {self.rank} ran out of memory, and only torch 2.13 or later can retry on several "
+                    f"ranks. Add --resume --set learner.micro_batch_tokens={self.micro_batching.tokens // 2}."
+                )
+            self._roots[scorer].reset_iter_state()
+            release_memory(self.hardware.device)
+            self._collectives.rewind()
+            self._fill_in(scorer, self._rounds)
+        return None if _most_of_ranks(result is None) else result
+
+    def _rounding(self) -> AbstractContextManager[None]:
+        return nullcontext()  # a rank has no room for the whole model
+
+    def _most_tokens(self, examples: Sequence[Example]) -> int:
+        return _most_of_ranks(super()._most_tokens(examples))
+
+    def _sum_over_ranks(self, value: Tensor) -> Tensor:
+        dist.all_reduce(value)
+        return value
+
+
+def _most_of_ranks(number: int) -> int:
+    most = torch.tensor(int(number))
+    dist.all_reduce(most, dist.ReduceOp.MAX, _hosts())
+    return int(most)
+
+
+@cache
+def _hosts() -> dist.ProcessGroup:
+    """Make a group on the CPUs, in which ranks agree without waiting for their devices."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    return group

@@ -1,0 +1,268 @@
+"""The trainable model and its optimiser."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tersely.errors import InputError
+from tersely.hardware.device import Hardware, keep_freed_memory, upload
+from tersely.hardware.memory import is_out_of_memory, release_memory
+from tersely.hardware.meter import metered
+from tersely.hardware.settings import CPU_MICRO_BATCH_TOKENS
+from tersely.learner.checkpoint import restore_state, save_state
+from tersely.learner.scorer import MicroBatching, Scorer
+from tersely.learner.settings import LearnerSettings
+from tersely.models.chat_format import ChatFormat
+from tersely.models.export import export_model
+from tersely.models.lora import PlainWeights, adapter_tensors, add_adapters, without_adapters
+from tersely.models.precision import dither_matmuls, narrow_frozen_weights, rounding_once
+from tersely.models.shards import whole
+from tersely.types import Example, TokenScores
+
+log = logging.getLogger(__name__)
+
+Passes = tuple[Tensor, list[Tensor]]  # the summed loss, and each example's log-probs
+
+_OUT_OF_MEMORY = (
+    "The learner ran out of memory, even for one response at a time. Free the device, or use a lower "
+    "--max-tokens, LoRA (--set learner.lora_rank=16) or more ranks."
+)
+
+
+class Objective(Protocol):
+    """An objective gives the loss of each token of one response."""
+
+    @property
+    def needs_entropy(self) -> bool: ...
+
+    def __call__(self, example: Example, scores: TokenScores) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Update:
+    """The result of one optimiser step. It is not `applied` if the gradient was not finite. `log_probs` are
+    those from before it.
+    """
+
+    loss: float
+    grad_norm: float
+    applied: bool
+    log_probs: list[Tensor]
+    rank_tokens: tuple[int, ...] = ()
+
+
+class Trainable(Protocol):
+    """A learner as the step sees it, on one rank or several. Examples and log-probs are on the CPU."""
+
+    hardware: Hardware
+    model: PreTrainedModel
+    updates: int
+    ranks: int
+
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]: ...
+
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update: ...
+
+    def weights(self) -> Mapping[str, Tensor]: ...
+
+    def adapters(self) -> dict[str, Tensor]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None: ...
+
+
+class Learner:
+    """Trains a model with AdamW. With `reference`, it also keeps the model as it was at the start.
+
+    The model must be in fp32, unless LoRA freezes it. `cuda_path` is for a model whose start-up check passed.
+    """
+
+    rank, ranks = 0, 1
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        chat: ChatFormat,
+        settings: LearnerSettings,
+        hardware: Hardware,
+        *,
+        temperature: float = 1.0,
+        reference: bool = False,
+        seed: int = 0,
+        cuda_path: bool = False,
+    ) -> None:
+        keep_freed_memory(hardware)
+        self.model = model
+        self.hardware = hardware
+        self.updates = 0
+        self.micro_batching = MicroBatching(
+            settings.micro_batch_tokens or CPU_MICRO_BATCH_TOKENS, bool(settings.gradient_checkpointing)
+        )
+        self._chat = chat
+        self._settings = settings
+        self._temperature = temperature
+        self._seed = seed
+        self._cuda_path = cuda_path
+        self._frozen = None
+        if settings.lora_rank:  # the reference is then the model without its adapters
+            add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
+        elif reference:
+            self._frozen = self._prepare(copy.deepcopy(model).requires_grad_(False))
+        self._scorer = self._prepare(model)
+        self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self._trainable.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+
+    @torch.no_grad()
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
+        scorer = self._frozen if reference and self._frozen else self._scorer
+        with without_adapters(self.model) if reference else nullcontext():
+            return _downloaded(self._within_memory(scorer, examples, None)[1])
+
+    def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+        """Compute the gradient of the weighted token losses. The results stay on the device."""
+        loss, log_probs = self._within_memory(self._scorer, examples, objective)
+        return self._sum_over_ranks(loss), log_probs
+
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
+        """Take one optimiser step. The host waits for the device only at the end, to read the results."""
+        loss, log_probs = self.backward(examples, objective)
+        norm = whole(torch.nn.utils.clip_grad_norm_(self._trainable.values(), self._settings.max_grad_norm))
+        finite = norm.isfinite() & loss.isfinite()
+        self._step(lr, skip=~finite)
+        applied = bool(finite)
+        self.updates += applied
+        return Update(loss.item(), norm.item(), applied, _downloaded(log_probs))
+
+    def weights(self) -> PlainWeights:
+        return PlainWeights(self.model)
+
+    def adapters(self) -> dict[str, Tensor]:
+        return adapter_tensors(self.model)
+
+    def save(self, folder: Path) -> None:
+        save_state(self._trainable, self._optimizer, folder, self.rank)
+
+    def restore(self, folder: Path) -> None:
+        restore_state(self._trainable, self._optimizer, folder)
+
+    def export(self, folder: Path) -> None:
+        export_model(self.model, self.weights(), self._chat, folder)
+
+    def _prepare(self, model: PreTrainedModel) -> Scorer:
+        narrow_frozen_weights(model, self.hardware.dtype, under_adapters=bool(self._settings.lora_rank))
+        torch.nn.Module.to(model, self.hardware.device)
+        return self._new_scorer(model)
+
+    def _new_scorer(self, model: PreTrainedModel) -> Scorer:
+        dither_matmuls(model, self.hardware.dtype, self.hardware.device)
+        kind = Scorer
+        if self._cuda_path:
+            from tersely.learner.cuda.scorer import CudaScorer as kind  # noqa: N813 - it imports Triton
+        return kind(model, self._chat.vocab_size, self._temperature, self.micro_batching, self.hardware)
+
+    def _score(
+        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
+    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
+        for members in scorer.micro_batches(examples):
+            yield members, scorer.score([examples[member] for member in members], entropy=entropy)
+
+    def _within_memory(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes:
+        """Run the passes, and run them again in smaller micro-batches for as long as memory runs out."""
+        batching, planned = self.micro_batching, self.micro_batching.tokens
+        while (result := self._attempt(scorer, examples, objective)) is None:
+            self._optimizer.zero_grad()
+            release_memory(self.hardware.device)
+            batching.tokens = min(batching.tokens, self._most_tokens(examples)) // 2
+            if not batching.tokens:
+                batching.tokens = planned
+                raise InputError(_OUT_OF_MEMORY)
+        if batching.tokens < planned and self.rank == 0:
+            log.warning(f"The learner ran out of memory. It goes on with {batching.tokens:,} tokens at once.")
+        return result
+
+    def _attempt(
+        self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
+    ) -> Passes | None:
+        """Return None if memory ran out. The error is dropped, since it holds the failed pass's tensors."""
+        try:
+            return self._passes(scorer, examples, objective)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+
+    def _passes(self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None) -> Passes:
+        """Run each micro-batch forwards and, with an objective, backwards."""
+        total = torch.zeros((), device=self.hardware.device)
+        found: dict[int, Tensor] = {}
+        entropy = objective is not None and objective.needs_entropy
+        with self._rounding(), metered("Learning" if objective else "Scoring", len(examples)) as count:
+            for members, scores in self._score(scorer, examples, entropy=entropy):
+                batch = [examples[member] for member in members]
+                if objective:
+                    loss = _loss(objective, batch, scores)
+                    (loss * self.ranks).backward()  # FSDP averages gradients that should add up
+                    total += loss.detach()
+                found.update(zip(members, (score.log_probs.detach() for score in scores), strict=True))
+                count(len(batch), sum(len(example.token_ids) for example in batch))
+        return total, [found[index] for index in range(len(examples))]
+
+    def _rounding(self) -> AbstractContextManager[None]:
+        """Keep the rounded matrices on a CPU. A GPU rounds one faster than it finds the memory to keep it."""
+        return rounding_once(self.model) if self.hardware.device.type == "cpu" else nullcontext()
+
+    def _most_tokens(self, examples: Sequence[Example]) -> int:
+        return sum(len(example.prompt_ids) + len(example.token_ids) for example in examples)
+
+    def _step(self, lr: float, skip: Tensor) -> None:
+        optimizer: Any = self._optimizer
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.found_inf = skip.float()  # as torch's GradScaler has a fused step skipped on the device
+        try:
+            optimizer.step()
+        except torch.OutOfMemoryError:  # the first step makes the moments, before it changes any weight
+            for weight in [weight for weight, state in optimizer.state.items() if "exp_avg_sq" not in state]:
+                del optimizer.state[weight]
+            raise InputError(_OUT_OF_MEMORY) from None
+        finally:
+            optimizer.zero_grad()
+
+    def _sum_over_ranks(self, value: Tensor) -> Tensor:
+        return value
+
+
+def _loss(objective: Objective, batch: Sequence[Example], scores: Sequence[TokenScores]) -> Tensor:
+    losses = [
+        example.weight * objective(_uploaded(example, score.log_probs.device), score).sum()
+        for example, score in zip(batch, scores, strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def _uploaded(example: Example, device: torch.device) -> Example:
+    values = {field.name: getattr(example, field.name) for field in fields(example)}
+    tensors: dict[str, Any] = {
+        name: upload(value, device) for name, value in values.items() if isinstance(value, Tensor)
+    }
+    return replace(example, **tensors)
+
+
+def _downloaded(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tensors to the CPU at once. Each gets its own storage, or pickling one would carry them all."""
+    joined = torch.cat(tensors).cpu() if tensors else torch.empty(0)
+    return [piece.clone() for piece in joined.split([len(tensor) for tensor in tensors])]

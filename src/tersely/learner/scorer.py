@@ -1,0 +1,154 @@
+"""The learner's forward pass: the log-probs of responses under a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tersely.hardware.device import Hardware
+from tersely.learner.log_probs import chunked_log_probs
+from tersely.models.loading import has_fast_path
+from tersely.models.precision import rounded_weight
+from tersely.models.prefix_tree import Ids, PrefixTree, pack
+from tersely.types import Example, TokenScores
+
+_TREE_ATTENTION = "tersely_prefix_tree"
+
+
+@dataclass
+class MicroBatching:
+    """This says how much a pass takes at once. A learner's scorers share it, and it shrinks when memory runs
+    out.
+    """
+
+    tokens: int
+    checkpointing: bool
+
+
+class Scorer:
+    """Computes log-probs with a model: over prefix trees for Llama and Qwen, and else over padded rows."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        vocab_size: int,
+        temperature: float,
+        micro_batching: MicroBatching,
+        hardware: Hardware,
+    ) -> None:
+        self._model = model
+        self._vocab_size = vocab_size
+        self._temperature = temperature
+        self._micro_batching = micro_batching
+        self._hardware = hardware
+        self._fast = has_fast_path(model.config)
+        self._checkpointing = False
+        if self._fast:
+            AttentionInterface.register(_TREE_ATTENTION, _tree_attention)
+            model.set_attn_implementation(_TREE_ATTENTION)
+        # Transformers checkpoints only in training mode, which would also switch dropout on.
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(self._run_layer, layer.forward)
+
+    @cached_property
+    def _chunked(self) -> bool:
+        """Whether log-probs can be taken in chunks. A sharded model can tell only within its first pass."""
+        return self._fast or _has_plain_head(self._model, self._vocab_size)
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        return pack(model_inputs(examples), self._micro_batching.tokens, shared=self._fast)
+
+    def score(self, examples: Sequence[Example], *, entropy: bool = False) -> list[TokenScores]:
+        """Score one micro-batch."""
+        oversized = max(map(len, model_inputs(examples))) > self._micro_batching.tokens
+        self._checkpointing = self._micro_batching.checkpointing or oversized
+        return self._score(examples, entropy)
+
+    def _score(self, examples: Sequence[Example], entropy: bool) -> list[TokenScores]:
+        inputs, chunked = model_inputs(examples), self._chunked
+        with self._hardware.autocast():
+            outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, chunked)
+
+        # Responses that start alike ask for the same token after the same node; that is computed once.
+        nodes = [path[len(example.prompt_ids) - 1 :] for path, example in zip(paths, examples, strict=True)]
+        wanted = np.stack([np.concatenate(nodes), np.concatenate([e.token_ids for e in examples])])
+        distinct, inverse = torch.from_numpy(wanted).unique(dim=1, return_inverse=True)
+        sources, targets = distinct.to(self._hardware.device)
+        tempered = outputs.index_select(0, sources).float() / self._temperature
+        log_probs, entropies = self._log_probs(tempered, targets, entropy)
+        return [
+            TokenScores(log_probs[own], None if entropies is None else entropies[own])
+            for own in inverse.to(self._hardware.device).split([len(e.token_ids) for e in examples])
+        ]
+
+    def _run_tree(self, inputs: Sequence[Ids]) -> tuple[Tensor, Sequence[Any]]:
+        tree = PrefixTree(inputs, self._hardware.device)
+        result = self._model.base_model(
+            input_ids=tree.tokens[None], position_ids=tree.positions[None], use_cache=False, prefix_tree=tree
+        )
+        return result.last_hidden_state.squeeze(0), tree.paths
+
+    def _run_padded(self, inputs: Sequence[Ids], chunked: bool) -> tuple[Tensor, Sequence[Any]]:
+        """Run right-padded rows. A causal model cannot see that padding, so no mask hides anything."""
+        rows = pad_sequence([torch.tensor(ids) for ids in inputs], batch_first=True).to(self._hardware.device)
+        run = self._model.base_model if chunked else self._model
+        outputs = run(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
+        paths = [row * rows.shape[1] + np.arange(len(ids)) for row, ids in enumerate(inputs)]
+        return outputs.flatten(0, 1), paths
+
+    def _log_probs(self, outputs: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor | None]:
+        """Take log-probs from hidden states, or from the logits where the head is more than a matmul."""
+        if self._chunked:
+            layer, size = self._model.get_output_embeddings(), self._vocab_size
+            head = layer.weight if len(layer.weight) == size else layer.weight[:size]
+            return chunked_log_probs(outputs, head, rounded_weight(layer)[:size], targets, entropy=entropy)
+        log_probs = outputs[:, : self._vocab_size].log_softmax(-1)
+        entropies = -(log_probs.exp() * log_probs).sum(-1) if entropy else None
+        return log_probs.gather(1, targets[:, None])[:, 0], entropies
+
+    def _run_layer(
+        self,
+        forward: Callable[..., Any],
+        *args: Any,
+        instead: Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        run = partial(instead or forward, **kwargs)
+        if self._checkpointing and torch.is_grad_enabled():
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)  # dropout is off
+        return run(*args)
+
+
+def model_inputs(examples: Sequence[Example]) -> list[Ids]:
+    """Join each prompt and response. The last token predicts nothing, so it is left out."""
+    return [example.prompt_ids + example.token_ids[:-1] for example in examples]
+
+
+def _tree_attention(
+    _: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *__: Any, prefix_tree: PrefixTree, **___: Any
+) -> tuple[Tensor, None]:
+    """Attend over the prefix tree, from [1, heads, nodes, head size] to [1, nodes, heads, head size]."""
+    by_node = (tensor.squeeze(0).transpose(0, 1).to(values.dtype) for tensor in (queries, keys, values))
+    return prefix_tree.attend(*by_node)[None], None
+
+
+@torch.no_grad()
+def _has_plain_head(model: PreTrainedModel, vocab_size: int) -> bool:
+    """Tell whether the logits are exactly hidden @ head.T, with no bias, scale or soft cap."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None or model.base_model is model:
+        return False
+    probe = torch.arange(min(8, vocab_size), device=model.device)[None]
+    with torch.autocast(model.device.type, torch.bfloat16):  # frozen weights may be bf16
+        hidden = model.base_model(input_ids=probe, use_cache=False)[0]
+        logits = model(input_ids=probe, use_cache=False).logits
+        return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())

@@ -1,0 +1,118 @@
+"""Between text and token ids: the chat template, the stop tokens and the context length."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+
+from tersely.errors import InputError, first_line
+from tersely.models.loading import loading
+from tersely.models.thinking import is_thinking
+from tersely.types import Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rendered prompt. `reply_prefix` is what the template wrote after the last message."""
+
+    token_ids: tuple[int, ...]
+    reply_prefix: str
+
+    @property
+    def opens_thinking(self) -> bool:
+        return is_thinking(self.reply_prefix)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A model's tokenizer and chat template. `stop_ids` starts with the token that ends an assistant's turn.
+
+    Output rows from `vocab_size` on are padding that the tokenizer cannot decode.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: tuple[int, ...]
+    vocab_size: int
+    output_rows: int
+    context_length: int | None
+
+    @classmethod
+    def load(cls, name: str) -> "ChatFormat":
+        with loading(name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside it.")
+        declared = [_end_of_turn(tokenizer), tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+        with suppress(OSError):
+            declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        vocab_size = min(max(tokenizer.get_vocab().values()) + 1, config.vocab_size)
+        stop_ids = tuple(dict.fromkeys(token for token in _flatten(declared) if token < vocab_size))
+        if not stop_ids:
+            raise InputError(f"The model '{name}' declares no stop token. Set eos_token in its tokenizer.")
+        return cls(
+            tokenizer,
+            stop_ids,
+            vocab_size,
+            config.vocab_size,
+            getattr(config, "max_position_embeddings", None),
+        )
+
+    def prompt(self, messages: Sequence[Message]) -> Prompt:
+        if self.tokenizer.chat_template:
+            text = _render(self.tokenizer, messages, add_generation_prompt=True)
+            token_ids = self.encode(text)  # the template writes the BOS itself
+        else:
+            text = "\n\n".join(message["content"] for message in messages) + "\n"
+            token_ids = tuple(self.tokenizer.encode(text))
+            if token_ids[-1] in self.stop_ids:
+                token_ids = token_ids[:-1]
+        # An instruction may mention the tag; only what follows the last message can open it.
+        after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
+        return Prompt(token_ids, after_messages)
+
+    def room_after(self, conversations: Iterable[Sequence[Message]]) -> int:
+        """Count the tokens that the context leaves for a response to the longest of these."""
+        longest = max((len(self.prompt(messages).token_ids) for messages in conversations), default=0)
+        return (self.context_length or sys.maxsize) - longest
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Return a response's text. Special tokens stay, since think tags may be among them."""
+        if token_ids and token_ids[-1] in self.stop_ids:
+            token_ids = token_ids[:-1]
+        return cast(str, self.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:
+    try:
+        conversation = cast(list[dict[str, str]], list(messages))
+        return cast(str, tokenizer.apply_chat_template(conversation, tokenize=False, **options))
+    except TemplateError as error:
+        raise InputError(
+            f"The model's chat template refuses these messages: {first_line(error)}. "
+            "Change their roles to ones that it takes."
+        ) from error
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """Find the special token that closes a reply in the template. Base models often do not declare it."""
+    if not tokenizer.chat_template:
+        return None
+    reply = "\u241freply\u241f"
+    turns = [Message(role="user", content="?"), Message(role="assistant", content=reply)]
+    _, found, closing = _render(tokenizer, turns).rpartition(reply)
+    token_ids = tokenizer.encode(closing.strip(), add_special_tokens=False) if found else []
+    added = tokenizer.added_tokens_decoder.get(token_ids[0]) if token_ids else None
+    return token_ids[0] if added and added.special else None
+
+
+def _flatten(declared: Iterable[int | Sequence[int] | None]) -> Iterable[int]:
+    for entry in declared:
+        yield from [entry] if isinstance(entry, int) else entry or ()

@@ -1,0 +1,61 @@
+"""Attention over a whole prefix tree in one variable-length flash-attention call."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from tersely.hardware.device import upload
+from tersely.models.prefix_tree import Ids, PrefixTree
+
+# torch 2.11 takes grouped heads unasked, and later releases need the flag.
+_GROUPED: dict[str, Any] = dict.fromkeys(
+    {"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True
+)
+_CAUSAL = (-1, 0)
+
+
+def has_flash_attention(queries: Tensor) -> bool:
+    return not queries.is_cpu and queries.dtype != torch.float32
+
+
+class FlashTree(PrefixTree):
+    """A prefix tree that attends in one flash-attention call.
+
+    Each branch is one sequence of the call, with its own nodes as queries and its whole path as keys.
+
+    Flash attention aligns its causal mask to the last key, which is just what a branch needs. Where there is
+    no flash attention, as in fp32, it attends branch by branch.
+    """
+
+    def __init__(self, sequences: Sequence[Ids], device: torch.device) -> None:
+        super().__init__(sequences, device)
+        sizes = np.array([[0, *self._branch_sizes], [0, *self._context_sizes]])
+        self._starts = [upload(row.cumsum(dtype=np.int32), device) for row in sizes]
+        # Upper bounds. At 1, flash attention would take its path for decoding, which has no backward.
+        self._longest = [max(2, int(row.max())) for row in sizes]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not has_flash_attention(queries):
+            return super().attend(queries, keys, values)
+        # Indexing adds up a shared prefix's gradients in a fixed order, where index_select uses atomics.
+        keys, values = keys[self._contexts], values[self._contexts]
+        starts_q, starts_k = self._starts
+        longest_q, longest_k = self._longest
+        mixed = varlen_attn(
+            queries.contiguous(),
+            keys,
+            values,
+            starts_q,
+            starts_k,
+            longest_q,
+            longest_k,
+            window_size=_CAUSAL,
+            **_GROUPED,
+        )
+        assert isinstance(mixed, Tensor)
+        return mixed

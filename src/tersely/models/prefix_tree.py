@@ -1,0 +1,104 @@
+"""Packing sequences so that a prefix they share is computed once, and attention over such a pack.
+
+One mechanism covers a system prompt common to all problems, a group's prompt, and responses that
+start alike. Nothing is padded.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tersely.hardware.device import upload
+
+Ids = tuple[int, ...]
+
+_LARGEST_MASK = 1 << 20
+
+
+class PrefixTree:
+    """A prefix tree holds the distinct tokens of some sequences, as one row of nodes.
+
+    `paths[i]` lists the nodes of sequence i. A branch is the run of nodes that one sequence added.
+    """
+
+    def __init__(self, sequences: Sequence[Ids], device: torch.device) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        paths: dict[Ids, NDArray[np.int64]] = {}
+        contexts = []
+        self._branch_sizes = []
+        path = np.empty(0, np.int64)
+        for before, sequence in pairwise([(), *sorted(set(sequences))]):
+            shared = _shared_length(before, sequence)
+            added = len(sequence) - shared
+            path = paths[sequence] = np.concatenate([path[:shared], len(tokens) + np.arange(added)])
+            tokens += sequence[shared:]
+            positions += range(shared, len(sequence))
+            contexts.append(path)
+            self._branch_sizes.append(added)
+
+        self.tokens = upload(tokens, device)
+        self.positions = upload(positions, device)
+        self.paths = [paths[sequence] for sequence in sequences]
+        self._context_sizes = [len(context) for context in contexts]
+        self._contexts = upload(np.concatenate(contexts), device)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend causally from each node over its own path. All tensors are [nodes, heads, head size]."""
+        branches = zip(
+            queries.split(self._branch_sizes),
+            keys.index_select(0, self._contexts).split(self._context_sizes),
+            values.index_select(0, self._contexts).split(self._context_sizes),
+            strict=True,
+        )
+        return torch.cat([_attend_branch(*branch) for branch in branches])
+
+
+def pack(sequences: Sequence[Ids], budget: int, *, shared: bool = True) -> Iterator[list[int]]:
+    """Split sequences, by index, into packs of at most `budget` nodes; a longer sequence goes alone.
+
+    Without `shared`, a pack costs what a padded batch does.
+    """
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i] if shared else (len(sequences[i]),))
+    members: list[int] = []
+    size = 0
+    for index in order:
+        sequence = sequences[index]
+        if shared:
+            size += len(sequence) - _shared_length(sequences[members[-1]] if members else (), sequence)
+        else:
+            size = len(sequence) * (len(members) + 1)
+        if members and size > budget:
+            yield members
+            members, size = [], len(sequence)
+        members.append(index)
+    if members:
+        yield members
+
+
+def _shared_length(first: Ids, second: Ids) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _attend_branch(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Attend causally within one branch, whose queries belong to the last of the keys."""
+    own, total = len(queries), len(keys)
+    if queries.is_cuda:  # of CUDA's fused kernels, only flash takes grouped heads
+        repeats = queries.shape[1] // keys.shape[1]
+        keys, values = keys.repeat_interleave(repeats, 1), values.repeat_interleave(repeats, 1)
+    mask = None
+    if own * total > _LARGEST_MASK:  # blank queries for the prefix cost less than a mask this large
+        queries = F.pad(queries, (0, 0, 0, 0, total - own, 0))
+    elif own < total:
+        mask = torch.ones(own, total, dtype=torch.bool, device=queries.device).tril_(total - own)
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return mixed.squeeze(0).transpose(0, 1)[-own:]

@@ -1,1 +1,0 @@
-"""Problems: read from users' files, or generated."""

@@ -1,0 +1,109 @@
+"""A chat model whose replies are checked, asked for again, cached and watched for failure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tersely.chat import ChatModelSettings, Question, Reply
+from tersely.errors import InputError, ServiceError
+from tersely.hardware.device import Hardware
+from tersely.inference.chat_backends import Backend, LocalBackend, ServerBackend
+from tersely.inference.settings import SamplerSettings, Sampling
+from tersely.models.chat_format import ChatFormat
+from tersely.rollout.policy import TokenPolicy
+from tersely.rollout.reply_cache import ReplyCache
+from tersely.seeds import derive_seed
+from tersely.startup.paths import open_saved_model
+from tersely.types import Message
+
+
+class ChatModel:
+    """Asks one backend, with a cache, retries for refused replies, and a stop after many failures."""
+
+    def __init__(self, settings: ChatModelSettings, backend: Backend) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._cache = ReplyCache(settings) if settings.cache and settings.model else None
+        self._failures_in_a_row = 0
+
+    def fits(self, messages: Sequence[Message]) -> bool:
+        return self._backend.fits(messages, self._settings.max_tokens)
+
+    def ask(self, questions: Sequence[Question], on_done: Callable[[], object] = lambda: None) -> list[Reply]:
+        """Return a reply for each question. One that failed has a `fault` instead of a text."""
+        max_tokens, sampling = self._settings.max_tokens, Sampling(temperature=self._settings.temperature)
+        replies = [self._cached(question) for question in questions]
+        for _ in (reply for reply in replies if reply.fault is None):
+            on_done()
+        pending = [index for index, reply in enumerate(replies) if reply.fault]
+        for attempt in range(self._settings.attempts):
+            asked = [replace(questions[i], seed=derive_seed(questions[i].seed, attempt)) for i in pending]
+            for place, reply in self._backend.complete(asked, max_tokens, sampling):
+                index = pending[place]
+                reply = replies[index] = self._judge(questions[index], reply, replies[index].tokens)
+                if self._cache and reply.fault is None:
+                    self._cache.put(questions[index], max_tokens, reply)
+                if reply.fault != "refused" or attempt + 1 == self._settings.attempts:
+                    on_done()
+            pending = [index for index in pending if replies[index].fault == "refused"]
+        return replies
+
+    def _cached(self, question: Question) -> Reply:
+        reply = self._cache.get(question, self._settings.max_tokens) if self._cache else None
+        return reply if reply and question.accept(reply.text) else Reply(fault="failed")
+
+    def _judge(self, question: Question, reply: Reply, spent: int) -> Reply:
+        if reply.fault is None and not reply.text.strip():
+            reply = replace(reply, fault="failed", cause="its reply is empty")
+        self._failures_in_a_row = self._failures_in_a_row + 1 if reply.fault else 0
+        if self._failures_in_a_row >= self._settings.max_failures:
+            raise ServiceError(
+                f"The model {self._settings} failed {self._failures_in_a_row} times in a row "
+                f"({reply.cause}). Check it and its settings, then go on with --resume."
+            )
+        if reply.fault is None and not question.accept(reply.text):
+            reply = Reply(tokens=reply.tokens, fault="refused", cause="its replies are not valid")
+        return replace(reply, tokens=spent + reply.tokens)
+
+
+class ChatModels:
+    """Opens each model once, when it is first asked for."""
+
+    def __init__(
+        self, hardware: Hardware, sampler: SamplerSettings, policy: TokenPolicy | None = None
+    ) -> None:
+        self._hardware = hardware
+        self._sampler = sampler
+        self._local: dict[str | None, Backend] = (
+            {None: LocalBackend(policy.chat, policy.sampler)} if policy else {}
+        )
+        self._models: dict[ChatModelSettings, ChatModel] = {}
+
+    def __getitem__(self, settings: ChatModelSettings) -> ChatModel:
+        if settings not in self._models:
+            self._models[settings] = ChatModel(settings, self._backend(settings))
+        return self._models[settings]
+
+    def _backend(self, settings: ChatModelSettings) -> Backend:
+        if settings.url and settings.model:
+            return ServerBackend(settings.model, settings)
+        if settings.model not in self._local:
+            if settings.model is None:
+                raise InputError("There is no policy here to ask. Name a model.")
+            chat = ChatFormat.load(settings.model)
+            sampler = open_saved_model(settings.model, chat, self._sampler, self._hardware)
+            self._local[settings.model] = LocalBackend(chat, sampler)
+        return self._local[settings.model]
+
+
+def check_chat_model(settings: ChatModelSettings) -> None:
+    """Find a wrong name, address or key before the run starts, at the cost of one short reply."""
+    if settings.url and settings.model:
+        backend = ServerBackend(settings.model, settings)
+        question = Question([Message(role="user", content="Say OK.")])
+        ((_, reply),) = backend.complete([question], 16, Sampling(temperature=settings.temperature))
+        if reply.fault:
+            raise InputError(
+                f"The model {settings} does not answer: {reply.cause}. Check the server and its address."
+            )
+    elif settings.model:
+        ChatFormat.load(settings.model)

@@ -1,0 +1,91 @@
+"""A model that answers problems. Training, refinement, evaluation and `check` all sample through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+
+from tersely.inference.sampler import Completion, Request, Sampler
+from tersely.inference.settings import Sampling
+from tersely.models.chat_format import ChatFormat
+from tersely.models.thinking import continuing, is_thinking
+from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready
+from tersely.types import Grade, Group, Problem, Rollout
+from tersely.verifiers.verifier import Verifier
+
+
+@dataclass(frozen=True)
+class Task:
+    """A request for `samples` responses to a problem."""
+
+    problem: Problem
+    seed: int
+    samples: int
+    token_limit: int
+
+
+class Policy(ABC):
+    """A model together with the verifier that grades it."""
+
+    verifier: Verifier
+
+    def sample(
+        self, tasks: Sequence[Task], sampling: Sampling, on_graded: OnGraded = lambda _: None
+    ) -> list[Group]:
+        """Return a graded group for each task. `on_graded` gets each as it is ready, on another thread."""
+        return grade_as_ready(self.verifier, partial(self._generate, tasks, sampling), on_graded)
+
+    @abstractmethod
+    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
+        """Sample the tasks, and hand each one's responses over with its index once they have all ended."""
+
+
+@dataclass(eq=False)
+class TokenPolicy(Policy):
+    """A policy whose sampler gives token ids and log-probs, so that its responses can be trained on."""
+
+    chat: ChatFormat
+    sampler: Sampler
+    verifier: Verifier
+
+    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
+        prompts = [self.chat.prompt(task.problem.messages) for task in tasks]
+        requests = {
+            Request(prompt.token_ids, task.samples, task.token_limit, task.seed): index
+            for index, (task, prompt) in enumerate(zip(tasks, prompts, strict=True))
+        }
+
+        def ended(completions: Sequence[Completion]) -> None:
+            index = requests[completions[0].request]
+            task, prompt = tasks[index], prompts[index]
+            responses = [self.response(c.token_ids, c.stopped, tuple(c.log_probs)) for c in completions]
+            about = task.token_limit, task.seed, prompt.token_ids, prompt.reply_prefix
+            hand_over(index, UngradedGroup(task.problem, responses, *about))
+
+        self.sampler.generate(list(requests), sampling, ended)
+
+    def response(
+        self, token_ids: Sequence[int], finished: bool, log_probs: tuple[float, ...] | None = None
+    ) -> Response:
+        return Response(tuple(token_ids), self.chat.decode(token_ids), finished, log_probs)
+
+    def retokenise(self, text: str, group: Group, *, finished: bool) -> Response:
+        """Put another model's response into the tokens that this one would have had to sample for it."""
+        token_ids = self.chat.encode(continuing(text, opened=is_thinking(group.reply_prefix)))
+        token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
+        if (finished or not token_ids) and len(token_ids) < group.limit:
+            return self.response(token_ids + self.chat.stop_ids[:1], True)
+        return self.response(token_ids[: group.limit], False)
+
+    def truncate(self, group: Group, token_limit: int) -> Group:
+        """Return the group as it would be had sampling stopped at `token_limit`."""
+
+        def truncated(rollout: Rollout) -> Rollout:
+            token_ids = rollout.token_ids[:token_limit]
+            log_probs = rollout.log_probs and rollout.log_probs[:token_limit]
+            return Rollout(token_ids, self.chat.decode(token_ids), Grade("cut_off"), log_probs)
+
+        token_limit = max(1, min(token_limit, group.limit))
+        rollouts = tuple(truncated(r) if r.tokens > token_limit else r for r in group.rollouts)
+        return replace(group, rollouts=rollouts, limit=token_limit)

@@ -1,0 +1,47 @@
+"""Which problems have prompts that are short enough. The others are left out, never cut."""
+
+import logging
+from collections.abc import Sequence
+
+from tersely.errors import InputError, first_few
+from tersely.models.chat_format import ChatFormat
+from tersely.types import Problem
+
+log = logging.getLogger(__name__)
+
+
+def prompt_room(chat: ChatFormat, max_tokens: int, max_prompt_tokens: int) -> tuple[int, str]:
+    """Work out how many tokens a prompt may have in training, and the advice on how to get more."""
+    context = chat.context_length
+    if context and max_tokens >= context:
+        raise InputError(
+            f"A response of {max_tokens} tokens leaves no room for a prompt in the model's "
+            f"context of {context}. Lower --max-tokens."
+        )
+    if context and context - max_tokens < max_prompt_tokens:
+        return context - max_tokens, "Lower --max-tokens to fit more."
+    return max_prompt_tokens, "Raise max_prompt_tokens with --set."
+
+
+def split_by_room(
+    problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str
+) -> tuple[list[Problem], list[str]]:
+    """Return the problems whose prompts have at most `room` tokens, and the ids of the rest."""
+    fitting, overlong = [], []
+    for problem in problems:
+        if len(chat.prompt(problem.messages).token_ids) <= room:
+            fitting.append(problem)
+        else:
+            overlong.append(problem.id)
+    if not fitting:
+        raise InputError(f"Every prompt is longer than the {max(room, 0)} tokens that it may have. {fix}")
+    return fitting, overlong
+
+
+def fitting_problems(problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str) -> list[Problem]:
+    """Return the problems whose prompts fit, and warn of those that are left out."""
+    fitting, overlong = split_by_room(problems, chat, room, fix)
+    if overlong:
+        listed = first_few(overlong)
+        log.warning(f"Problems left out for a prompt over {room} tokens ({len(overlong)}): {listed}. {fix}")
+    return fitting

@@ -1,0 +1,48 @@
+"""Evaluating a model on an OpenAI-compatible chat server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tersely.chat import Question, Reply
+from tersely.errors import ServiceError
+from tersely.inference.chat_backends import Backend
+from tersely.inference.settings import Sampling
+from tersely.rollout.grading import HandOver, Response, UngradedGroup
+from tersely.rollout.policy import Policy, Task
+from tersely.seeds import derive_seed
+from tersely.types import UNKNOWN_TOKEN, Problem
+from tersely.verifiers.verifier import Verifier
+
+
+@dataclass(eq=False)
+class ServedPolicy(Policy):
+    """A policy on a chat server, which reports no token ids, so that it can only be evaluated."""
+
+    backend: Backend
+    verifier: Verifier
+
+    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
+        for token_limit in {task.token_limit for task in tasks}:
+            alike = {index: task for index, task in enumerate(tasks) if task.token_limit == token_limit}
+            places = [(index, sample) for index, task in alike.items() for sample in range(task.samples)]
+            questions = [
+                Question(tasks[i].problem.messages, derive_seed(tasks[i].seed, s)) for i, s in places
+            ]
+            found: dict[int, dict[int, Response]] = {index: {} for index in alike}
+            for number, reply in self.backend.complete(questions, token_limit, sampling):
+                index, sample = places[number]
+                task, own = tasks[index], found[index]
+                own[sample] = _response(reply, task.problem)
+                if len(own) == task.samples:
+                    responses = [own[sample] for sample in sorted(own)]
+                    hand_over(index, UngradedGroup(task.problem, responses, token_limit, task.seed))
+
+
+def _response(reply: Reply, problem: Problem) -> Response:
+    if reply.fault or (reply.text and not reply.tokens):
+        raise ServiceError(
+            f"The server gave no usable response to problem {problem.id}: "
+            f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
+            "Check the server, or raise endpoint.retries or endpoint.timeout."
+        )
+    return Response((UNKNOWN_TOKEN,) * reply.tokens, reply.text, reply.finished)

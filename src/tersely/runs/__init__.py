@@ -1,1 +1,0 @@
-"""What a run leaves on disk and shows on the screen."""

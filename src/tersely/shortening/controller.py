@@ -1,0 +1,91 @@
+"""The controller of `shorten`, which carries out what its `ControllerState` decides."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tersely.config.schema import ShortenConfig
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.learner.learner import Trainable
+from tersely.shortening.controller_state import ControllerState
+from tersely.shortening.forecast import Forecaster
+from tersely.storage.files import link_folder, whole_folder
+from tersely.storage.run_folder import RunFolder
+from tersely.trainer.monitoring.metrics import StepResult
+from tersely.trainer.reinforcement import ReinforcementStep
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Controller:
+    """Wraps the training step, sets its token limit, and rolls the learner back when accuracy falls.
+
+    It keeps the best model so far as the run's model, and under candidates/ what it may go back to.
+    """
+
+    config: ShortenConfig
+    folder: RunFolder
+    learner: Trainable
+    step: ReinforcementStep
+    forecaster: Forecaster
+    decisions: ControllerState = field(init=False)
+
+    def __call__(self, step: int, lr: float) -> StepResult:
+        self._discard_candidates()
+        self.step.set_token_limit(self.decisions.limit)
+        return self.step(step, lr)
+
+    def state(self) -> dict[str, Any]:
+        return {**self.step.state(), "course": self.decisions.record()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.step.restore(state)
+        self.decisions = ControllerState.from_record(state["course"])
+
+    @property
+    def finished(self) -> bool:
+        return self.decisions.finished
+
+    def steer(self, step: int, *, last: bool) -> None:
+        """Act on the validation after `step`."""
+        evaluation = StoredEvaluation(self.folder.evaluation(step))
+        lengths = evaluation.lengths
+        if step == 0:
+            self.decisions = ControllerState.begin(
+                lengths, self.config.goal.cut / 100, self.config.max_tokens
+            )
+            for doubt in self.forecaster.doubts():
+                log.warning(doubt)
+            log.info("The token limit starts at %d.", self.decisions.limit)
+            self._save_safe_state()
+            return
+
+        candidate = self.decisions.advance(step, self.forecaster.forecast(evaluation), lengths, last=last)
+        log.info(f"Against the original: {candidate.forecast}; {candidate.action}.")
+        if candidate in self.decisions.kept:
+            with whole_folder(self.folder.candidate("model", step)) as draft:
+                self.learner.export(draft)
+            link_folder(self.folder.candidate("model", self.decisions.best.step), self.folder.model)
+        if candidate.forecast.fell:
+            self.learner.restore(self._safe_state)
+            self.step.sync_weights()
+        elif not self.finished:
+            self._save_safe_state()
+
+    @property
+    def _safe_state(self) -> Path:
+        return self.folder.candidate("state", self.decisions.safe_step)
+
+    def _save_safe_state(self) -> None:
+        with whole_folder(self._safe_state) as draft:
+            self.learner.save(draft)
+
+    def _discard_candidates(self) -> None:
+        """Delete what is no longer needed. Only at a step's start is the last checkpoint sure to agree."""
+        models = [self.folder.candidate("model", candidate.step) for candidate in self.decisions.kept]
+        for path in set(self.folder.candidates.iterdir()) - {self._safe_state, *models}:
+            shutil.rmtree(path)

@@ -1,0 +1,135 @@
+"""What validation problems foretell of a test that is yet to come."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import NormalDist, fmean, variance
+
+from tersely.config.schema import Goal
+from tersely.evaluation.comparison import Requirement, requirements
+from tersely.evaluation.intervals import Z, unseen_share
+from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
+from tersely.evaluation.stored import Row, StoredEvaluation, pair
+
+_OFTEN_CUT_OFF = 0.1
+_NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A candidate's validation results, with the chance that each half of the goal would pass the test.
+
+    It `fell` if its accuracy lies more than a standard error below what the goal allows.
+    """
+
+    accuracy_change: float
+    token_cut: float
+    accuracy_chance: float
+    cut_chance: float
+    fell: bool
+    short_enough: bool
+
+    def __str__(self) -> str:
+        return f"accuracy {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+.1%}"
+
+    @property
+    def chance(self) -> float:
+        return self.accuracy_chance * self.cut_chance
+
+    @property
+    def rank(self) -> tuple[int, float, float]:
+        """A key by which better candidates sort higher. A ruined model is worth less than a long one."""
+        if self.fell:
+            return 0, self.accuracy_change, self.token_cut
+        return (
+            (2, self.chance, self.token_cut)
+            if self.short_enough
+            else (1, self.token_cut, self.accuracy_change)
+        )
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Forecasts the final test from validations. `original` is the folder of the original's validation."""
+
+    original: Path
+    goal: Goal
+    test_problems: int
+    test_samples: int
+
+    @cached_property
+    def _before(self) -> StoredEvaluation:
+        return StoredEvaluation(self.original)
+
+    def forecast(self, candidate: StoredEvaluation) -> Forecast:
+        before, after = pair(self._before, candidate)
+        accuracy, cut = requirements(before, after, self.goal)
+        size_ratio = len(before.accuracy) / self.test_problems
+        return Forecast(
+            accuracy_change=accuracy.estimate.value,
+            token_cut=cut.estimate.value,
+            accuracy_chance=_chance(accuracy, size_ratio),
+            cut_chance=_chance(cut, size_ratio),
+            fell=accuracy.margin < -accuracy.estimate.error,
+            short_enough=cut.margin >= 0,
+        )
+
+    def doubts(self) -> list[str]:
+        """List what the original's responses say against the goal, or against its test."""
+        groups = list(self._before.groups())
+        return [
+            *self._about_the_goal([row for rows in groups for row in rows]),
+            *self._about_the_test(groups),
+        ]
+
+    def _about_the_goal(self, rows: Sequence[Row]) -> Iterator[str]:
+        correct = [row["tokens"] for row in rows if row["correct"]]
+        accuracy = len(correct) / len(rows)
+        target = (1 - self.goal.cut / 100) * fmean(row["tokens"] for row in rows)
+        fit = sum(tokens <= target for tokens in correct)
+        if accuracy < SCARCE:
+            yield (
+                f"The goal may be out of reach: only {accuracy:.1%} of the original's responses are right, "
+                "too few to learn from. Use easier data or a stronger model."
+            )
+        elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
+            how_many = f"only {fit}" if fit else "none"
+            yield (
+                f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits "
+                f"{how_many} of the original's {len(correct)} correct ones. A lower --cut is safer."
+            )
+        if accuracy <= self.goal.max_loss / 100:
+            yield f"The original is right {accuracy:.1%} of the time, and the goal lets it lose all that."
+        if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > _OFTEN_CUT_OFF:
+            yield (
+                f"The evaluation's limit cuts off {cut_off:.0%} of the original's responses, which "
+                "understates its accuracy and its length. Raise it with --set eval.max_tokens=N."
+            )
+
+    def _about_the_test(self, groups: Sequence[Sequence[Row]]) -> Iterator[str]:
+        """Warn if the test is too small even for a model that is as good as the original on every problem."""
+        outcomes = [[float(row["correct"]) for row in group] for group in groups]
+        noise = fmean(map(variance, outcomes)) if len(outcomes[0]) > 1 else 0.0
+        max_loss = self.goal.max_loss
+
+        def points(problems: int) -> float:
+            return 100 * max(Z * math.sqrt(2 * noise / self.test_samples / problems), unseen_share(problems))
+
+        if (reach := points(self.test_problems)) > max_loss:
+            needed = 1 + bisect_left(range(1, 10**9), True, key=lambda count: points(count) <= max_loss)
+            fix = f"Give --eval-data {needed:,} problems or more, or raise" if max_loss > 0 else "Raise"
+            yield (
+                f"The test is too small to show that accuracy merely holds: {self.test_problems:,} problems "
+                f"measure its change to {reach:.1f} points at best, so a pass needs a gain of "
+                f"{reach - max_loss:.1f} or more. {fix} --max-loss."
+            )
+
+
+def _chance(requirement: Requirement, size_ratio: float) -> float:
+    """Compute the chance of a pass, from the error of the validation and that of the test."""
+    error = requirement.estimate.error
+    test_error = error * math.sqrt(size_ratio)
+    return NormalDist().cdf((requirement.margin - Z * test_error) / math.hypot(error, test_error))

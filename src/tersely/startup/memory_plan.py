@@ -1,0 +1,258 @@
+"""Planning a run's memory: a pure function of the model's shape, the work and the device's size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tersely.hardware.settings import CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS, GB
+from tersely.inference.settings import SamplerSettings
+from tersely.learner.settings import LearnerSettings, logit_rows
+
+if TYPE_CHECKING:
+    from tersely.models.shape import ModelShape
+
+# From the fastest to the smallest. Below 4,096 tokens a GPU idles more than checkpointing would cost it.
+_GPU_MICRO_BATCHES = [(tokens, False) for tokens in (16384, 8192, 4096)]
+_GPU_MICRO_BATCHES += [(tokens, True) for tokens in (16384, 8192, 4096, 2048, 1024, 512)]
+_PLANNED_SHARE = 0.9  # the rest is for fragmentation, and for what the estimate misses
+_NEGLIGIBLE_SHARE = 0.02
+_RUNTIME_GB = {"cpu": 0.6, "cuda": 2.0}
+_PLAIN_LOGITS_GB = 0.8
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The three settings that follow the free memory, unless the user gives them."""
+
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    cache_gb: float
+
+    def __str__(self) -> str:
+        checkpointing = "with" if self.gradient_checkpointing else "without"
+        return (
+            f"micro-batches of {self.micro_batch_tokens:,} tokens {checkpointing} gradient checkpointing, "
+            f"and up to {self.cache_gb:.1f} GB of KV cache"
+        )
+
+
+@dataclass(frozen=True)
+class Memory:
+    """This is the memory that each rank needs, in GB.
+
+    Attributes:
+        weights: The model's weights, with any adapters.
+        optimiser: The gradients and AdamW's moments.
+        reference: The frozen copy for a KL penalty.
+        sampler: The sampler's copy of the weights, and any local critic's.
+        cache: The KV cache. Without `overlap`, it takes turns with the activations.
+        activations: The activations and logits of a micro-batch.
+        total: The peak of all these.
+        available: The memory of the device.
+        fits: Whether the peak fits in it.
+        plan: The `micro_batch_tokens`, `gradient_checkpointing` and `cache_gb` that these figures are for.
+    """
+
+    weights: float
+    optimiser: float
+    reference: float
+    sampler: float
+    cache: float
+    activations: float
+    total: float
+    available: float
+    fits: bool
+    plan: MemoryPlan | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    """The memory that each of `ranks` ranks has, and whether its sampler and learner take the CUDA path."""
+
+    kind: str
+    gb: float
+    matmul_bytes: int
+    ranks: int = 1
+    cuda_sampler: bool = False
+    cuda_learner: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A workload is a step's `responses`, of up to `longest` tokens with their prompts.
+
+    `sampler` is None where nothing is sampled on this device. `others` are the local critics and judges.
+    """
+
+    model: ModelShape
+    learner: LearnerSettings
+    sampler: SamplerSettings | None
+    responses: int
+    longest: int
+    longest_evaluated: int = 0
+    reference: bool = False
+    overlap: bool = False
+    others: tuple[ModelShape, ...] = ()
+
+
+def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = None) -> Memory:
+    """Choose the fastest plan that fits, or else the smallest. An `earlier` plan comes first, if it fits."""
+    if earlier and (memory := estimate_memory(work, device, _with_settings(earlier, work))).fits:
+        return memory
+    if device.kind == "cpu":
+        plan = MemoryPlan(CPU_MICRO_BATCH_TOKENS, False, CPU_CACHE_GB)
+        return estimate_memory(work, device, _with_settings(plan, work))
+    # Each rank needs room for one response. With `overlap`, the KV cache keeps a third of the device.
+    budget, least_cache = _PLANNED_SHARE * device.gb, _cache_gb(work, device, 1)
+    kept = max(least_cache, budget / 3) if work.overlap else least_cache
+    plans = [_with_settings(MemoryPlan(*batching, kept), work) for batching in _GPU_MICRO_BATCHES]
+    options = [(plan, estimate_memory(work, device, plan)) for plan in plans]
+    # Where the longest response decides the peak, tiny micro-batches would cost much time and save little.
+    least = options[-1][1].total
+    allowed = max(budget, least, min(least + _NEGLIGIBLE_SHARE * device.gb, device.gb))
+    plan, memory = next(option for option in options if option[1].total <= allowed)
+    taken = memory.total - memory.cache if work.overlap else _resident_gb(memory, device)
+    plan = replace(plan, cache_gb=max(least_cache, budget - taken))
+    return estimate_memory(work, device, _with_settings(plan, work))
+
+
+def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
+    """Add up what a rank holds at its peak."""
+    model, ranks = work.model, device.ranks
+    adapters = work.learner.lora_rank * model.lora_sides
+    trained = adapters or model.weights
+    frozen = _frozen_bytes(model, device, under_adapters=bool(adapters)) / ranks
+    running = work.sampler.rows if work.sampler and work.longest_evaluated else work.responses / ranks
+    memory = Memory(
+        weights=((frozen if adapters else 0) + 4 * trained / ranks) / GB,
+        optimiser=12 * trained / ranks / GB,
+        reference=frozen / GB if work.reference and not adapters else 0,
+        sampler=_sampler_bytes(work, device) / GB,
+        cache=min(plan.cache_gb, _cache_gb(work, device, running)),
+        activations=_activation_bytes(work, device, plan) / GB,
+        total=0,
+        available=device.gb,
+        fits=False,
+        plan=plan,
+    )
+    phases = memory.cache, _gradients_gb(memory) + memory.activations
+    total = _resident_gb(memory, device) + (sum(phases) if work.overlap else max(phases))
+    return replace(memory, total=total, fits=total <= device.gb)
+
+
+def cannot_fit(work: Workload, device: Device, memory: Memory) -> bool:
+    """Tell whether to refuse a run.
+
+    A CPU can swap, and the user's own micro-batch shrinks by itself, so then only the weights decide.
+    """
+    if (
+        device.kind == "cpu"
+        or work.learner.micro_batch_tokens
+        or work.learner.gradient_checkpointing is False
+    ):
+        return memory.weights + memory.optimiser + memory.reference + memory.sampler > device.gb
+    return not memory.fits
+
+
+def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator[str]:
+    """Name the changes with which a run would fit. `max_tokens` is its token limit, if it samples."""
+
+    def fits(changed: Workload, ranks: int = device.ranks) -> bool:
+        return plan_memory(changed, replace(device, ranks=ranks)).fits
+
+    def shorter(changed: Workload) -> str | None:
+        limit = max_tokens or 0
+        while (limit := limit // 2) >= 256:
+            longest = work.longest - (max_tokens or 0) + limit
+            evaluated = min(work.longest_evaluated, longest)
+            if fits(replace(changed, longest=longest, longest_evaluated=evaluated)):
+                return f"--max-tokens {limit}" + (f" --set eval.max_tokens={limit}" if evaluated else "")
+        return None
+
+    learner, lora = work.learner, "--set learner.lora_rank=16"
+    adapted = replace(work, learner=learner.model_copy(update={"lora_rank": 16}))
+    small = {"micro_batch_tokens": 512, "gradient_checkpointing": True}
+    if fits(replace(work, learner=learner.model_copy(update=small))):
+        yield "--set learner.micro_batch_tokens=512 --set learner.gradient_checkpointing=true"
+    elif limit := shorter(work):
+        yield limit
+    if not 0 < learner.lora_rank <= 16:
+        if fits(adapted):
+            yield lora
+        elif limit := shorter(adapted):
+            yield f"{lora} {limit}"
+    if work.sampler and fits(replace(work, sampler=None)):
+        yield "vLLM servers on other devices (sampler.servers)"
+    more = (ranks for ranks in (2, 4, 8, 16, 32, 64, 128) if device.kind == "cuda" and ranks > device.ranks)
+    if ranks := next((ranks for ranks in more if fits(work, ranks)), None):
+        yield f"{ranks} GPUs of this size"
+
+
+def _with_settings(plan: MemoryPlan, work: Workload) -> MemoryPlan:
+    checkpointing = work.learner.gradient_checkpointing
+    return MemoryPlan(
+        work.learner.micro_batch_tokens or plan.micro_batch_tokens,
+        plan.gradient_checkpointing if checkpointing is None else checkpointing,
+        (work.sampler and work.sampler.cache_gb) or plan.cache_gb,
+    )
+
+
+def _gradients_gb(memory: Memory) -> float:
+    """Return the gradients' third of the optimiser's share, which is freed before sampling."""
+    return memory.optimiser / 3
+
+
+def _resident_gb(memory: Memory, device: Device) -> float:
+    held = memory.weights + memory.optimiser - _gradients_gb(memory) + memory.reference + memory.sampler
+    return held + _RUNTIME_GB[device.kind]
+
+
+def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) -> float:
+    if device.ranks > 1 and not model.stored_in_bf16:  # shards are narrowed only where that loses nothing
+        return 4 * model.weights
+    wide = 0 if under_adapters and model.fast else model.head * (1 if model.tied else 2)
+    return device.matmul_bytes * (model.weights - wide) + 4 * wide
+
+
+def _sampler_bytes(work: Workload, device: Device) -> float:
+    def copy_of(model: ModelShape) -> float:
+        return device.matmul_bytes * model.weights + 4 * model.head
+
+    shared = device.cuda_sampler and work.learner.lora_rank and device.ranks == 1
+    return (copy_of(work.model) if work.sampler and not shared else 0) + sum(map(copy_of, work.others))
+
+
+def _cache_gb(work: Workload, device: Device, running: float) -> float:
+    if work.sampler is None:
+        return 0
+    model, tokens = work.model, max(work.longest, work.longest_evaluated) + 128  # two part-filled blocks
+    entry = device.matmul_bytes if device.cuda_sampler else 4
+    token = 2 * model.layers * model.kv_heads * model.head_size * entry
+    return min(work.sampler.rows, running) * tokens * token / GB
+
+
+def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float:
+    """Count the tensors that autograd keeps, the logits, and the weights that a pass gathers or rounds."""
+    model, size, trains_all = work.model, device.matmul_bytes, not work.learner.lora_rank
+    heads = max(model.width, model.heads * model.head_size)
+    layer = 16 * model.width + size * (8 * heads + 4 * model.kv_heads * model.head_size + 3 * model.inner)
+    if not trains_all and not device.cuda_learner:  # peft keeps an fp32 input for each adapter
+        layer += 4 * model.inner
+    tokens = min(plan.micro_batch_tokens, work.responses * work.longest)
+    checkpointed = max(tokens, work.longest) * (4 * model.width * model.layers + 3 * layer)
+    rounded = 2 * model.weights if size == 2 and trains_all else 0
+    if plan.gradient_checkpointing:
+        kept = checkpointed + (rounded if device.kind == "cpu" else 0)
+    else:  # a response that is longer than a micro-batch is checkpointed all the same
+        kept = (
+            max(tokens * layer * (model.layers + 1), checkpointed if work.longest > tokens else 0) + rounded
+        )
+    logits = _PLAIN_LOGITS_GB * GB
+    if device.cuda_learner:
+        logits = logit_rows(plan.micro_batch_tokens) * model.vocab_rows * (4 + size)
+    head = 10 * model.head if trains_all else 0  # its rounded copy, its gradient, and one chunk's
+    root = model.head * (1 if model.tied else 2)
+    gathered = (8 if trains_all else 4) * (root + 2 * (model.weights - root) / model.layers)
+    return kept + logits + head + (gathered if device.ranks > 1 else 0)

@@ -1,0 +1,129 @@
+"""The run folder: its record, its logs and its checkpoints."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tersely.errors import InputError
+from tersely.storage.files import (
+    check_writable,
+    exclusive,
+    json_line,
+    read_record,
+    whole_folder,
+    write_record,
+)
+
+METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A saved step: the folder of its tensors, and the `state` of everything else."""
+
+    folder: Path
+    step: int
+    state: dict[str, Any]
+
+
+class RunFolder:
+    """Knows where each file of a run lies, and keeps its logs and checkpoints consistent."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.selection = path / "selection.json"
+        self.candidates = path / "candidates"
+        self.search = path / "search.json"
+        self.split = path / "split.json"
+        self.tests = path / "test"
+        self.verdict = path / "verdict.json"
+        self.report = path / "report.html"
+        self._record = path / "run.json"
+        self._checkpoints = path / "checkpoints"
+
+    def earlier_record(self, *, resume: bool) -> dict[str, Any] | None:
+        """Return the record of the run to continue, if any. Refuse a folder that would be overwritten."""
+        check_writable(self.path)
+        if (record := self.record()) is None:
+            if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise InputError(f"'{self.path}' holds other files. Choose an empty or new folder for --out.")
+            return None
+        if not self.has_trained():
+            return None
+        if not resume:
+            raise InputError(f"'{self.path}' holds a run. Add --resume to continue it, or change --out.")
+        return record
+
+    def has_trained(self) -> bool:
+        """Tell whether the run has finished a step."""
+        logs = [self.path / METRICS, *self.path.glob(f"stages/*/{METRICS}")]
+        return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
+
+    def record(self) -> dict[str, Any] | None:
+        return read_record(self._record) if self._record.exists() else None
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        write_record(self._record, record)
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "eval" / f"step-{step:06d}"
+
+    def candidate(self, kind: str, step: int) -> Path:
+        return self.candidates / f"{kind}-{step:06d}"
+
+    def evaluations(self) -> dict[int, Path]:
+        return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}
+
+    def locked(self) -> AbstractContextManager[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return exclusive(self.path / _LOCK, self.path)
+
+    def begin(self, record: Mapping[str, Any]) -> Checkpoint | None:
+        """Write the record, and wind the logs back to the last checkpoint, whose later steps run again."""
+        folders = self._checkpoint_folders()
+        saved = read_record(folders[-1] / "state.json") if folders else None
+        self.write_record(record)
+        for name, size in saved["log_sizes"].items() if saved else ((METRICS, 0), (ROLLOUTS, 0)):
+            if name in (METRICS, ROLLOUTS) and self._size(name) > size:
+                os.truncate(self.path / name, size)
+        return Checkpoint(folders[-1], saved["step"], saved["state"]) if saved else None
+
+    def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        if text := "".join(map(json_line, rows)):
+            with (self.path / name).open("a", encoding="utf-8", newline="\n") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / METRICS
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        return [json.loads(line) for line in lines[:-1]]  # a killed run may leave half a row at the end
+
+    def save_checkpoint(
+        self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int
+    ) -> None:
+        """Save a checkpoint. An older one goes only once this one is whole, and is hidden before that."""
+        if (path := self._checkpoints / f"step-{step:06d}").exists():
+            return
+        with whole_folder(path) as draft:
+            write_tensors(draft)
+            sizes = {name: self._size(name) for name in (METRICS, ROLLOUTS)}
+            write_record(draft / "state.json", {"step": step, "state": state, "log_sizes": sizes})
+        for folder in self._checkpoint_folders()[:-keep]:
+            folder.rename(folder.with_name(f".{folder.name}.{step}"))
+        for folder in list(self._checkpoints.glob(".step-*")):
+            shutil.rmtree(folder)
+
+    def _checkpoint_folders(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("step-*"))
+
+    def _size(self, name: str) -> int:
+        return (self.path / name).stat().st_size if (self.path / name).exists() else 0

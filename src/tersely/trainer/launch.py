@@ -1,0 +1,26 @@
+"""Starting a run or a pipeline, on one rank or under torchrun."""
+
+from tersely.config.schema import Goal, Pipeline, SftConfig, TrainConfig
+from tersely.hardware.ranks import Ranks, drive
+from tersely.reporting.page import write_report
+from tersely.storage.run_folder import RunFolder
+from tersely.trainer.pipeline import run_pipeline
+from tersely.trainer.run import train_run
+from tersely.trainer.setup.preparation import prepare_run, read_data
+from tersely.trainer.setup.run_record import check_folder
+
+
+def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, resume: bool) -> None:
+    """Train on rank 0, with any other ranks serving it, and write the report."""
+    first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
+
+    def on_rank_zero(ranks: Ranks | None) -> None:
+        check_folder(folder, resume=resume)
+        if isinstance(config, Pipeline):
+            run_pipeline(config, folder, ranks, resume=resume)
+        else:
+            train_run(prepare_run(config, read_data(config)), folder, ranks, resume=resume)
+        if first.report:
+            write_report([folder.path], folder.report, Goal())
+
+    drive(on_rank_zero, first.hardware)

@@ -1,0 +1,64 @@
+"""Warnings for a run that is not learning, each with its likely cause."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from tersely.config.schema import TrainConfig
+from tersely.evaluation.readiness import SCARCE
+
+_PATIENCE = 3
+_COUNTED_FAULTS = {
+    "conformance_failures": "The labeller failed on {} responses. They get their group's mean conformance.",
+    "critique_prompts_shortened": (
+        "{} prompts for a critique or a refinement did not fit the context, "
+        "and lost the middle of the earlier response, or then of the critique."
+    ),
+    "critique_failures": (
+        "{} responses got no refinement: a model failed, the critic contradicted the "
+        "grader, or the problem alone filled the context."
+    ),
+}
+
+
+def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Iterator[tuple[str, str]]:
+    """Yield a topic and a warning for each thing that is wrong in the latest step."""
+    latest, recent = history[-1], history[-_PATIENCE:]
+    # One short batch is usual at the start, before the model has found the limit.
+    if not latest["groups_kept"] or sum(row["groups_kept"] < config.prompts for row in recent) == _PATIENCE:
+        filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
+        yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
+    if len(recent) == _PATIENCE and not any(row["informative"] and row["grad_norm"] for row in recent):
+        stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
+        yield "stalled", f"{stalled} {_cause(latest, config)}"
+    if len(history) == _PATIENCE and 0 < (rewarded := fmean(row["accuracy"] for row in history)) < SCARCE:
+        scarce = f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may"
+        yield "scarce", f"{scarce} shorten the model and ruin it. See why with `tersely check --model`."
+    if failures := latest["grader_timeouts"] + latest["grader_errors"]:
+        yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
+    for name, reward in config.rewards.items():
+        if reward.advice_if_constant and all(name in row["constant_rewards"] for row in history):
+            constant = (
+                f"The reward '{name}' is constant at {latest[f'reward_{name}']:g}, so it teaches nothing."
+            )
+            yield name, f"{constant} {reward.advice_if_constant}"
+    for metric, message in _COUNTED_FAULTS.items():
+        if count := latest.get(metric):
+            yield metric, message.format(count)
+
+
+def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:
+    right, wrong, groups = metrics["groups_all_correct"], metrics["groups_all_wrong"], metrics["groups"]
+    flag_sets_limit = metrics["max_tokens"] == config.max_tokens  # `shorten` chooses its own, below the flag
+    if right > wrong:
+        fix = "Lower --max-tokens, or use harder problems." if flag_sets_limit else "Use harder problems."
+        return f"The problems are too easy: {right} of {groups} groups were all correct. {fix}"
+    if not wrong:
+        return "Check the rewards and the filter."
+    if metrics["truncated"] > 0.5 and flag_sets_limit:
+        fix = f"{metrics['truncated']:.0%} of responses were cut off: raise --max-tokens."
+    elif metrics["no_answer"] > 0.5 and config.extract == "committed":
+        fix = "Most responses commit to no answer: try --extract last-number."
+    else:
+        fix = "Raise --group-size, or use easier problems."
+    return f"The problems are too hard: {wrong} of {groups} groups were all wrong. {fix}"

@@ -1,0 +1,119 @@
+"""Running stages in turn. Each is a whole run under stages/, and the outer folder reads as one run."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tersely.config.schema import Pipeline, TrainConfig
+from tersely.config.stages import about_stage
+from tersely.errors import InputError
+from tersely.hardware.ranks import Ranks
+from tersely.storage.files import json_line, link_folder, versions, whole_file
+from tersely.storage.run_folder import METRICS, ROLLOUTS, RunFolder
+from tersely.trainer.run import train_run
+from tersely.trainer.setup.preparation import PreparedRun, prepare_run, read_data
+from tersely.trainer.setup.run_record import check_same_run
+
+log = logging.getLogger(__name__)
+
+
+def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, resume: bool) -> None:
+    """Check every stage, then run them in turn, and leave the last one's model as the folder's own."""
+    runs: dict[str, PreparedRun] = {}
+    for name, config in pipeline.stages.items():
+        with about_stage(name):
+            runs[name] = prepare_run(config, read_data(config))
+    stages = {name: RunFolder(folder.path / "stages" / f"{i}-{name}") for i, name in enumerate(runs, 1)}
+    with folder.locked():
+        if earlier := folder.earlier_record(resume=resume):
+            _check_same_pipeline(earlier, runs, stages)
+        else:
+            shutil.rmtree(folder.path / "stages", ignore_errors=True)  # no stage had finished a step
+        folder.write_record(_describe(pipeline, runs))
+        try:
+            last = _run_stages(runs, stages, ranks)
+        finally:
+            _gather(stages, folder)
+        link_folder(last, folder.model)
+
+
+def _run_stages(
+    runs: Mapping[str, PreparedRun], stages: Mapping[str, RunFolder], ranks: Ranks | None
+) -> Path:
+    """Run the stages and return the last model. A stage that a later one has built on is final."""
+    model: Path | None = None
+    sampled = 0
+    for number, (name, run) in enumerate(runs.items(), 1):
+        stage, later = stages[name], list(stages.values())[number:]
+        if isinstance(run.config, TrainConfig) and (budget := run.config.stop_after_tokens):
+            if sampled >= budget:
+                log.info("The token budget is spent, so the stage '%s' does not run.", name)
+                break
+            run = replace(run, config=run.config.model_copy(update={"stop_after_tokens": budget - sampled}))
+        if not any(other.has_trained() for other in later):
+            log.info("Stage %d of %d: %s", number, len(runs), name)
+            steps = len(stage.metrics())
+            with about_stage(name):
+                train_run(run, stage, ranks, resume=stage.has_trained(), start=model)
+            if len(stage.metrics()) != steps:  # solve rates measured on the old model no longer hold
+                for other in later:
+                    other.selection.unlink(missing_ok=True)
+        model = stage.model
+        sampled += sum(row["sampled_tokens"] for row in stage.metrics())
+    assert model
+    return model
+
+
+def _describe(pipeline: Pipeline, runs: Mapping[str, PreparedRun]) -> dict[str, Any]:
+    configs = {name: run.record["config"] for name, run in runs.items()}
+    return {
+        "config": {"recipe": pipeline.recipe, "stages": configs},
+        "versions": versions(),
+        "data_fingerprint": {name: run.record["data_fingerprint"] for name, run in runs.items()},
+    }
+
+
+def _check_same_pipeline(
+    earlier: Mapping[str, Any], runs: Mapping[str, PreparedRun], stages: Mapping[str, RunFolder]
+) -> None:
+    """Refuse a resume that changes a stage which has begun. The others may change freely."""
+    before = list(earlier["config"].get("stages", ()))
+    if not before or before != list(runs)[: len(before)]:
+        raise InputError(
+            f"Cannot resume: the run had {'the stages ' + ', '.join(before) if before else 'no stages'}, and "
+            f"now has {', '.join(runs)}. Repeat the first command with --resume, or change --out."
+        )
+    for name, run in runs.items():
+        if stages[name].has_trained() and (record := stages[name].earlier_record(resume=True)):
+            with about_stage(name):
+                check_same_run(record, run.record, run.config)
+
+
+def _gather(stages: Mapping[str, RunFolder], folder: RunFolder) -> None:
+    """Join the stages' logs and evaluations, with the steps counted through.
+
+    Metrics:
+        stage: In a pipeline's outer folder, the name of the stage that took the step.
+    """
+    offsets, steps = {}, 0
+    for name, stage in stages.items():
+        offsets[name] = steps
+        steps += len(stage.metrics())
+
+    def rows(log_name: str) -> Iterator[str]:
+        for name, stage in stages.items():
+            if (path := stage.path / log_name).exists():
+                with path.open("rb") as lines:
+                    for row in map(json.loads, (line for line in lines if line.endswith(b"\n"))):
+                        yield json_line(row | {"step": row["step"] + offsets[name], "stage": name})
+
+    for log_name in (METRICS, ROLLOUTS):
+        with whole_file(folder.path / log_name) as file:
+            file.writelines(rows(log_name))
+    for name, stage in stages.items():
+        for step, evaluation in stage.evaluations().items():
+            link_folder(evaluation, folder.evaluation(step + offsets[name]))

@@ -1,0 +1,67 @@
+"""Running the step's two halves in turn, or with `overlap` side by side, and syncing the weights."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tersely.config.schema import TrainConfig
+from tersely.learner.learner import Trainable
+from tersely.rollout.chat_models import ChatModels
+from tersely.rollout.policy import TokenPolicy
+from tersely.rollout.workbench import StepWorkbench
+from tersely.trainer.batch import Batch
+from tersely.trainer.monitoring.metrics import StepResult
+from tersely.trainer.problem_stream import ProblemStream
+from tersely.trainer.step import collect_batch, learn_from
+from tersely.types import Problem
+
+
+class ReinforcementStep:
+    """Holds what lasts from step to step: the problem stream, and a batch that was sampled ahead."""
+
+    def __init__(
+        self, config: TrainConfig, problems: Sequence[Problem], policy: TokenPolicy, learner: Trainable
+    ) -> None:
+        self._config = config
+        self._problems = ProblemStream(problems, config)
+        self._policy = policy
+        self._learner = learner
+        self._chat_models = ChatModels(learner.hardware, config.sampler, policy)
+        self._state = self._problems.state()
+        self._ahead: Batch | None = None
+
+    def __call__(self, step: int, lr: float) -> StepResult:
+        config = self._config
+        batch, self._ahead = self._ahead or self._collect(step), None
+        self._state = self._problems.state()  # a batch that was sampled ahead is sampled again on resume
+        with ThreadPoolExecutor(1) as aside:
+            ahead = aside.submit(self._collect, step + 1) if config.overlap and step < config.steps else None
+            result = learn_from(batch, config, self._learner, lr)
+            self._ahead = ahead.result() if ahead else None
+        with batch.timing("syncing"):
+            self._policy.sampler.load_weights(self._learner.weights())
+        return result
+
+    def set_token_limit(self, max_tokens: int) -> None:
+        if max_tokens != self._config.max_tokens:
+            self._config = self._config.model_copy(update={"max_tokens": max_tokens})
+            self.restore(self._state)
+
+    def sync_weights(self) -> None:
+        """Give the sampler the learner's weights, after something other than a step has changed them."""
+        self.restore(self._state)
+        self._policy.sampler.load_weights(self._learner.weights())
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Wind the problem stream to a saved state, and drop any batch that was sampled ahead."""
+        self._problems.restore(state)
+        self._state, self._ahead = dict(state), None
+
+    def _collect(self, step: int) -> Batch:
+        workbench = StepWorkbench(self._policy, self._chat_models, self._config.sampling)
+        batch = collect_batch(step, self._config, self._problems, self._policy, workbench)
+        workbench.count("problems_resting", self._problems.resting)
+        return batch

@@ -1,0 +1,124 @@
+"""Opening the learner and the sampler that a config asks for."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tersely.config.schema import RunConfig
+from tersely.hardware.device import Hardware
+from tersely.hardware.memory import available_gb
+from tersely.hardware.ranks import Ranks, RankState
+from tersely.inference.build import build_sampler
+from tersely.inference.multi_rank_sampler import MultiRankSampler
+from tersely.inference.sampler import Sampler
+from tersely.inference.vllm.sampler import VllmSampler
+from tersely.inference.vllm.weight_sync import (
+    FolderSync,
+    LoraSync,
+    NcclSync,
+    WeightSync,
+)
+from tersely.learner.fsdp.driver import MultiRankLearner
+from tersely.learner.learner import Learner, Trainable
+from tersely.models.chat_format import ChatFormat
+from tersely.models.loading import frozen_dtype, load_config, load_model
+from tersely.startup.memory_plan import Device, MemoryPlan, Workload
+from tersely.startup.paths import Part, Paths, choose_paths
+from tersely.trainer.setup.memory import plan_run
+
+
+@dataclass(frozen=True)
+class Engines:
+    """Opens a run's learner and sampler from `model`, on their paths and within the memory plan."""
+
+    config: RunConfig
+    model: str
+    chat: ChatFormat
+    ranks: Ranks | None
+    hardware: Hardware
+    paths: Paths
+    plan: MemoryPlan
+
+    @classmethod
+    def prepare(
+        cls,
+        config: RunConfig,
+        model: str,
+        chat: ChatFormat,
+        ranks: Ranks | None,
+        work: Workload,
+        earlier: dict[str, Any] | None,
+    ) -> "Engines":
+        """Run the start-up check, and plan the memory. `earlier` is the record of the run to resume."""
+        hardware = ranks.state.hardware if ranks else Hardware.detect(config.hardware)
+        parts: list[Part] = ["sampler", "learner"] if work.sampler else ["learner"]
+        asked = model, chat, parts, config.learner.lora_rank
+        if ranks:
+            ranks.unload()
+        surveys = ranks.all(_survey, *asked) if ranks else [_survey(RankState(hardware), *asked)]
+        paths = Paths.agreed([paths for paths, _ in surveys])
+        paths.announce()
+        kind, free = hardware.device.type, min(free for _, free in surveys)
+        on_cuda_path = "sampler" in paths.cuda, "learner" in paths.cuda
+        device = Device(kind, free, hardware.dtype.itemsize, len(surveys), *on_cuda_path)
+        before = (earlier or {}).get("engine", {})
+        stored = MemoryPlan(**before["memory_plan"]) if before.get("device") == kind else None
+        return cls(config, model, chat, ranks, hardware, paths, plan_run(config, work, device, stored))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The `engine` table of run.json."""
+        path = {part: "cuda" if part in self.paths.cuda else "plain" for part in ("sampler", "learner")}
+        return {
+            "device": self.hardware.device.type,
+            "precision": self.hardware.precision,
+            **path | ({"sampler": "vllm"} if self.config.sampler.servers else {}),
+            "reasons": self.paths.reasons,
+            "memory_plan": asdict(self.plan),
+        }
+
+    def open_learner(self, **options: Any) -> Trainable:
+        plan, config = self.plan, self.config
+        settings = config.learner.model_copy(
+            update={
+                "micro_batch_tokens": plan.micro_batch_tokens,
+                "gradient_checkpointing": plan.gradient_checkpointing,
+            }
+        )
+        options |= {"seed": config.seed, "cuda_path": "learner" in self.paths.cuda}
+        if self.ranks:
+            return MultiRankLearner(self.ranks, self.model, self.chat, settings, **options)
+        frozen = frozen_dtype(load_config(self.model), self.hardware.dtype)
+        weights = load_model(self.model, frozen if settings.lora_rank else torch.float32)
+        return Learner(weights, self.chat, settings, self.hardware, **options)
+
+    def open_sampler(self, learner: Trainable, scratch: Path, temperature: float) -> Sampler:
+        """Open a sampler that holds the learner's present weights."""
+        config, chat = self.config, self.chat
+        if config.sampler.servers:
+            return VllmSampler(
+                config.sampler, chat, self._weight_sync(learner, scratch), learner, temperature
+            )
+        settings = config.sampler.model_copy(update={"cache_gb": self.plan.cache_gb})
+        cuda_path = "sampler" in self.paths.cuda
+        if self.ranks:
+            return MultiRankSampler(self.ranks, chat, settings, cuda_path)
+        return build_sampler(learner.model, chat, settings, self.hardware, cuda_path=cuda_path)
+
+    def _weight_sync(self, learner: Trainable, scratch: Path) -> WeightSync:
+        sync = self.config.sampler.sync
+        if sync == "nccl":
+            return NcclSync(learner)
+        if sync != "folder" and self.config.learner.lora_rank:
+            return LoraSync(learner, scratch, self.model, self.config.learner)
+        return FolderSync(learner, scratch)
+
+
+def _survey(
+    state: RankState, model: str, chat: ChatFormat, parts: list[Part], lora_rank: int
+) -> tuple[Paths, float]:
+    """Run one rank's start-up check, and then measure its free memory."""
+    paths = choose_paths(model, chat, state.hardware, parts, lora_rank)
+    return paths, available_gb(state.hardware.device)

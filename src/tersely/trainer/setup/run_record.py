@@ -1,0 +1,105 @@
+"""run.json: what a run was, and whether a resumed one is still the same."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tersely.chat import Endpoint
+from tersely.config.layers import Layer, flatten
+from tersely.config.schema import RunConfig, SftConfig
+from tersely.config.stored import with_defaults
+from tersely.data.loading import fingerprint
+from tersely.errors import InputError
+from tersely.storage.files import versions
+from tersely.storage.run_folder import RunFolder
+from tersely.types import Problem
+
+log = logging.getLogger(__name__)
+
+# These say how long, how often or how fast, and not what is learnt. The data is known by its fingerprint.
+_FREE_ON_RESUME = (
+    "steps",
+    "epochs",
+    "stop_after_tokens",
+    "save_every",
+    "keep_checkpoints",
+    "logged_groups",
+    "report",
+    "track",
+    "data",
+    "recipe",
+    "base_recipe",
+    "profile",
+    "eval",
+    "eval_data",
+    "eval_every",
+    "split.validation_data",
+    "hardware",
+    "sampler",
+    "overlap",
+    "loss.correction_cap",
+    "learner.micro_batch_tokens",
+    "learner.gradient_checkpointing",
+)
+
+
+def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, Any]:
+    return {
+        "config": config.model_dump(mode="json"),
+        "versions": versions(),
+        "problems": len(problems),
+        "data_fingerprint": fingerprint(problems, solutions=isinstance(config, SftConfig)),
+    }
+
+
+def stored_config(folder: RunFolder, flags: Mapping[str, Any], *, resume: bool) -> Layer | None:
+    """Read the config of the run to resume, if there is one. It only reads, so every rank may ask.
+
+    A resume that says how long to train goes past an early stop that the run has already reached.
+    """
+    if not (resume and folder.has_trained() and (record := folder.record())):
+        return None
+    config: Layer = record["config"]
+    rows = folder.metrics()
+    if "epochs" in config:
+        length, early_stop, reached = "epochs", "steps", len(rows)
+    else:
+        length, early_stop = "steps", "stop_after_tokens"
+        reached = sum(row.get("sampled_tokens", 0) for row in rows)
+    spent = config.get(early_stop) and reached >= config[early_stop]
+    return config | {early_stop: None} if spent and length in flags else config
+
+
+def check_folder(folder: RunFolder, *, resume: bool) -> dict[str, Any] | None:
+    """Refuse a used folder before the data is read. Returns the record of the run to resume."""
+    record = folder.earlier_record(resume=resume)
+    if record is None and resume:
+        log.info("There is no run in '%s' to resume, so one is started.", folder.path)
+    return record
+
+
+def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: RunConfig) -> None:
+    """Refuse a resume that would change what is learnt. `wanted` is the record of `config`."""
+    before, now = flatten(with_defaults(saved["config"], config)), flatten(wanted["config"])
+    differences = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not _is_free(key, tested="goal" in wanted["config"])
+    ]
+    if saved["data_fingerprint"] != wanted["data_fingerprint"]:
+        differences.insert(0, f"the data is not that of '{before['data']}' when the run began")
+    if saved.get("held_out") != wanted.get("held_out") and not differences:
+        differences.append("the validation or test problems are others")
+    if differences:
+        more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
+        raise InputError(
+            f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
+            "Resume without these changes, or change --out."
+        )
+
+
+def _is_free(key: str, *, tested: bool) -> bool:
+    if tested and key.startswith("eval."):  # every candidate must meet the same measure
+        return False
+    how_a_model_is_called = key.rpartition(".")[2] in (*Endpoint.model_fields, "max_failures", "cache")
+    return how_a_model_is_called or key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME

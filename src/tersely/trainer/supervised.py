@@ -1,0 +1,102 @@
+"""The step of supervised fine-tuning, and its targets."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from tersely.config.schema import SftConfig
+from tersely.data.epochs import ShuffledEpochs
+from tersely.errors import InputError, first_few
+from tersely.learner.learner import Trainable
+from tersely.models.chat_format import ChatFormat
+from tersely.models.thinking import continuing
+from tersely.trainer.monitoring.metrics import update_metrics
+from tersely.trainer.updates import MiniBatch
+from tersely.types import Example, Problem, TokenScores
+
+log = logging.getLogger(__name__)
+
+
+class CrossEntropy:
+    """The objective of fine-tuning is each token's negative log-prob."""
+
+    needs_entropy = False
+
+    def __call__(self, example: Example, scores: TokenScores) -> Tensor:
+        return -scores.log_probs
+
+
+@dataclass(frozen=True)
+class SupervisedResult:
+    """A finished step of fine-tuning, which samples nothing."""
+
+    batch: MiniBatch
+    ranks: int
+
+    def metrics(self) -> dict[str, Any]:
+        figures = update_metrics([self.batch], self.ranks)
+        length = figures["trained_tokens"] / len(self.batch.examples)
+        return {"sampled_tokens": 0, "accuracy": None, "mean_tokens": length, "entropy": None, **figures}
+
+    def rollouts(self) -> Iterable[dict[str, Any]]:
+        return ()
+
+
+class SupervisedStep:
+    """Takes one optimiser step on the next batch of worked solutions."""
+
+    def __init__(self, config: SftConfig, examples: Sequence[Example], learner: Trainable) -> None:
+        self._size = min(config.batch_size, len(examples))
+        self._stream = ShuffledEpochs(examples, config.seed)
+        self._learner = learner
+
+    def __call__(self, step: int, lr: float) -> SupervisedResult:
+        batch = self._stream.take(self._size)
+        weight = 1 / sum(len(example.token_ids) for example in batch)
+        batch = [replace(example, weight=weight) for example in batch]
+        return SupervisedResult(
+            MiniBatch(batch, self._learner.update(batch, CrossEntropy(), lr)), self._learner.ranks
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self._stream.position}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._stream.position = state["position"]
+
+
+def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftConfig) -> list[Example]:
+    """Tokenise each solution as the model would have to sample it.
+
+    It never goes through the chat template, since many templates strip the thinking from a reply.
+    """
+    solved = [problem for problem in problems if problem.solution]
+    if not solved:
+        raise InputError(
+            f"'{config.data}' has no worked solutions to fine-tune on. "
+            "Name their column with --set columns.solution=NAME."
+        )
+    if len(solved) < len(problems):
+        log.warning(f"Left out {len(problems) - len(solved):,} problems that have no worked solution.")
+    room = min(config.max_length, chat.context_length or config.max_length)
+    examples, overlong = [], []
+    for problem in solved:
+        prompt = chat.prompt(problem.messages)
+        text = continuing(problem.solution or "", opened=prompt.opens_thinking, gold=problem.gold)
+        token_ids = chat.encode(text)
+        if token_ids[-1] not in chat.stop_ids:
+            token_ids += chat.stop_ids[:1]
+        if len(prompt.token_ids) + len(token_ids) <= room:
+            examples.append(Example(prompt.token_ids, token_ids))
+        else:
+            overlong.append(problem.id)
+    fix = "Raise max_length." if room == config.max_length else "That is the model's whole context."
+    if not examples:
+        raise InputError(f"Every problem and solution together is longer than {room} tokens. {fix}")
+    if overlong:
+        listed = first_few(overlong)
+        log.warning(f"Problems left out for a length over {room} tokens ({len(overlong)}): {listed}. {fix}")
+    return examples

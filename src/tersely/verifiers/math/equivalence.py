@@ -1,0 +1,256 @@
+"""Whether two answers mean the same. Structure and arithmetic are settled here, and algebra by `symbolic`."""
+
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from tersely.verifiers.math.arithmetic import TooLargeError, exact_value, is_grouped_number
+from tersely.verifiers.math.latex import is_enclosed, normalise, plain_text, split_outside_brackets
+from tersely.verifiers.math.units import split_unit
+
+Symbolic = Callable[[str, str], bool]
+
+_CHOICE = re.compile(r"\(([A-J])\)(?!.*\([A-J]\)).*|([A-J])(?:[.):](?!.*\b[A-J][.):]).*)?")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-]+[^\W\d_]+)*")
+_CLOCK = re.compile(r"0?(\d{1,2}:\d\d) ?(?:([ap])\.?m\.?)?", re.IGNORECASE)
+_NAME = re.compile(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?: ?\([a-z, ]+\))?|\([a-z, ]+\)")
+_LIST_SEPARATOR = r"[,;]\s*(?:and |or )?| and | or "
+_RELATION = r"<|>|\\[lg]e(?![a-zA-Z])"
+_DECIMAL = re.compile(r"-?\d*\.(\d+)")
+_IN_BASE = re.compile(r"(-?\d[\dA-F.]*) ?_ ?\{?(\d+)\}?")
+_TRUTH = {"yes": "true", "no": "false"}
+_LONGEST_ANSWER = 1000
+_ROUNDED_DIGITS = 6
+
+
+def equivalent(
+    gold: str,
+    answer: str,
+    symbolic: Symbolic,
+    tolerance: float = 0.0,
+    check_time: Callable[[], object] = lambda: None,
+) -> bool:
+    """Tell whether two answers mean the same. `check_time` is called at every step, and may raise to stop."""
+    if gold.strip() == answer.strip():
+        return True
+    if max(len(gold), len(answer)) > _LONGEST_ANSWER:
+        return False
+    try:
+        return _Comparison(symbolic, tolerance, check_time).same(normalise(gold), normalise(answer))
+    except (TooLargeError, RecursionError):
+        return False
+
+
+def letter_of(answer: str, choices: Sequence[str]) -> str | None:
+    """Find the letter of the one choice whose text is the answer.
+
+    An answer that is a letter stays a letter.
+    """
+
+    def key(text: str) -> str:
+        return _phrase(plain_text(normalise(text[:_LONGEST_ANSWER]))).replace(" ", "")
+
+    if not choices or re.fullmatch(r"\(?[a-j]\)?", key(answer)):
+        return None
+    letters = [chr(ord("A") + index) for index, choice in enumerate(choices) if key(choice) == key(answer)]
+    return letters[0] if len(letters) == 1 else None
+
+
+class _Comparison:
+    def __init__(self, symbolic: Symbolic, tolerance: float, check_time: Callable[[], object]) -> None:
+        self._check_time = check_time
+        self._tolerance = Fraction(tolerance)
+        self._symbolic = symbolic
+
+    def same(self, gold: str, answer: str) -> bool:
+        self._check_time()
+        if _squeezed(gold) == _squeezed(answer):
+            return True
+        if not gold or not answer:
+            return False
+        for compare in (
+            self._as_text,
+            self._as_sequence,
+            self._as_list,
+            self._as_equation,
+            self._as_range,
+            self._as_tuple,
+        ):
+            if (verdict := compare(gold, answer)) is not None:
+                return verdict
+        return self._as_quantity(gold, answer)
+
+    def _as_text(self, gold: str, answer: str) -> bool | None:
+        gold_text, text = plain_text(gold), plain_text(answer)
+        if re.fullmatch(r"[A-J]|\([A-J]\)", gold_text):
+            choice = _CHOICE.fullmatch(text.upper() if len(text) <= 3 else text)
+            return choice is not None and (choice[1] or choice[2]) == gold_text.strip("()")
+        if re.fullmatch(r"\([a-j]\)", gold_text):
+            return re.fullmatch(rf"(?:option )?\(?{gold_text[1]}\)?", text.lower()) is not None
+        if (gold_time := _CLOCK.fullmatch(gold_text)) and (time := _CLOCK.fullmatch(text)):
+            halves = {half.lower() for half in (gold_time[2], time[2]) if half}
+            return gold_time[1] == time[1] and len(halves) < 2
+        if _WORDS.fullmatch(gold_text) and (len(gold_text) > 3 or "text" in gold or gold.lower() in _TRUTH):
+            return _phrase(gold_text) == _phrase(text)
+        return None
+
+    def _as_sequence(self, gold: str, answer: str) -> bool | None:
+        """Compare as lists in order, if one side is like [1, 2, 3], which can be no interval."""
+        if not any(
+            text[0] + text[-1] == "[]" and len(_components(text) or ()) > 2 for text in (gold, answer)
+        ):
+            return None
+        if " or " in answer:
+            return False
+        golds, answers = (
+            _components(text) or split_outside_brackets(text, _LIST_SEPARATOR) for text in (gold, answer)
+        )
+        return self._all_same(golds, answers)
+
+    def _as_list(self, gold: str, answer: str) -> bool | None:
+        """Compare as sets, bare lists or unions, which have no order."""
+        golds, answers = _members(gold), _members(answer)
+        if len(golds) > 1 and len(answers) == 1 and is_grouped_number(answer):
+            answers = answer.split(",")
+        if golds == [gold] and answers == [answer]:
+            return None
+        if len(golds) == 1 < len(answers):
+            if is_enclosed(gold) and all("=" in member for member in answers):  # x = 1, y = 2 for (1, 2)
+                return self.same(gold, f"({','.join(answers)})")
+            return all(self.same(golds[0], member) for member in answers)
+        unmatched = list(answers)
+        for member in golds:
+            match = next((other for other in unmatched if self.same(member, other)), None)
+            if match is None:
+                return False
+            unmatched.remove(match)
+        return not unmatched
+
+    def _as_equation(self, gold: str, answer: str) -> bool | None:
+        golds, answers = (split_outside_brackets(text, r"=|\\in(?![a-z])") for text in (gold, answer))
+        if len(golds) == len(answers) == 1:
+            return None
+        if len(golds) == 1:
+            worked = _NAME.fullmatch(answers[0]) or not re.search(r"(?<![\\a-z])[a-z]", answers[0])
+            return bool(worked) and self.same(gold, answers[-1])
+        if len(answers) == 1:
+            return _NAME.fullmatch(golds[0]) is not None and self.same(golds[-1], answer)
+        if _squeezed(golds[0]) == _squeezed(answers[0]):
+            return self.same(golds[-1], answers[-1])
+        if _NAME.fullmatch(golds[0]) and "(" in golds[0] and _NAME.fullmatch(answers[0]):
+            return self.same(golds[-1], answers[-1])  # f(x) = ... and y = ...
+        return self._symbolic(gold, answer)
+
+    def _as_range(self, gold: str, answer: str) -> bool | None:
+        intervals = _interval(gold), _interval(answer)
+        if intervals == (None, None):
+            return None
+        return self.same(intervals[0] or gold, intervals[1] or answer)
+
+    def _as_tuple(self, gold: str, answer: str) -> bool | None:
+        """Compare as tuples or intervals, where the order and the brackets count."""
+        golds, answers = _components(gold), _components(answer)
+        if golds is None and answers is None:
+            return None
+        if golds is None or answers is None:
+            return "pmatrix" in gold + answer and self._symbolic(gold, answer)
+        same_brackets = (gold[0], gold[-1]) == (answer[0], answer[-1]) or "pmatrix" in gold + answer
+        return same_brackets and self._all_same(golds, answers)
+
+    def _as_quantity(self, gold: str, answer: str) -> bool:
+        (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
+        if gold_unit and unit and not (gold_unit <= unit or unit <= gold_unit):
+            return False
+        if _squeezed(gold) == _squeezed(answer):
+            return True
+        if (gold_base := _IN_BASE.fullmatch(gold)) and (base := _IN_BASE.fullmatch(answer)):
+            return gold_base.groups() == base.groups()
+        try:
+            gold_value, value = exact_value(gold), exact_value(answer)
+        except TooLargeError:
+            return _cancels(gold, answer) and self._symbolic(gold, answer)
+        if gold_value is None or value is None:
+            prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} [a-zA-Z]{2,}", answer)
+            return not prose and not _is_explosive(gold + answer) and self._symbolic(gold, answer)
+        # 35% is 0.35, and a question that asks for a percentage often has the bare 35 as its gold.
+        if ("%" in gold_unit) != ("%" in unit) and gold_value * (
+            100 if "%" in unit else Fraction(1, 100)
+        ) == value:
+            return True
+        close = abs(gold_value - value) <= self._tolerance * abs(gold_value)
+        return close or _rounds_to(gold_value, answer) or _rounds_to(value, gold)
+
+    def _all_same(self, golds: Sequence[str], answers: Sequence[str]) -> bool:
+        return len(golds) == len(answers) and all(map(self.same, golds, answers))
+
+
+def rounding_tolerance(text: str) -> Fraction | None:
+    """Return half the last place of a decimal that may be rounded, which takes six places and digits."""
+    decimal = _DECIMAL.fullmatch(text)
+    digits = len(re.sub(r"\D", "", text).lstrip("0"))
+    if decimal is None or min(len(decimal[1]), digits) < _ROUNDED_DIGITS:
+        return None
+    # Past 15 digits, a float's own error shows, as in 0.30000000000000004.
+    return max(Fraction(1, 2 * 10 ** len(decimal[1])), abs(Fraction(text)) / 10**15)
+
+
+def _rounds_to(value: Fraction, decimal: str) -> bool:
+    tolerance = rounding_tolerance(decimal)
+    return tolerance is not None and abs(value - Fraction(decimal)) <= tolerance
+
+
+def _squeezed(text: str) -> str:
+    """Drop spaces, except between digits, where they part a mixed number."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def _phrase(text: str) -> str:
+    phrase = re.sub(r"^(?:the|an?) ", "", text.casefold())
+    return _TRUTH.get(phrase, phrase)
+
+
+def _members(text: str) -> list[str]:
+    if is_grouped_number(split_unit(text)[0]):
+        return [text]
+    members = split_outside_brackets(text, rf"{_LIST_SEPARATOR}|\\cup(?![a-z])")
+    if len(members) == 1 and text.startswith(r"\{") and text.endswith(r"\}"):
+        members = split_outside_brackets(text[2:-2], _LIST_SEPARATOR)
+    return [
+        member.replace(r"\pm", sign).strip()
+        for member in members
+        for sign in (("+", "-") if r"\pm" in member.replace(r"\pmod", "") else ("",))
+    ]
+
+
+def _components(text: str) -> list[str] | None:
+    if is_enclosed(text) and len(parts := split_outside_brackets(text[1:-1], ",")) > 1:
+        return parts
+    column = re.fullmatch(r"\\begin\{pmatrix\}([^&]*)\\end\{pmatrix\}", text)
+    return [cell.strip() for cell in column[1].split("\\\\") if cell.strip()] if column else None
+
+
+def _interval(text: str) -> str | None:
+    """Rewrite an inequality in one variable, such as 2 < x <= 7, as an interval."""
+    sides, signs = split_outside_brackets(text, _RELATION), re.findall(_RELATION, text)
+    rising = {sign in ("<", r"\le") for sign in signs}
+    if len(sides) not in (2, 3) or len(signs) != len(sides) - 1 or len(rising) != 1:
+        return None
+    if not rising.pop():
+        sides, signs = sides[::-1], signs[::-1]
+    if len(sides) == 2 and re.fullmatch("[a-zA-Z]", sides[0]):
+        sides, signs = [r"-\infty", *sides], ["<", *signs]
+    elif len(sides) == 2:
+        sides, signs = [*sides, r"\infty"], [*signs, "<"]
+    if not re.fullmatch(r"[a-zA-Z]|\\[a-z]+", sides[1]):
+        return None
+    return f"{'(' if signs[0] in '<>' else '['}{sides[0]},{sides[2]}{')' if signs[1] in '<>' else ']'}"
+
+
+def _is_explosive(text: str) -> bool:
+    """Tell whether the text has a tower of powers, or a bracket to a power of three digits."""
+    return re.search(r"\^\{?\d+\^\{?\d+\^|\)\^\{?\d{3}", _squeezed(text)) is not None
+
+
+def _cancels(gold: str, answer: str) -> bool:
+    """Tell whether factorials that are too large to work out may still cancel each other."""
+    return (gold + answer).count("!") > 1 and "^" not in gold + answer

@@ -1,1 +1,0 @@
-"""Whole jobs, as the package and the command offer them."""

@@ -1,0 +1,197 @@
+import json
+from contextlib import nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import read_jsonl, write_jsonl
+
+import tersely
+from tersely import InputError
+from tersely.evaluation.evaluator import Evaluator
+from tersely.shortening.controller import Controller
+from tersely.shortening.forecast import Forecast, Forecaster
+
+HOLDS = Forecast(0.0, 0.3, 0.6, 0.0, fell=False, short_enough=False)
+MEETS = Forecast(0.1, 0.8, 0.99, 0.99, fell=False, short_enough=True)
+FALLS = Forecast(-0.2, 0.9, 0.0, 1.0, fell=True, short_enough=True)
+
+
+@pytest.fixture(scope="module")
+def problems(tmp_path_factory):
+    """160 problems, each of them twice, in other spacing."""
+    rows = [{"question": f"{number:b}+1{gap}=?", "answer": 2} for gap in ("", " ") for number in range(160)]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "problems.jsonl", rows)
+
+
+@pytest.fixture
+def shorten(tiny, problems, tmp_path, monkeypatch):
+    monkeypatch.setattr("tersely.shortening.final_test.write_report", lambda *_: None)  # it takes seconds
+
+    def run(out="run", *, data=problems, settings=None, **options):
+        options = {"cut": 20, "max_loss": 5, "steps": 6, "lr": 3e-3, "extract": "last-number"} | options
+        settings = {"hardware.precision": "fp32", "eval.max_tokens": 32, "eval_every": 2} | (settings or {})
+        return tersely.shorten(tiny(), data, tmp_path / out, profile="cpu", settings=settings, **options)
+
+    return run
+
+
+@pytest.fixture
+def foretell(monkeypatch):
+    """Has validation say what the test wants, by the name of the evaluation."""
+    return lambda script: monkeypatch.setattr(Forecaster, "forecast", lambda _, it: script[it.folder.name])
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def stored(path):
+    return json.loads(path.read_text())
+
+
+def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shorten, tmp_path):
+    proof = shorten(steps=12)
+    run, verdict = proof.folder, stored(proof.folder / "verdict.json")
+    assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 40)
+    assert list(verdict["controls"]) == ["brief", "cut", "forced"]
+    assert not (run / "candidates").exists()
+
+    def seen(*logs):
+        return {row["problem"].replace(" ", "") for log in logs for row in read_jsonl(log)}
+
+    parts = (
+        seen(run / "rollouts.jsonl"),
+        seen(*run.glob("eval/*/samples.jsonl")),
+        seen(run / "test/after/samples.jsonl"),
+    )
+    assert sum(map(len, parts)) == len(set.union(*parts))
+    assert [len(stored(run / "split.json")[part]) for part in ("train", "validation", "test")] == [
+        200,
+        20,
+        40,
+    ]
+
+    rows = read_jsonl(run / "test/after/samples.jsonl")
+    test = write_jsonl(
+        tmp_path / "test.jsonl", [{"question": row["problem"], "answer": 2} for row in rows[::4]]
+    )
+    options = {"max_tokens": 32, "extract": "last-number", "settings": {"hardware.precision": "fp32"}}
+    tersely.evaluate(proof.model, test, tmp_path / "again", **options)
+    again = tersely.compare(run / "test/before", tmp_path / "again", cut=20, max_loss=5)
+    assert vars(again).items() <= vars(proof).items()
+
+
+def test_a_missed_goal_exits_with_3_says_why_and_leaves_a_model(cli, tiny, problems, tmp_path):
+    flags = ["--model", tiny(), "--data", problems, "--out", tmp_path / "run", "--extract", "last-number"]
+    flags += ["--cut", 95, "--steps", 1, "--set", "eval.max_tokens=32"]
+    status, out, _ = cli("shorten", *flags)
+    assert status == 3
+    assert all(
+        words in " ".join(out.split()) for words in ("token cut falls short", "out of reach", "too small")
+    )
+    assert weights(tmp_path / "run/model")
+    assert "How the model was chosen" in (tmp_path / "run/report.html").read_text()
+    status, out, _ = cli("shorten", *flags, "--resume", "--json")
+    assert (status, json.loads(out)["verdict"]) == (3, "fail")
+
+
+def test_a_fall_restores_the_weights_and_the_best_is_kept_not_the_last(shorten, foretell, monkeypatch):
+    foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": FALLS, "merge-000004": FALLS})
+    after, steer = {}, Controller.steer
+
+    def watched(self, step, **options):
+        steer(self, step, **options)
+        after[step] = {name: tensor.clone() for name, tensor in self.learner.weights().items()}
+
+    monkeypatch.setattr(Controller, "steer", watched)
+    proof = shorten()
+    torch.testing.assert_close(after[4], after[2], rtol=0, atol=0)
+    assert all(torch.equal(tensor, after[2][name]) for name, tensor in weights(proof.model).items())
+    assert not any(torch.equal(tensor, after[0][name]) for name, tensor in weights(proof.model).items())
+    limits = [row["max_tokens"] for row in read_jsonl(proof.folder / "metrics.jsonl")]
+    assert limits[2] <= limits[1]
+    assert limits[3] < limits[4]
+    assert all(
+        row["tokens"] <= limits[row["step"] - 1] for row in read_jsonl(proof.folder / "rollouts.jsonl")
+    )
+
+
+def test_a_merge_that_does_better_is_the_model(shorten, foretell, tiny):
+    foretell({"step-000002": FALLS, "merge-000002": MEETS})
+    proof = shorten(steps=2)
+    assert stored(proof.folder / "search.json")["chosen"]["merged"]
+    base = load_file(f"{tiny()}/model.safetensors")
+    changed = torch.cat([(tensor != base[name]).flatten() for name, tensor in weights(proof.model).items()])
+    assert changed.float().mean().item() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("stop", ["step-000006", "merge-000004", "forced"])
+def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypatch, stop):
+    foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": HOLDS, "merge-000004": FALLS})
+    whole = shorten("whole")
+    made, run = [], Evaluator.run
+
+    def interrupted(self, policy, out, **options):
+        made.append(out.name)
+        if out.name == stop and made.count(stop) == 1:
+            raise KeyboardInterrupt
+        return run(self, policy, out, **options)
+
+    monkeypatch.setattr(Evaluator, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        shorten("broken")
+    assert weights(whole.folder.with_name("broken") / "model")
+    resumed = shorten("broken", resume=True)
+    torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
+    for name in ("verdict.json", "search.json"):
+        assert stored(resumed.folder / name) == stored(whole.folder / name)
+    assert made.count("before") == 1
+
+
+def test_a_stopped_run_can_be_told_to_end_where_it_is(shorten, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("tersely.trainer.loop.deferred_interrupts", lambda: nullcontext(Mock()))
+        with pytest.raises(KeyboardInterrupt):
+            shorten()
+    assert stored(shorten(steps=1, resume=True).folder / "search.json")["chosen"]["step"] == 1
+
+
+def test_the_test_counts_once(shorten, train, problems, monkeypatch):
+    first = shorten(steps=1)
+    monkeypatch.setattr(Evaluator, "run", None)
+    assert shorten(steps=9, resume=True) == first
+    for change in (
+        {"cut": 10},
+        {"settings": {"eval.samples": 8}},
+        {"eval_data": problems.with_name("x.jsonl")},
+    ):
+        write_jsonl(problems.with_name("x.jsonl"), [{"question": "3?", "answer": 3}])
+        with pytest.raises(InputError, match="Cannot resume"):
+            shorten(resume=True, **change)
+    with pytest.raises(InputError, match="`tersely shorten` began this run"):
+        train(data=problems, resume=True)
+
+
+def test_a_given_test_is_kept_out_of_training(shorten, problems, tmp_path, caplog):
+    test = write_jsonl(tmp_path / "test.jsonl", read_jsonl(problems)[:30])
+    proof = shorten(steps=1, eval_data=test)
+    assert proof.problems == 30
+    assert "the test has them too: 60" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "dler-pipeline"}, "one stage"),
+        ({"recipe": "sft"}, "one stage"),
+        ({"cut": 0.7}, "Write 70 for 70%"),
+        ({"settings": {"eval.control": "brief"}}, "every control itself"),
+        ({"settings": {"split.test": 0.001}}, "too small to split"),
+    ],
+)
+def test_bad_input_leaves_nothing(shorten, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        shorten(**options)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,223 @@
+import itertools
+import math
+import shutil
+import sys
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import (
+    ARCHITECTURES,
+    BOS,
+    END,
+    EOS,
+    assert_log_probs_match,
+    build_model,
+    load_learner,
+    load_sampler,
+    tokens_of,
+    uneven_examples,
+)
+from transformers import (
+    GenerationConfig,
+    MinPLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from tersely import InputError
+from tersely.algorithms.losses import Clipped
+from tersely.hardware.device import Hardware
+from tersely.inference.builtin.block_manager import CachedPrompt, Running
+from tersely.inference.builtin.cpu import attention_kernel
+from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
+from tersely.inference.builtin.cpu.decoder import Decoder
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cpu.plain_attention import PlainAttention
+from tersely.inference.builtin.sampler import BuiltinSampler
+from tersely.inference.drawing import draw_tokens
+from tersely.inference.sampler import Request
+from tersely.inference.settings import Sampling
+from tersely.inference.transformers_sampler import TransformersSampler
+from tersely.models.chat_format import ChatFormat
+
+FAST = ["llama", "qwen2", "qwen3"]
+
+
+def requests(samples=3, max_tokens=12):
+    lengths = [3, 70, 9, 3, 130]
+    prompts = [(BOS, *(6 + (i * j + i) % 9 for j in range(length))) for i, length in enumerate(lengths)]
+    return [Request(prompt, samples, max_tokens, seed) for seed, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_log_probs_match_transformers(tiny, architecture):
+    sampler = load_sampler(tiny(architecture))
+    assert isinstance(sampler, BuiltinSampler if architecture in FAST else TransformersSampler)
+    assert_log_probs_match(tiny(architecture), sampler.generate(requests(), Sampling(temperature=0.6)), 0.6)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("architecture", FAST)
+def test_long_responses_match_while_rows_join_and_leave(tiny, architecture, compiled):
+    sampler = load_sampler(tiny(architecture), stops=False, rows=5, compiled_attention=compiled)
+    asked = [Request(r.prompt_ids, 3, 20 + 23 * (r.seed % 4), r.seed) for r in requests()]
+    groups = sampler.generate(asked, Sampling())
+    assert [{len(row.token_ids) for row in rows} for rows in groups] == [{r.max_tokens} for r in asked]
+    assert_log_probs_match(tiny(architecture), groups)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512},
+        {"rope_type": "linear", "factor": 2.0},
+    ],
+)
+def test_scaled_rotary_embeddings_and_biases_match(tmp_path, rope):
+    options = {"rope_parameters": rope | {"rope_theta": 1e4}, "attention_bias": True, "mlp_bias": True}
+    folder = build_model(tmp_path, num_key_value_heads=4, **options)
+    assert_log_probs_match(folder, load_sampler(folder).generate(requests(), Sampling()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("architecture", [*FAST, "gpt2"])
+def test_bf16_stays_close_to_fp32(tiny, architecture, device):
+    sampler = load_sampler(tiny(architecture), Hardware(torch.device(device), torch.bfloat16))
+    assert_log_probs_match(tiny(architecture), sampler.generate(requests(), Sampling()), tolerance=0.1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_response_depends_on_its_seed_and_not_on_the_batch(tiny, architecture):
+    together = tokens_of(load_sampler(tiny(architecture)).generate(requests(), Sampling()))
+    narrow = load_sampler(tiny(architecture), rows=2)
+    assert tokens_of(narrow.generate(requests()[::-1], Sampling()))[::-1] == together
+    assert len({tuple(row) for rows in together for row in rows}) > 10
+
+
+def test_a_prompt_and_each_distinct_start_of_a_response_are_computed_once(tiny, monkeypatch):
+    computed = []
+    hidden = Decoder.hidden
+    monkeypatch.setattr(Decoder, "hidden", lambda s, t, *rest: computed.append(len(t)) or hidden(s, t, *rest))
+    request = requests(samples=16, max_tokens=30)[1]
+    (rows,) = load_sampler(tiny()).generate([request], Sampling())
+    assert len({len(row.token_ids) for row in rows}) > 3
+    starts = [tuple(row.token_ids[:end]) for row in rows for end in range(1, len(row.token_ids))]
+    assert sum(computed) - len(request.prompt_ids) == len(set(starts)) < len(starts)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_responses_that_part_after_a_common_start_keep_their_own_log_probs(tiny, compiled):
+    sampler = load_sampler(tiny(), stops=False, rows=11, compiled_attention=compiled)
+    asked = [Request(r.prompt_ids, 8, 40 - 9 * r.seed, r.seed) for r in requests()]
+    groups = sampler.generate(asked, Sampling(temperature=0.05))
+    assert any(
+        a[:3] == b[:3] and a != b for rows in tokens_of(groups) for a, b in itertools.combinations(rows, 2)
+    )
+    assert_log_probs_match(tiny(), groups, temperature=0.05, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_every_declared_stop_id_ends_a_response_and_spare_rows_are_never_drawn(tiny, architecture):
+    groups = load_sampler(tiny(architecture)).generate(requests(samples=20), Sampling(temperature=2))
+    rows = [row for rows in groups for row in rows]
+    assert {row.token_ids[-1] for row in rows if row.stopped} == {EOS, END}
+    assert all(len(row.token_ids) == 12 for row in rows if not row.stopped)
+    assert not any({EOS, END} & set(row.token_ids[:-1]) for row in rows)
+    assert max(max(row.token_ids) for row in rows) == ChatFormat.load(tiny(architecture)).vocab_size - 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_models_generation_config_changes_nothing(tiny, tmp_path, architecture):
+    folder = build_model(tmp_path, architecture)
+    pushy = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "min_new_tokens": 9, "num_beams": 2}
+    GenerationConfig(**pushy).save_pretrained(folder)
+    ours, theirs = (load_sampler(f).generate(requests(), Sampling()) for f in (tiny(architecture), folder))
+    assert tokens_of(ours) == tokens_of(theirs)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_after_a_sync_the_sampler_has_the_learners_weights(tiny, tmp_path, lora_rank):
+    learner, sampler = load_learner(tiny(), lora_rank=lora_rank), load_sampler(tiny())
+    before = sampler.generate(requests(), Sampling())
+    learner.update(uneven_examples(), Clipped(), lr=0.02)
+    assert tokens_of(sampler.generate(requests(), Sampling())) == tokens_of(before)
+    sampler.load_weights(learner.weights())
+    after = sampler.generate(requests(), Sampling())
+    assert tokens_of(after) != tokens_of(before)
+    learner.export(tmp_path)
+    assert_log_probs_match(str(tmp_path), after)
+
+
+def test_a_small_cache_changes_no_response_and_too_small_a_one_is_refused(tiny):
+    expected = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
+    assert tokens_of(load_sampler(tiny(), cache_gb=1.2e-4).generate(requests(), Sampling())) == expected
+    with pytest.raises(InputError, match="cache_gb"):
+        load_sampler(tiny(), cache_gb=1e-5).generate(requests(), Sampling())
+
+
+@pytest.mark.parametrize(
+    ("sampling", "warper"),
+    [
+        (Sampling(), lambda _, logits: logits),
+        (Sampling(top_k=3), TopKLogitsWarper(3)),
+        (Sampling(top_p=0.8), TopPLogitsWarper(0.8)),
+        (Sampling(min_p=0.3), MinPLogitsWarper(0.3)),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(sampling, warper):
+    logits = torch.tensor([[-math.inf, 1.0, 0.2, 2.0, -1.0, 1.5, -math.inf]])
+    tokens, _ = draw_tokens(logits.expand(1000, -1), [i / 1000 for i in range(1000)], sampling)
+    counts, expected = Counter(tokens.tolist()), warper(None, logits).softmax(-1)[0].tolist()
+    assert [counts[token] / 1000 for token in range(7)] == pytest.approx(expected, abs=0.002)
+    assert set(counts) == {token for token, share in enumerate(expected) if share}
+
+
+def test_temperature_zero_is_greedy():
+    assert draw_tokens(torch.tensor([[0.0, 0.1, -1.0]]), [0.99], Sampling(temperature=0))[0].item() == 1
+
+
+def test_logits_that_are_not_finite_stop_sampling():
+    with pytest.raises(FloatingPointError):
+        draw_tokens(torch.tensor([[0.0, math.nan]]), [0.5], Sampling())
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs gcc")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (12, 2, 128), (7, 1, 12)])
+def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
+    shape = SimpleNamespace(layer_count=2, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    long, short = CachedPrompt((), [0, 5, 2]), CachedPrompt((), [7])
+    own = [(long, [1]), (long, [3]), (short, [4]), (short, [8, 11, 9, 10])]
+    sequences = [Running(None, prompt, blocks) for prompt, blocks in own]
+    filled = [BLOCK, 1, 6, BLOCK - 1, BLOCK, BLOCK, 0, 1, BLOCK, BLOCK, 5, BLOCK]
+
+    def attend(attention, cache_dtype):
+        torch.manual_seed(0)
+
+        def draw(count, heads):
+            return (3 * torch.randn(count, heads, head_size)).to(dtype).float()
+
+        cache = KVCache(shape, 12, torch.device("cpu"), cache_dtype)
+        cache._memory.fill_(math.nan)
+        places = torch.tensor([(block, at) for block, count in enumerate(filled) for at in range(count)]).T
+        cache.reserve(*places)
+        cache.write(1, *places, draw(sum(filled), kv_heads), draw(sum(filled), kv_heads))
+        return attention(cache, sequences)(1, draw(4, heads))
+
+    compiled = attend(partial(KernelAttention, load_kernel(shape, dtype)), dtype)
+    torch.testing.assert_close(
+        compiled, attend(partial(PlainAttention, heads=heads), torch.float32), atol=1e-4, rtol=0
+    )
+
+
+def test_with_no_compiler_and_no_packed_weights_the_plain_path_gives_the_same(tiny, monkeypatch):
+    fast = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(attention_kernel, "_build", attention_kernel._build.__wrapped__)
+    monkeypatch.setattr("tersely.inference.builtin.cpu.projection._can_pack", lambda _: False)
+    plain = load_sampler(tiny())
+    assert plain.runner._attention.func is PlainAttention
+    assert tokens_of(plain.generate(requests(), Sampling())) == fast
