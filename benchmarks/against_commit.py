@@ -1,6 +1,6 @@
-"""A whole CPU step of this tree beside an earlier commit's, in one run. The workload is step_speed.py's.
+"""A whole CPU step of this tree beside earlier commits', in one run. The workload is step_speed.py's.
 
-The two take turns, each in a process of its own, and the faster of each one's rounds counts.
+They take turns, each in a process of its own, and the faster of each one's rounds counts.
 """
 
 import argparse
@@ -30,9 +30,16 @@ def tokens_a_second(source: Path, arguments: list[str]) -> float:
     return step["sampled_tokens"] / (step["seconds"] + skipped)
 
 
+def source_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    with tarfile.open(fileobj=BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder / "src"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
+    parser.add_argument("commits", nargs="+")
     parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--rounds", type=int, default=2)
@@ -43,14 +50,12 @@ def main() -> None:
         print(json.dumps(last_step(MODEL, rows, 2, MAX_TOKENS, arguments.precision)))
         return
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "src"], cwd=ROOT)
-        with tarfile.open(fileobj=BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-        sources = Path(folder, "src"), ROOT / "src"
+        sources = [*(source_of(commit, Path(folder, commit)) for commit in arguments.commits), ROOT / "src"]
         rounds = [[tokens_a_second(own, sys.argv[1:]) for own in sources] for _ in range(arguments.rounds)]
-    before, now = map(max, zip(*rounds, strict=True))
-    print(f"{now:.1f} tokens/s, which is {now / before:.2f} times the {before:.1f} of {arguments.commit}.")
-    sys.exit(now < (1 - NOISE) * before)
+    *earlier, now = map(max, zip(*rounds, strict=True))
+    for commit, before in zip(arguments.commits, earlier, strict=True):
+        print(f"{now:.1f} tokens/s, which is {now / before:.2f} times the {before:.1f} of {commit}.")
+    sys.exit(now < (1 - NOISE) * max(earlier))
 
 
 if __name__ == "__main__":

@@ -53,13 +53,13 @@ def time_tersely(model: str, rows: list[dict[str, Any]]) -> tuple[Timing, float,
     return whole, tokens / step["seconds_sampling"], tokens / learning
 
 
-def product_limit(model: str) -> tuple[float, float]:
-    """Tokens per second of sampling and of the update, were there nothing but responses' matrix products."""
+def matmul_limit(model: str) -> tuple[float, float]:
+    """Tokens per second of sampling and of the update, were there nothing but responses' matmuls."""
     hardware = Hardware.detect(HardwareSettings())
     layers = [
         layer for layer in load_model(model, torch.float32).modules() if isinstance(layer, torch.nn.Linear)
     ]
-    products = [Projection(layer.weight.detach(), None, hardware) for layer in layers]
+    matmuls = [Projection(layer.weight.detach(), None, hardware) for layer in layers]
 
     def rate(rows: int) -> float:
         inputs = [
@@ -68,11 +68,11 @@ def product_limit(model: str) -> tuple[float, float]:
         seconds = []
         for _ in range(4):
             start = time.perf_counter()
-            float(sum(product(x)[0, 0] for product, x in zip(products, inputs, strict=True)))
+            float(sum(matmul(x)[0, 0] for matmul, x in zip(matmuls, inputs, strict=True)))
             seconds.append(time.perf_counter() - start)
         return rows / min(seconds)
 
-    return rate(PROMPTS * GROUP_SIZE), rate(512) / 3  # the backward pass has two products for each one
+    return rate(PROMPTS * GROUP_SIZE), rate(512) / 3  # the backward pass has two matmuls for each one
 
 
 def time_trl(model: str, rows: list[dict[str, Any]], micro_batch: int) -> Timing:
@@ -126,7 +126,7 @@ def main() -> None:
     # With exactly one batch of problems, both trainers meet the same ones in the timed step.
     rows = read_rows(arguments.data, PROMPTS)
     ours, sampling, update = in_own_process(time_tersely, arguments.model, rows)
-    limits = in_own_process(product_limit, arguments.model)
+    limits = in_own_process(matmul_limit, arguments.model)
     peers = {
         f"TRL, micro-batch {size}": in_own_process(time_trl, arguments.model, rows, size)
         for size in arguments.trl_micro_batches
@@ -145,7 +145,7 @@ def main() -> None:
         ("Whole step", ours.rate, ceiling),
     )
     for name, rate, limit in phases:
-        print(f"{name}: {rate:.0f} tokens/s, {rate / limit:.0%} of the matrix-product limit of {limit:.0f}.")
+        print(f"{name}: {rate:.0f} tokens/s, {rate / limit:.0%} of the matmul limit of {limit:.0f}.")
     if peers:
         ratio = ours.rate / max(timing.rate for timing in peers.values())
         print(f"Tersely reaches {ratio:.2f}x TRL's best setting.")
