@@ -19,10 +19,10 @@ ROOT = Path(__file__).parents[1]
 NOISE = 0.03
 
 
-def tokens_a_second(source: Path, arguments: list[str]) -> float:
-    command = [sys.executable, __file__, *arguments, "--one-round"]
+def tokens_a_second(source: Path, rows: bytes) -> float:
+    command = [sys.executable, __file__, *sys.argv[1:], "--one-round"]
     environment = os.environ | {"PYTHONPATH": str(source)}
-    step = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    step = json.loads(subprocess.check_output(command, env=environment, input=rows))
     # A group whose parities happen to be all alike is skipped, so its time is added back.
     skipped = step["seconds_learning"] * (step["sampled_tokens"] / step["trained_tokens"] - 1)
     phases = ", ".join(f"{key} {value:.1f}" for key, value in step.items() if key.startswith("seconds"))
@@ -46,12 +46,12 @@ def main() -> None:
     parser.add_argument("--one-round", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one_round:
-        rows = read_rows(arguments.data, PROMPTS)
-        print(json.dumps(last_step(MODEL, rows, 2, MAX_TOKENS, arguments.precision)))
+        print(json.dumps(last_step(MODEL, json.load(sys.stdin), 2, MAX_TOKENS, arguments.precision)))
         return
+    rows = json.dumps(read_rows(arguments.data, PROMPTS)).encode()
     with tempfile.TemporaryDirectory() as folder:
         sources = [*(source_of(commit, Path(folder, commit)) for commit in arguments.commits), ROOT / "src"]
-        rounds = [[tokens_a_second(own, sys.argv[1:]) for own in sources] for _ in range(arguments.rounds)]
+        rounds = [[tokens_a_second(own, rows) for own in sources] for _ in range(arguments.rounds)]
     *earlier, now = map(max, zip(*rounds, strict=True))
     for commit, before in zip(arguments.commits, earlier, strict=True):
         print(f"{now:.1f} tokens/s, which is {now / before:.2f} times the {before:.1f} of {commit}.")

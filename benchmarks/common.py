@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tersely
-from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 
 T = TypeVar("T")
 
@@ -33,6 +31,10 @@ def peak_gb() -> float:
 
 
 def read_rows(data: str, count: int) -> list[dict[str, Any]]:
+    # Imported here, since against_commit.py runs the rest of this file on commits that lack these modules.
+    from tersely.data.columns import Columns
+    from tersely.data.loading import load_problems
+
     problems = load_problems(data, Columns(), purpose="train")[:count]
     return [{"prompt": list(problem.messages), "answer": problem.gold} for problem in problems]
 
