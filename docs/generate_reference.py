@@ -14,13 +14,13 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 import tersely
-from tersely.algorithms.part import Part, built_in
-from tersely.cli.documentation import argument_help, section
 from tersely.chat import ChatModelSettings
+from tersely.cli.documentation import argument_help, section
 from tersely.config import schema
 from tersely.config.catalogue import load_profile
 from tersely.config.layers import flatten
 from tersely.options import Options
+from tersely.registry import Part, built_in
 
 FOLDER = Path(__file__).with_name("reference")
 MODULES = ("tersely", "tersely.parts", "tersely.trl", "tersely.verl")

@@ -114,11 +114,13 @@ class Question:
         messages: The conversation.
         seed: The seed of the reply.
         accept: Says whether a reply is valid. One that is not is asked for again.
+        tools: The functions that the model may call, in OpenAI's form.
     """
 
     messages: Sequence[Message]
     seed: int = 0
     accept: Callable[[str], bool] = lambda _: True
+    tools: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True)

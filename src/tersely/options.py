@@ -1,9 +1,9 @@
 """Validated settings, and the messages for settings that are wrong."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from tersely.errors import InputError, suggest
 
@@ -17,9 +17,10 @@ class Options(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in values:
-                if key not in cls.model_fields:
-                    raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
+                if key not in known:
+                    raise ValueError(f"unknown key '{key}'. {suggest(key, known)}")
         return values
 
     @classmethod
@@ -29,6 +30,14 @@ class Options(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise InputError(_describe(error.errors()[0])) from None
+
+
+def split_names(value: Any) -> Any:
+    """Read a list as it is typed after --set, such as a,b or [a, b]."""
+    return [name.strip() for name in value.strip("[]").split(",")] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 
 
 def switch(value: Any) -> Any:

@@ -12,11 +12,12 @@ from tersely.algorithms.rewards import Correct, Overlong, Reward
 from tersely.algorithms.workbench import Workbench
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.types import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores
+from tersely.verifiers.verifier import Verifier
 
 __all__ = [
     "Advantage", "Centred", "ChatModelSettings", "Clipped", "Conformance", "Correct", "Cosine", "Critique",
     "DifficultyWeights", "Example", "Filter", "FixedLimit", "Format", "Grade", "Group", "Informative",
     "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate", "Loss", "Message", "MixedOutcomes", "Overlong",
     "Plan", "Problem", "Question", "Refiner", "RelativeLength", "Reply", "Reward", "Rollout", "TokenScores",
-    "Workbench",
+    "Verifier", "Workbench",
 ]  # fmt: skip

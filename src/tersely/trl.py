@@ -1,4 +1,4 @@
-"""Tersely's rewards and grader as reward functions for TRL's trainers."""
+"""Tersely's rewards and verifiers as reward functions for TRL's trainers."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt
 
-from tersely.algorithms.part import build_part
 from tersely.algorithms.rewards import Reward
-from tersely.data.columns import Columns
+from tersely.config.layers import given, merge, nest
+from tersely.config.schema import GradingSettings
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
 from tersely.models.thinking import CLOSE, OPEN
-from tersely.options import Options
-from tersely.rollout.grading import Response, UngradedGroup, grade_group
-from tersely.types import ExtractMode, Group, Problem
-from tersely.verifiers.math.verifier import MathVerifier
+from tersely.prompting import PromptSettings, reply_text
+from tersely.registry import build_part
+from tersely.rollout.asker import Asker
+from tersely.rollout.grader import Grader
+from tersely.rollout.grading import Response, UngradedGroup, grade_groups
+from tersely.types import ExtractMode, Problem
+from tersely.verifiers.catalogue import VerifierSource, verifier_table
 
 if TYPE_CHECKING:
     from tersely.models.chat_format import ChatFormat
@@ -27,12 +30,11 @@ __all__ = ["RewardFunction"]
 _NEED_THE_LIMIT = ("overlong", "cosine", "l1-max", "laser")
 
 
-class _Settings(Options):
+class _Settings(GradingSettings):
     reward: Annotated[Reward, BeforeValidator(partial(build_part, Reward))]
     model: str | None
     max_tokens: PositiveInt | None
-    extract: ExtractMode
-    columns: Columns
+    prompt: PromptSettings = PromptSettings()
 
 
 class RewardFunction:
@@ -45,7 +47,12 @@ class RewardFunction:
         model: The model in training. With it, a response without a stop token counts as cut off, and thinking
             that the chat template opens is known.
         max_tokens: TRL's max_completion_length. Without a model, a response of this length counts as cut off.
-        extract: How to find a response's answer.
+        extract: How to find the answer in maths.
+        verifier: What decides whether a response is correct: a built-in verifier's name, FILE.py:FUNCTION, a
+            function, or a `Verifier`.
+        system: A system message, which `prompt` puts into a row.
+        instruction: Text for the last user message, which `prompt` puts into a row.
+        settings: The verifier's options and prompt.template_kwargs, by their dotted keys.
         columns: Column names, such as {"answer": "target"}, where the guess is wrong.
         options: The reward's own options.
 
@@ -62,19 +69,27 @@ class RewardFunction:
         max_tokens: int | None = None,
         extract: ExtractMode = "committed",
         columns: Mapping[str, str] | None = None,
+        verifier: VerifierSource | None = None,
+        system: str | None = None,
+        instruction: str | None = None,
+        settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         self.__name__ = kind  # TRL logs a reward under this name
         reward = {"kind": kind, **options}
-        self._settings = _Settings.parse(
-            {
-                "reward": reward,
-                "model": model and str(model),
-                "max_tokens": max_tokens,
-                "extract": extract,
-                "columns": columns or {},
-            }
+        values = {
+            "reward": reward,
+            "model": model and str(model),
+            "max_tokens": max_tokens,
+            "extract": extract,
+        }
+        values |= given(
+            columns=columns,
+            verifier=verifier_table(verifier),
+            prompt=given(system=system, instruction=instruction),
         )
+        self._settings = _Settings.parse(merge(values, nest(settings or {})))
+        self._settings.verifier.check_ready()
         if kind in _NEED_THE_LIMIT and not (max_tokens or options.get("target")):
             raise InputError(
                 f"The reward '{kind}' needs the token limit. Give max_tokens=max_completion_length."
@@ -92,29 +107,55 @@ class RewardFunction:
             {name: values[i] for name, values in listed.items()} | {"prompt": p}
             for i, p in enumerate(prompts)
         ]
-        problems = problems_of(rows, self._settings.columns, "TRL's batch")
-        reward = self._settings.reward
-        scores: list[float | None] = []
-        responses = zip(problems, completions, completion_ids, strict=True)
-        for _, alike in groupby(responses, lambda response: (response[0].messages, response[0].gold)):
-            scores += reward.score(self._group(list(alike)))
-        return [None if score is None else reward.weight * score for score in scores]
+        reward, responses = (
+            self._settings.reward,
+            zip(self._problems(rows), completions, completion_ids, strict=True),
+        )
+        alike = groupby(
+            responses, lambda response: (response[0].messages, response[0].gold, response[0].context)
+        )
+        groups = grade_groups(self._grader, [self._group(list(members)) for _, members in alike])
+        return [
+            None if score is None else reward.weight * score
+            for group in groups
+            for score in reward.score(group)
+        ]
+
+    def prompt(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a row's `prompt` as Tersely would ask it, for `dataset.map`."""
+        (problem,) = self._problems([dict(row)])
+        return {"prompt": list(self._settings.prompt.apply(problem.messages))}
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The chat template's variables, for the `GRPOConfig` argument of this name."""
+        return dict(self._settings.prompt.template_kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_grader"}  # it holds processes
+
+    def _problems(self, rows: Sequence[dict[str, Any]]) -> list[Problem]:
+        return problems_of(rows, self._settings.columns, "TRL's batch", self._settings.verifier)
+
+    @cached_property
+    def _grader(self) -> Grader:
+        return Grader(self._settings.verifier, Asker())
 
     @cached_property
     def _chat(self) -> "ChatFormat | None":
         from tersely.models.chat_format import ChatFormat
 
-        return ChatFormat.load(self._settings.model) if self._settings.model else None
+        variables = PromptSettings(template_kwargs=self.chat_template_kwargs)
+        return ChatFormat.load(self._settings.model, variables) if self._settings.model else None
 
-    def _group(self, responses: Sequence[tuple[Problem, Any, Sequence[int]]]) -> Group:
+    def _group(self, responses: Sequence[tuple[Problem, Any, Sequence[int]]]) -> UngradedGroup:
         problem, limit = responses[0][0], self._settings.max_tokens or sys.maxsize
         # TRL applies the chat template only to messages.
         prefix = OPEN * problem.question.endswith(OPEN)
         if self._chat and problem.conversational:
             prefix = self._chat.prompt(problem.messages).reply_prefix
         ungraded = [self._response(completion, tuple(ids), limit) for _, completion, ids in responses]
-        verifier = MathVerifier(self._settings.extract)
-        return grade_group(verifier, UngradedGroup(problem, ungraded, limit, reply_prefix=prefix))
+        return UngradedGroup(problem, ungraded, limit, reply_prefix=prefix)
 
     def _response(self, completion: Any, ids: tuple[int, ...], token_limit: int) -> Response:
         if chat := self._chat:
@@ -123,8 +164,8 @@ class RewardFunction:
 
 
 def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
-    """Return a completion's text, with any thinking that TRL has parsed out of it put back."""
+    """Return a completion's text, with any thinking and tool calls that TRL has parsed out of it put back."""
     if isinstance(completion, str):
         return completion
-    thinking, reply = completion[-1].get("reasoning_content"), completion[-1].get("content") or ""
+    thinking, reply = completion[-1].get("reasoning_content"), reply_text(completion[-1])
     return f"{OPEN}{thinking}{CLOSE}{reply}" if thinking else reply

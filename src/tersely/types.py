@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,12 +23,18 @@ class Message(TypedDict):
     """One turn of a chat.
 
     Attributes:
-        role: Who speaks: system, user or assistant.
+        role: Who speaks: system, user, assistant or tool.
         content: What is said.
+        tool_calls: An assistant's calls, if it makes any, in OpenAI's form but with the arguments as objects.
+        tool_call_id: In a tool's turn, the call that it answers.
+        name: In a tool's turn, its function.
     """
 
     role: str
     content: str
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +44,15 @@ class Problem:
     Attributes:
         id: Its line in the data.
         messages: The conversation that the model answers.
-        gold: The right answer. With `choices` it is a letter.
+        gold: The right answer, which is empty if the row has none. With `choices` it is a letter.
         solution: A worked solution, if the row has one.
         columns: The row as it was read.
         conversational: Whether the row held messages, and not plain text.
         choices: The texts of a multiple-choice problem's choices.
         tolerance: A number within this share of the gold is right.
         teacher_trace: The activities of the teacher's solution, from `tersely label`.
+        tools: The functions that the model may call, in OpenAI's form.
+        spec: What the verifier took from the row beside the gold, such as tests or a database.
     """
 
     id: str
@@ -54,11 +64,23 @@ class Problem:
     choices: tuple[str, ...] = ()
     tolerance: float = 0.0
     teacher_trace: tuple[str, ...] | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    spec: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def question(self) -> str:
         """The text of the last user message."""
-        return next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "user")
+        return [turn["content"] for turn in self.messages if turn["role"] == "user"][-1]
+
+    @property
+    def context(self) -> str:
+        """A hash of its earlier turns, its tools and its `spec`. It is empty if it has none of them."""
+        turns = [turn for turn in self.messages if turn["role"] != "system"]
+        if len(turns) < 2 and not self.tools and not self.spec:
+            return ""
+        # A file counts by its name, since it lies elsewhere on another machine.
+        text = json.dumps([turns, self.tools, self.spec], default=lambda value: getattr(value, "name", ""))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +91,21 @@ class Grade:
         status: `correct`, `wrong`, `no_answer`, `cut_off`, `timeout` or `error`. The last two are the
             verifier's own failures, which earn nothing and are counted apart.
         answer: The answer that was found in the response.
+        reason: Why it is not correct, in a sentence that can serve as a critique.
     """
 
     status: Status
     answer: str | None = None
+    reason: str = ""
 
     @property
     def correct(self) -> bool:
         return self.status == "correct"
+
+    @property
+    def failed(self) -> bool:
+        """Whether the verifier gave no verdict."""
+        return self.status in ("timeout", "error")
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,7 +247,21 @@ def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         "correct": rollout.correct,
         "status": rollout.grade.status,
         "answer": rollout.grade.answer,
+        **{
+            name: text
+            for name, text in (("reason", rollout.grade.reason), ("context", problem.context))
+            if text
+        },
     }
+
+
+def left_out(part: str, reason: str, ids: Sequence[str]) -> list[dict[str, Any]]:
+    """Return a verdict's entry for problems that were left out, or none if there were none."""
+    return [{"part": part, "reason": reason, "problems": len(ids), "ids": list(ids[:100])}] if ids else []
+
+
+def describe_left_out(entry: Mapping[str, Any]) -> str:
+    return f"Left out of {entry['part']}, because {entry['reason']}: {entry['problems']:,}."
 
 
 def describe_control(kind: str, limit: int | None) -> str:

@@ -1,8 +1,13 @@
-"""Loading a function or a class from a user's own file."""
+"""Loading, naming and calling a function or a class of the user's own."""
 
+import asyncio
 import hashlib
 import importlib.util
+import inspect
 import sys
+import threading
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,6 +15,8 @@ from typing import Any
 from tersely.errors import InputError, first_line, suggest
 
 _MODULE_PREFIX = "_tersely_user_"
+
+_sources: dict[str, tuple[Path, bytes]] = {}  # of each module, as it was when it was imported
 
 
 def load_object(reference: str) -> Any:
@@ -23,7 +30,7 @@ def load_object(reference: str) -> Any:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"There is no file '{file}'. Check the path in '{reference}'.")
-    module = _import(path)
+    module = import_source(path, path.read_bytes())
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         raise InputError(f"'{file}' defines no '{name}'. {suggest(name, defined)}")
@@ -32,26 +39,83 @@ def load_object(reference: str) -> Any:
 
 def reference_to(thing: Any) -> str:
     """Name an object as `load_object` takes it. Code that a program passed in is named by its module."""
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
-    module = named.__module__
-    where = sys.modules[module].__file__ if module.startswith(_MODULE_PREFIX) else module
+    named = _named(thing)
+    where = _sources[named.__module__][0] if named.__module__ in _sources else named.__module__
     return f"{where}:{named.__qualname__}"
 
 
-def _import(path: Path) -> ModuleType:
+def short_name(thing: Any) -> str:
+    """Name an object in the same way wherever its file lies, and however it was passed in."""
+    where, _, name = reference_to(thing).rpartition(":")
+    return f"{Path(where).stem if where.endswith('.py') else where.rpartition('.')[2]}:{name}"
+
+
+def source_digest(thing: Any) -> str:
+    """Hash the file that an object was loaded from, or else its own code and bound arguments."""
+    named = _named(thing)
+    content = named.__code__.co_code if hasattr(named, "__code__") else b""
+    with suppress(OSError, TypeError):
+        content = (
+            _sources[named.__module__][1]
+            if named.__module__ in _sources
+            else inspect.getsource(named).encode()
+        )
+    bound = repr((thing.args, thing.keywords)) if isinstance(thing, partial) else ""
+    return hashlib.sha256(content + bound.encode()).hexdigest()[:12]
+
+
+def files_behind(thing: Any) -> dict[Path, bytes]:
+    """Return the file that another process must import before it can unpickle the object, if there is one."""
+    module = _named(thing).__module__
+    return dict([_sources[module]]) if module in _sources else {}
+
+
+def finish(returned: Any) -> Any:
+    """Return what a function returned, or for an async one what it comes to."""
+    if not inspect.iscoroutine(returned):
+        return returned
+    value, error = asyncio.run_coroutine_threadsafe(_caught(returned), _event_loop()).result()
+    if error:
+        raise error
+    return value
+
+
+async def _caught(coroutine: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return await coroutine, None
+    except BaseException as error:  # SystemExit would stop the loop for every other call
+        return None, error
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Start the loop for all async calls. A client that the user keeps between calls is bound to one loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def import_source(path: Path, content: bytes) -> ModuleType:
     """Import a user's file. It runs once for each content that it has, however many parts come from it."""
-    name = _MODULE_PREFIX + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    name = _MODULE_PREFIX + hashlib.sha256(bytes(path) + content).hexdigest()[:16]
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         if str(path.parent) not in sys.path:  # so that it can import its neighbours, as a script can
             sys.path.append(str(path.parent))
         try:
-            exec(compile(importlib.util.decode_source(path.read_bytes()), path, "exec"), vars(module))
-        except Exception as error:
+            exec(compile(importlib.util.decode_source(content), path, "exec"), vars(module))
+        except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise InputError(
                 f"'{path}' fails to import ({type(error).__name__}: {first_line(error)}). "
                 "Run it with python to see where."
             ) from error
+        _sources[name] = path, content
     return sys.modules[name]
+
+
+def _named(thing: Any) -> Any:
+    if isinstance(thing, partial):
+        return _named(thing.func)
+    return thing if hasattr(thing, "__qualname__") else type(thing)

@@ -9,6 +9,7 @@ from tersely.data.columns import Columns
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
 from tersely.models.thinking import OPEN
+from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_group
 from tersely.types import ExtractMode
 from tersely.verifiers.math.verifier import MathVerifier
@@ -52,7 +53,7 @@ def compute_score(
     row = {"question": "?", "answer": ground_truth, **teacher}
     (problem,) = problems_of([row], Columns(answer="answer"), f"verl's '{data_source}'")
     ungraded = UngradedGroup(problem, [Response((), solution_str)], 1, reply_prefix=OPEN * opens_thinking)
-    group = grade_group(MathVerifier(extract), ungraded)
+    group = grade_group(Grader(MathVerifier(extract=extract)), ungraded)
     total = 0.0
     for kind, weight in (rewards or {"correct": 1.0}).items():
         if kind not in _FROM_TEXT_ALONE:

@@ -10,10 +10,10 @@ import typer
 from pydantic import BaseModel
 
 import tersely
-from tersely.algorithms.part import Part, built_in
 from tersely.cli.app import app
 from tersely.config.layers import flatten
 from tersely.config.schema import SftConfig, ShortenConfig
+from tersely.registry import Part, built_in
 
 PLACEHOLDER = "@HOME@"
 

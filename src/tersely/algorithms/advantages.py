@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from tersely.algorithms.part import Part
 from tersely.options import Options, switch
+from tersely.registry import Part
 from tersely.types import Group
 
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from tersely.algorithms.advantages import has_spread
-from tersely.algorithms.part import Part
+from tersely.registry import Part
 from tersely.types import Group
 
 

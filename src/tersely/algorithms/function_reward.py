@@ -1,9 +1,7 @@
 """A user's reward function, called the way TRL calls it."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PlainSerializer
@@ -11,7 +9,7 @@ from pydantic import BeforeValidator, PlainSerializer
 from tersely.algorithms.rewards import Reward
 from tersely.errors import InputError, first_line
 from tersely.types import Group, Message
-from tersely.user_code import load_object, reference_to
+from tersely.user_code import finish, load_object, reference_to
 
 Function = Annotated[
     Callable[..., Any],
@@ -39,10 +37,7 @@ class FunctionReward(Reward):
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
         try:
-            values = self.function(**arguments)
-            if inspect.iscoroutine(values):
-                with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
-                    values = thread.submit(asyncio.run, values).result()
+            values = finish(self.function(**arguments))
         except Exception as error:
             raise InputError(
                 f"The reward function {reference_to(self.function)} failed on problem {group.problem.id} "

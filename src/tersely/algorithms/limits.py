@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from tersely.algorithms.part import Part
+from tersely.registry import Part
 from tersely.types import Group
 
 Share = Annotated[float, Field(gt=0, le=1)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
-from tersely.algorithms.part import Part
+from tersely.registry import Part
 from tersely.types import Example, TokenScores
 
 if TYPE_CHECKING:

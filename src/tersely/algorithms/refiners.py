@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tersely.algorithms.part import Part
 from tersely.algorithms.workbench import Workbench
+from tersely.registry import Part
 from tersely.types import Group
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from tersely.algorithms.part import Part
 from tersely.algorithms.workbench import Workbench
 from tersely.errors import InputError
+from tersely.registry import Part
 from tersely.types import Group
 
 

@@ -1,22 +1,58 @@
 """Turning the arguments of a public function into settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from tersely.config.layers import Layer, given
+from tersely.config.layers import Layer, given, merge, nest
+from tersely.data.in_memory import hold
+from tersely.errors import InputError
+from tersely.verifiers.catalogue import verifier_table
+
+
+class Table(Protocol):
+    """A pandas DataFrame, or a Dataset or DatasetDict of the datasets library."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+Data = str | Path | Sequence[Mapping[str, Any] | str] | Table
 
 
 def as_settings(settings: Mapping[str, Any] | None = None, **arguments: Any) -> Layer:
     """Keep the arguments that were given, with local paths made absolute, and put `settings` over them."""
-    paths = {name: locate(path) for name in ("model", "data", "eval_data") if (path := arguments.get(name))}
-    return given(**arguments | paths) | dict(settings or {})
+    named = given(
+        prompt=given(system=arguments.pop("system", None), instruction=arguments.pop("instruction", None))
+        or None,
+        verifier=verifier_table(arguments.pop("verifier", None)),
+    )
+    for name, find in (("model", locate_model), ("data", locate), ("eval_data", locate)):
+        if arguments.get(name) is not None:
+            arguments[name] = find(arguments[name])
+    return merge(given(**arguments) | named, nest(settings or {}))
 
 
-def locate(source: str | Path) -> str:
-    """Make a local path absolute, so that a record means the same from any folder. Leave a hub name."""
+def locate(source: Data) -> str:
+    """Make a local path absolute, so that a record means the same from any folder. Leave a hub name.
+
+    Rows in memory get a name, and are held for as long as it is.
+    """
+    if not isinstance(source, str | PathLike):
+        return hold(source)
     path = Path(source).expanduser()
     return str(path.resolve() if str(source) and path.exists() else source)
+
+
+def locate_model(model: str | Path) -> str:
+    if not isinstance(model, str | PathLike):
+        raise InputError(
+            f"The model is a {type(model).__name__}, and Tersely loads its models itself. Give a Hugging "
+            "Face name, or call save_pretrained(FOLDER) on the model and on its tokenizer, and give that "
+            "folder."
+        )
+    return locate(model)
 
 
 def detect_profile(settings: Mapping[str, Any]) -> str:

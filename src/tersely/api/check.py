@@ -5,16 +5,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tersely.api.arguments import detect_profile, locate
+from tersely.api.arguments import Data, as_settings, detect_profile, locate
 from tersely.config.catalogue import DEFAULT_RECIPE
-from tersely.config.layers import given, nest
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline, TrainConfig
-from tersely.data.loading import Rejection, load_problems, read_problems
+from tersely.data.loading import Reading, Rejection, load_problems, read_problems
 from tersely.data.repeats import Repeat, describe_repeats, find_repeats
+from tersely.data.suggestion import WrongVerifierError
 from tersely.errors import InputError
+from tersely.evaluation.data_check import try_own_answers
+from tersely.evaluation.problem_sets import drop_failing
 from tersely.progress import show_messages
 from tersely.types import ExtractMode
+from tersely.verifiers.catalogue import VerifierSource
 
 if TYPE_CHECKING:
     from tersely.evaluation.model_check import ModelCheck
@@ -36,6 +39,7 @@ class Check:
         overlap: The problems that the evaluation data has too.
         model: With a model, its prompt and stop tokens, and how well it does under the token limit.
         warnings: What may stop training from working, in plain sentences.
+        verifier: The verifier for which the data was read.
     """
 
     problems: int
@@ -47,16 +51,20 @@ class Check:
     overlap: list[Repeat]
     model: "ModelCheck | None"
     warnings: list[str]
+    verifier: str = "math"
 
 
 def check(
-    data: str | Path,
+    data: Data,
     model: str | Path | None = None,
     *,
-    eval_data: str | Path | None = None,
+    eval_data: Data | None = None,
     recipe: str | Path = DEFAULT_RECIPE,
     max_tokens: int | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     samples: int = 4,
     limit: int = 32,
     seed: int | None = None,
@@ -64,6 +72,7 @@ def check(
 ) -> Check:
     """Show how your data is read and what is wrong with it, and whether a model can learn from it.
 
+    If you name no verifier and the rows are not maths, it names the one that fits, and checks them with that.
     Data with no usable row raises `InputError`. The arguments that are not listed here are those of `train`.
 
     Args:
@@ -71,7 +80,7 @@ def check(
             from.
         eval_data: Evaluation problems, which the data must not repeat.
         samples: With a model, the number of responses to each problem.
-        limit: With a model, the number of problems to try.
+        limit: The number of problems to try with a model, a judge or a verifier of your own.
 
     Example:
         >>> found = tersely.check("problems.jsonl", eval_data="test.jsonl")
@@ -80,18 +89,39 @@ def check(
     show_messages()
     if min(samples, limit) < 1:
         raise InputError("--samples and --limit must be above 0. Raise them.")
-    flags = given(max_tokens=max_tokens, extract=extract, seed=seed) | nest(settings or {})
-    config = _config(str(recipe), {"model": locate(model or ""), "data": locate(data)} | flags)
-    reading = read_problems(config.data, config.columns, purpose="train")
-    problems = reading.problems
-    held_out = load_problems(locate(eval_data), config.columns, purpose="eval") if eval_data else []
-    duplicates, overlap = find_repeats(problems), find_repeats(problems, held_out)
-    warnings, found = list(describe_repeats(duplicates, overlap)), None
+    flags = as_settings(
+        settings,
+        model="" if model is None else model,
+        data=data,
+        max_tokens=max_tokens,
+        extract=extract,
+        seed=seed,
+        verifier=verifier,
+        system=system,
+        instruction=instruction,
+    )
+    config, reading, warnings = _read(str(recipe), flags)
+    drop_failing(reading, config)
+    problems, found = reading.problems, None
+    held_out = (
+        []
+        if eval_data is None
+        else load_problems(locate(eval_data), config.columns, purpose="eval", verifier=config.verifier)
+    )
+    duplicates, overlap = (
+        find_repeats(problems, same=config.verifier.same_answer),
+        find_repeats(problems, held_out),
+    )
+    warnings += [
+        *reading.doubts,
+        *describe_repeats(duplicates, overlap),
+        *try_own_answers(config, problems[:limit]),
+    ]
     if model:
         from tersely.evaluation.model_check import check_model
 
         found = check_model(config, problems, samples, limit)
-        warnings += found.warnings()
+        warnings += found.warnings(config)
     return Check(
         problems=len(problems),
         solutions=sum(problem.solution is not None for problem in problems),
@@ -104,7 +134,32 @@ def check(
         overlap=overlap,
         model=found,
         warnings=warnings,
+        verifier=config.verifier.name,
     )
+
+
+def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, list[str]]:
+    """Read the data for the named verifier, or else for the one that fits, with a warning that says so."""
+
+    def read(config: TrainConfig) -> Reading:
+        return read_problems(config.data, config.columns, purpose="train", verifier=config.verifier)
+
+    config, reading = _config(recipe, flags), None
+    try:
+        reading = read(config)
+        fitting = reading.suggestion
+    except WrongVerifierError as error:
+        fitting = error.suggestion
+    if fitting and "verifier" not in config.model_fields_set:
+        try:
+            other = _config(recipe, {**flags, "verifier": fitting.kind})
+            other.verifier.check_ready()
+            used = f"{fitting.evidence}, so this check used --verifier {fitting.kind}."
+            return other, read(other), [f"{used} Give that to the other commands too."]
+        except InputError as error:
+            if not reading:
+                raise InputError(f"{fitting} {error}") from None
+    return config, reading or read(config), [str(fitting)] if fitting else []
 
 
 def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:

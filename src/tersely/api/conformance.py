@@ -10,10 +10,10 @@ from tersely.algorithms.process_mining.conformance import MOST_ACTIVITIES, bound
 from tersely.algorithms.process_mining.labeller import Labelling
 from tersely.algorithms.process_mining.tree import Trace, Tree
 from tersely.config.layers import nest
-from tersely.data.cells import unpack
 from tersely.data.records import read_fields
 from tersely.errors import InputError, ServiceError
 from tersely.rollout.asker import Asker
+from tersely.rows import unpack
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def conformance(
 
 def conformance_of_file(file: str | Path, *, guarded: bool, settings: Mapping[str, Any]) -> list[Conformance]:
     rows = read_fields(file, ("student", "teacher"))
-    pairs = [(f"'{file}', line {line}", unpack(one), unpack(other)) for line, (one, other) in rows]
+    pairs = [(f"'{file}', line {row.line}", unpack(one), unpack(other)) for row, (one, other) in rows]
     return _score_pairs(pairs, guarded, settings)
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tersely.api.arguments import detect_profile, locate
+from tersely.api.arguments import Data, as_settings, detect_profile, locate, locate_model
 from tersely.config.catalogue import load_preset
 from tersely.config.layers import given, merge, nest
 from tersely.config.resolve import resolve_eval
@@ -16,11 +16,12 @@ from tersely.evaluation.stored import SUMMARY
 from tersely.progress import show_messages
 from tersely.storage.files import check_unused, write_record
 from tersely.types import Control, ExtractMode
+from tersely.verifiers.catalogue import VerifierSource
 
 
 def evaluate(
     model: str | Path,
-    data: str | Path,
+    data: Data,
     out: str | Path,
     *,
     preset: str | None = None,
@@ -32,6 +33,9 @@ def evaluate(
     control_limit: int | None = None,
     parallel: int | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     seed: int | None = None,
     url: str | None = None,
     resume: bool = False,
@@ -62,7 +66,7 @@ def evaluate(
 
 
 def evaluate_sets(
-    model: str | Path, sets: Sequence[str | Path], out: str | Path, *, resume: bool = False, **options: Any
+    model: str | Path, sets: Sequence[Data], out: str | Path, *, resume: bool = False, **options: Any
 ) -> Suite:
     """Evaluate a model on several sets, and average the results.
 
@@ -90,28 +94,31 @@ def evaluate_sets(
 
 
 def _evaluate_each(
-    sources: Mapping[Path, str | Path], model: str | Path, resume: bool, **options: Any
+    sources: Mapping[Path, Data], model: str | Path, resume: bool, **options: Any
 ) -> dict[Path, Evaluation]:
     from tersely.evaluation.sets import evaluate_each
 
     show_messages()
     preset, url, settings = (options.pop(name, None) for name in ("preset", "url", "settings"))
-    flags = given(model=str(model) if url else locate(model), endpoint=url and {"url": url})
-    flags |= given(extract=options.pop("extract", None), seed=options.pop("seed", None))
+    flags = given(model=str(model) if url else locate_model(model), endpoint=url and {"url": url})
+    flags |= as_settings(
+        **{name: options.pop(name, None) for name in ("extract", "seed", "verifier", "system", "instruction")}
+    )
     flags["eval"] = (load_preset(preset)["eval"] if preset else {}) | given(**options)
     flags = merge(flags, nest(settings or {}))
+    located = {out: locate(source) for out, source in sources.items()}
     configs = {
-        out: resolve_eval(flags | {"data": locate(source)}, detect_profile=detect_profile)
-        for out, source in sources.items()
+        out: resolve_eval(flags | {"data": data}, detect_profile=detect_profile)
+        for out, data in located.items()
     }
     return evaluate_each(configs, resume=resume)
 
 
-def _named(sources: Sequence[str | Path]) -> dict[str, str | Path]:
+def _named(sources: Sequence[Data]) -> dict[str, Data]:
     """Give each set a distinct folder name."""
-    named: dict[str, str | Path] = {}
-    for source in dict.fromkeys(sources):
-        path = Path(source)
+    named: dict[str, Data] = {}
+    for source in {s if isinstance(s, str | Path) else id(s): s for s in sources}.values():
+        path = Path(source if isinstance(source, str | Path) else "set")
         name = stem = re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name).strip("-") or "set"
         while name.casefold() in map(str.casefold, named):
             name = f"{stem}-{len(named) + 1}" if name == stem else f"{name}-"

@@ -1,47 +1,124 @@
 """`tersely grade`."""
 
 import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tersely.data.cells import UnusableRowError, read_gold, unpack
+from tersely.api.arguments import as_settings
+from tersely.config.layers import nest
+from tersely.config.schema import GradingSettings
+from tersely.data.cells import read_gold
+from tersely.data.formats.rows import Row
+from tersely.data.loading import Reading, RowReader
 from tersely.data.records import read_fields
 from tersely.errors import InputError
+from tersely.progress import show_messages
+from tersely.prompting import reply_text
+from tersely.rollout.asker import Asker
+from tersely.rollout.grader import Grader
+from tersely.rows import UnusableRowError, cell, column_key, unpack
 from tersely.types import ExtractMode, Grade, Problem
+from tersely.verifiers.catalogue import VerifierSource
 from tersely.verifiers.math.verifier import MathVerifier
 
 log = logging.getLogger(__name__)
 
 
 def grade(
-    response: str, gold: str, *, extract: ExtractMode = "committed", opens_thinking: bool = False
+    response: str,
+    gold: Any = None,
+    *,
+    extract: ExtractMode = "committed",
+    opens_thinking: bool = False,
+    verifier: VerifierSource | None = None,
+    row: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Grade:
-    """Grade one finished response against its gold. It is safe to call from any thread.
+    """Grade one finished response. It is safe to call from any thread.
 
     The arguments that are not listed here are those of `train`.
 
     Args:
         response: The response's text, with any thinking.
-        gold: The right answer.
+        gold: The right answer, if the verifier needs one.
         opens_thinking: The prompt ended inside a think tag, so the response starts as thinking.
+        row: The other columns that the verifier reads, such as tests or a database.
+        settings: The verifier's options, such as verifier.timeout, and columns.
 
     Example:
         >>> tersely.grade("The answer is 1/2.", "0.5").correct
         True
     """
-    return MathVerifier(extract).grade(response, Problem("", (), gold), opens_thinking=opens_thinking)
+    if verifier is None and not settings and isinstance(gold, str):
+        grader, problem = Grader(MathVerifier(extract=extract)), Problem("", (), gold)
+    else:
+        options = _options(verifier, extract, settings)
+        values = dict(row or {}) | ({} if gold is None else {"gold": gold})
+        (found,) = _problems([Row(1, values)], options, "the row", Path.cwd())
+        if isinstance(found, str):
+            raise InputError(f"The row cannot be graded: {found}.")
+        grader, problem = Grader(options.verifier, Asker()), found
+    reply = grader.verifier.reply_in(response, opens_thinking=opens_thinking)
+    return Grade("no_answer") if reply is None else grader.grade(reply, problem)
 
 
-def grade_file(file: Path, extract: ExtractMode, opens_thinking: bool) -> list[Grade]:
-    """Grade each row. A gold is read as in training data, and an unusable one gives the status `error`."""
-    grades = []
-    for line, (gold, response) in read_fields(file, ("gold", "response")):
+def grade_file(
+    file: Path, extract: ExtractMode, opens_thinking: bool, verifier: str | None, settings: Mapping[str, Any]
+) -> list[Grade]:
+    """Grade each row. It is read as in training data, and an unusable one gives the status `error`."""
+    show_messages()
+    options = _options(verifier, extract, settings)
+    found = read_fields(file, ("gold", "response") if options.verifier.name == "math" else ("response",))
+    rows = [
+        replace(row, values={k: v for k, v in row.values.items() if column_key(k) != "response"})
+        for row, _ in found
+    ]
+    grades, cases = {}, {}
+    for (row, (*_, response)), problem in zip(
+        found, _problems(rows, options, str(file), file.resolve().parent), strict=True
+    ):
+        if isinstance(response, Mapping) and {"content", "tool_calls"} & response.keys():
+            response = reply_text(response)
         if not isinstance(response, str | int | float):
-            raise InputError(f"'{file}', line {line}: its response is not text. Give each row one response.")
-        try:
-            gold = read_gold(unpack(gold))[0]
-        except UnusableRowError as error:
-            log.warning("Line %d is not graded: %s.", line, error)
-            grades.append(Grade("error"))
+            raise InputError(
+                f"'{file}', line {row.line}: its response is not text. Give each row one response."
+            )
+        if isinstance(problem, str):
+            log.warning("Line %d is not graded: %s.", row.line, problem)
+            grades[row.line] = Grade("error")
+        elif (reply := options.verifier.reply_in(str(response), opens_thinking=opens_thinking)) is None:
+            grades[row.line] = Grade("no_answer")
         else:
-            grades.append(grade(str(response), gold, extract=extract, opens_thinking=opens_thinking))
-    return grades
+            cases[row.line] = reply, problem
+    grades |= zip(cases, Grader(options.verifier, Asker()).grade_all([*cases.values()]), strict=True)
+    return [grades[row.line] for row in rows]
+
+
+def _options(
+    verifier: VerifierSource | None, extract: ExtractMode, settings: Mapping[str, Any] | None
+) -> GradingSettings:
+    options = GradingSettings.parse(nest(as_settings(settings, verifier=verifier, extract=extract)))
+    options.verifier.check_ready()
+    return options
+
+
+def _problems(rows: Sequence[Row], options: GradingSettings, name: str, folder: Path) -> list[Problem | str]:
+    """Read each row's problem, or else why it is unusable."""
+    if options.verifier.name == "math":
+        return [_maths_problem(row) for row in rows]
+    columns, reading = options.columns, Reading()
+    if not columns.answer and any(cell(row.values, "gold") is not None for row in rows):
+        columns = columns.model_copy(update={"answer": "gold"})
+    RowReader(columns, options.verifier, asked=False).read(reading, name, rows, folder)
+    found: dict[int, Problem | str] = {rejection.line: rejection.reason for rejection in reading.rejected}
+    found |= {int(problem.id): problem for problem in reading.problems}
+    return [found[row.line] for row in rows]
+
+
+def _maths_problem(row: Row) -> Problem | str:
+    try:
+        return Problem(str(row.line), (), read_gold(unpack(cell(row.values, "gold")))[0])
+    except UnusableRowError as error:
+        return str(error)

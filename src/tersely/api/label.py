@@ -11,19 +11,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
+
 from tersely.algorithms.process_mining.labeller import Labelling
+from tersely.api.arguments import Data, as_settings, locate
 from tersely.chat import Endpoint, NamedChatModel, Question
 from tersely.config.layers import flatten, given, merge, nest
-from tersely.data.columns import Columns
+from tersely.config.schema import GradingSettings
 from tersely.data.loading import fingerprint, load_problems
 from tersely.errors import InputError
 from tersely.progress import show_messages
+from tersely.prompting import PromptSettings
 from tersely.rollout.asker import Asker
-from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.rollout.grader import Grader
 from tersely.storage.files import check_writable, exclusive, json_line, whole_file
 from tersely.storage.migrations import FORMAT_VERSION
 from tersely.types import ExtractMode, Problem
-from tersely.verifiers.math.verifier import MathVerifier
+from tersely.verifiers.catalogue import VerifierSource
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +36,16 @@ _OFFLINE_ROUND, _MODEL_ROUND = 4096, 64
 _TEACHER_TOKENS = 4096
 
 
-class _Settings(Labelling):
+class _Settings(Labelling, GradingSettings):
     teacher: NamedChatModel | None = None
-    columns: Columns = Columns()
-    extract: ExtractMode = "committed"
+    prompt: PromptSettings = PromptSettings()
+
+    @field_validator("prompt")
+    @classmethod
+    def _refuse_variables(cls, prompt: PromptSettings) -> PromptSettings:
+        if prompt.template_kwargs:
+            raise ValueError("a teacher's chat template takes no variables. Remove prompt.template_kwargs.")
+        return prompt
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Labels:
 
 
 def label(
-    data: str | Path,
+    data: Data,
     out: str | Path,
     *,
     teacher: str | None = None,
@@ -62,6 +72,9 @@ def label(
     labeller: str | None = None,
     labeller_url: str | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Labels:
     """Add teacher traces to problems, for the conformance reward. Run again, it does only what is left.
@@ -80,20 +93,25 @@ def label(
         >>> labels = tersely.label("solutions.jsonl", "labelled.jsonl")
     """
     show_messages()
-    flags = given(
+    flags = as_settings(
         teacher=given(model=teacher, url=teacher_url) or None,
         labeller=given(model=labeller, url=labeller_url) or None,
         extract=extract,
+        verifier=verifier,
+        system=system,
+        instruction=instruction,
     )
     options = _Settings.parse(merge(flags, nest(settings or {})))
     out = Path(out)
     if out.suffix != ".jsonl" or out.is_dir():
         raise InputError(f"'{out}' is not a JSONL file's name. Give --out a name that ends in .jsonl.")
     check_writable(out.parent)
-    problems = load_problems(str(data), options.columns, purpose="train")
+    problems = load_problems(
+        source := locate(data), options.columns, purpose="train", verifier=options.verifier
+    )
     if not options.teacher and not any(problem.solution for problem in problems):
         raise InputError(
-            f"'{data}' has no worked solutions. Name their column with --set columns.solution=NAME, "
+            f"'{source}' has no worked solutions. Name their column with --set columns.solution=NAME, "
             "or a model to write them with --teacher."
         )
     job = _job(problems, options)
@@ -128,7 +146,11 @@ def _label_rows(problems: Sequence[Problem], options: _Settings, ask: Asker, job
         if "max_tokens" not in teacher.model_fields_set:
             teacher = teacher.model_copy(update={"max_tokens": _TEACHER_TOKENS})
         unsolved = [problem for problem in problems if not problem.solution]
-        questions = [Question(p.messages, accept=partial(_solves, p, options.extract)) for p in unsolved]
+        solves = partial(_solves, Grader(options.verifier, ask))
+        questions = [
+            Question(options.prompt.apply(p.messages), accept=partial(solves, p), tools=p.tools)
+            for p in unsolved
+        ]
         replies = zip(unsolved, ask(teacher, questions), strict=True)
         written = {problem.id: reply.text for problem, reply in replies if reply.finished and not reply.fault}
     traces = options.traces([problem.solution or written.get(problem.id, "") for problem in problems], ask)
@@ -139,8 +161,9 @@ def _label_rows(problems: Sequence[Problem], options: _Settings, ask: Asker, job
     }
 
 
-def _solves(problem: Problem, extract: ExtractMode, text: str) -> bool:
-    return grade_group(MathVerifier(extract), UngradedGroup(problem, [Response((), text)], 1)).successes > 0
+def _solves(grader: Grader, problem: Problem, text: str) -> bool:
+    reply = grader.verifier.reply_in(text, opens_thinking=False)
+    return reply is not None and grader.grade(reply, problem).correct
 
 
 def _row(problem: Problem, job: str, trace: list[str] | None) -> dict[str, Any]:
@@ -161,9 +184,13 @@ def _as_json(value: Any) -> Any:
 def _job(problems: Sequence[Problem], options: _Settings) -> str:
     """Compute a key that is the same for all runs that would write the same labels."""
     free = (*Endpoint.model_fields, "max_failures", "cache", "attempts", "max_tokens")
-    deciding = {
-        key: v for key, v in flatten(options.model_dump()).items() if key.rpartition(".")[2] not in free
+    # Format version 1 hashed the settings in this order, and had no verifier and no prompt.
+    later = [name for name in ("verifier", "prompt") if name in options.model_fields_set]
+    dumped = options.model_dump()
+    ordered = {
+        name: dumped[name] for name in (*Labelling.model_fields, "teacher", "columns", "extract", *later)
     }
+    deciding = {key: v for key, v in flatten(ordered).items() if key.rpartition(".")[2] not in free}
     described = json.dumps([fingerprint(problems), fingerprint(problems, solutions=True), deciding])
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tersely.algorithms.critique.refiner import Critique, CritiqueKind
-from tersely.api.arguments import as_settings, detect_profile
+from tersely.api.arguments import Data, as_settings, detect_profile
 from tersely.config.layers import given, merge, nest
 from tersely.config.resolve import resolve_eval
 from tersely.errors import InputError
 from tersely.progress import show_messages
 from tersely.storage.files import check_unused
 from tersely.types import ExtractMode
+from tersely.verifiers.catalogue import VerifierSource
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Rescue:
 
 def rescue(
     model: str | Path,
-    data: str | Path,
+    data: Data,
     out: str | Path,
     *,
     critiques: Sequence[str] = (),
@@ -45,6 +46,9 @@ def rescue(
     max_tokens: int | None = None,
     limit: int | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Rescue:
@@ -54,8 +58,8 @@ def rescue(
 
     Args:
         out: The folder to write summary.json and refinements.jsonl to.
-        critiques: A kind of critique to try: indicative, ground-truth or cot. If you name none, all are
-            tried.
+        critiques: A kind of critique to try: indicative, ground-truth, verifier or cot. If you name none, all
+            that suit the verifier are tried.
         critic: The model that writes cot critiques. If you leave it out, the model reviews itself.
         critic_url: The address of an OpenAI-compatible server that serves the critic.
         settings: Any setting of an evaluation, or of the critique refiner under the key refiner.
@@ -67,16 +71,27 @@ def rescue(
     from tersely.evaluation.rescue import measure_rescues
 
     show_messages()
-    flags = as_settings(model=model, data=data, extract=extract, seed=seed)
+    flags = as_settings(
+        model=model,
+        data=data,
+        extract=extract,
+        seed=seed,
+        verifier=verifier,
+        system=system,
+        instruction=instruction,
+    )
     flags["eval"] = given(samples=samples, max_tokens=max_tokens, limit=limit)
     flags = merge(flags | {"refiner": {"critic": given(model=critic, url=critic_url)}}, nest(settings or {}))
     options = flags.pop("refiner")
     if not isinstance(options, Mapping):
         raise InputError("Bad setting 'refiner': it is a table. Use refiner.KEY=VALUE.")
-    refiners = {
-        kind: Critique.parse({**options, "critique": kind} | ({} if kind == "cot" else {"critic": {}}))
-        for kind in critiques or get_args(CritiqueKind)
-    }
     config = resolve_eval(flags, detect_profile=detect_profile)
+    suited = [kind for kind in get_args(CritiqueKind) if kind != "verifier" or config.verifier.name != "math"]
+    refiners = {
+        kind: Critique.parse(
+            {**options, "critique": kind} | ({} if kind == "cot" else {"critic": {}})
+        ).suited_to(config.verifier, keep_kind=True)
+        for kind in critiques or suited
+    }
     check_unused(Path(out))
     return Rescue(**measure_rescues(config, refiners, Path(out)))

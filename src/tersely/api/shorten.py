@@ -4,25 +4,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tersely.api.arguments import as_settings, detect_profile
+from tersely.api.arguments import Data, as_settings, detect_profile
 from tersely.config.layers import given
 from tersely.config.resolve import RewardSource, resolve_shorten
 from tersely.evaluation.comparison import Proof
 from tersely.progress import show_messages
 from tersely.storage.run_folder import RunFolder
 from tersely.types import ExtractMode
+from tersely.verifiers.catalogue import VerifierSource
 
 
 def shorten(
     model: str | Path | None,
-    data: str | Path | None,
+    data: Data | None,
     out: str | Path,
     *,
     cut: float | None = None,
     max_loss: float | None = None,
     recipe: str | Path | None = None,
     profile: str | None = None,
-    eval_data: str | Path | None = None,
+    eval_data: Data | None = None,
     seed: int | None = None,
     steps: int | None = None,
     stop_after_tokens: int | None = None,
@@ -31,6 +32,9 @@ def shorten(
     max_tokens: int | None = None,
     lr: float | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     rewards: Sequence[RewardSource] = (),
     save_every: int | None = None,
     resume: bool = False,

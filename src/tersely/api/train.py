@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tersely.api.arguments import as_settings, detect_profile
+from tersely.api.arguments import Data, as_settings, detect_profile
 from tersely.config.resolve import RewardSource, resolve_train
 from tersely.progress import show_messages
 from tersely.storage.run_folder import RunFolder
 from tersely.types import ExtractMode
+from tersely.verifiers.catalogue import VerifierSource
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,12 @@ class Run:
 
 def train(
     model: str | Path | None,
-    data: str | Path | None,
+    data: Data | None,
     out: str | Path,
     *,
     recipe: str | Path | None = None,
     profile: str | None = None,
-    eval_data: str | Path | None = None,
+    eval_data: Data | None = None,
     seed: int | None = None,
     steps: int | None = None,
     stop_after_tokens: int | None = None,
@@ -43,6 +44,9 @@ def train(
     max_tokens: int | None = None,
     lr: float | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     rewards: Sequence[RewardSource] = (),
     save_every: int | None = None,
     resume: bool = False,
@@ -55,7 +59,8 @@ def train(
 
     Args:
         model: A Hugging Face model's name or folder.
-        data: The problems: a file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
+        data: The problems: a file, a folder, a Hugging Face dataset, or a short name such as gsm8k. In
+            Python they may also be a list of dicts, a DataFrame or a Dataset.
         out: The run folder to write to.
         recipe: A name from `tersely recipes`, or a TOML file.
         profile: The hardware profile: cpu, gpu, node, cluster or paper. It is detected if you leave it out.
@@ -67,7 +72,11 @@ def train(
         group_size: The number of responses to each problem.
         max_tokens: The token limit of a response.
         lr: The learning rate.
-        extract: How to find a response's answer. Use last-number for a model that follows no answer format.
+        extract: How to find the answer in maths. Use last-number for a model that follows no answer format.
+        verifier: What decides whether a response is correct: math, exact, json, sql, python, tool-call, judge,
+            or your own FILE.py:FUNCTION. In Python it may be the function itself, or a `Verifier`.
+        system: A system message for every prompt.
+        instruction: Text to add to the last user message of every prompt.
         rewards: A reward function to add, with TRL's signature, named as FILE.py:FUNCTION. In Python it may
             be the function itself.
         save_every: The number of steps between checkpoints.
@@ -83,17 +92,20 @@ def train(
 
 def sft(
     model: str | Path | None,
-    data: str | Path | None,
+    data: Data | None,
     out: str | Path,
     *,
     profile: str | None = None,
-    eval_data: str | Path | None = None,
+    eval_data: Data | None = None,
     seed: int | None = None,
     epochs: float | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     extract: ExtractMode | None = None,
+    verifier: VerifierSource | None = None,
+    system: str | None = None,
+    instruction: str | None = None,
     save_every: int | None = None,
     resume: bool = False,
     settings: Mapping[str, Any] | None = None,

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 def show_check(result: Check) -> None:
     console.print(
-        f"{result.problems:,} usable problems, {result.solutions:,} with a worked solution", style="bold"
+        f"{result.problems:,} usable problems for the verifier '{result.verifier}', "
+        f"{result.solutions:,} with a worked solution",
+        style="bold",
     )
     for file, roles in result.columns.items():
         named = (
@@ -25,7 +27,9 @@ def show_check(result: Check) -> None:
         console.print(f"{file}: {'; '.join(named)}")
     preview = Table("Question", "Answer", box=None, pad_edge=False)
     for row in result.preview:
-        preview.add_row(shorten(row["question"], 160, placeholder=" ..."), row["answer"])
+        preview.add_row(
+            shorten(row["question"], 160, placeholder=" ..."), shorten(row["answer"], 160, placeholder=" ...")
+        )
     console.print("", preview)
     if result.rejected:
         console.print(f"\nRows left out: {len(result.rejected):,}", style="bold")

@@ -20,7 +20,13 @@ _DEFAULTS = {
     for name in ("cut", "max_loss", "samples", "temperature", "seed", "extract", "save_every", "epochs")
 }
 _REPEATED = {"settings": "--set", "rewards": "--reward", "critiques": "--critique"}
-_METAVARS = {"settings": "KEY=VALUE", "rewards": "FILE.py:FUNCTION", "cut": "PERCENT", "max_loss": "POINTS"}
+_METAVARS = {
+    "settings": "KEY=VALUE",
+    "rewards": "FILE.py:FUNCTION",
+    "cut": "PERCENT",
+    "max_loss": "POINTS",
+    "verifier": "NAME|FILE.py:FUNCTION",
+}
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -49,7 +55,11 @@ def as_command(
         else:
             if default == () or type(None) in get_args(argument.annotation):
                 default = None
-            shown = (_DEFAULTS | {"recipe": default_recipe}).get(name) if default is None else None
+            shown = (
+                (_DEFAULTS | {"recipe": default_recipe, "verifier": "math"}).get(name)
+                if default is None
+                else None
+            )
             option = Option(_flag(name), help=text, metavar=_METAVARS.get(name), show_default=shown or True)
             annotation = Annotated[kind, option]
         return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -8,7 +8,7 @@ import typer
 from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
-from tersely.types import describe_control
+from tersely.types import describe_control, describe_left_out
 
 C = TypeVar("C", bound=Comparison)
 
@@ -40,6 +40,8 @@ def show_comparison(result: Comparison) -> None:
     console.print(rows)
     console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
     console.print(result.reason)
+    for entry in result.left_out:
+        console.print(describe_left_out(entry))
 
 
 def show_proof(proof: Proof) -> None:

@@ -36,7 +36,9 @@ def nest(settings: Mapping[str, Any]) -> Layer:
             if not isinstance(target[table], dict):
                 target[table] = {}
             target = target[table]
-        value = nest(value) if isinstance(value, Mapping) else value
+        value = (
+            nest(value) if isinstance(value, Mapping) and last != "schema" else value
+        )  # whose keys are the user's
         if isinstance(target.get(last), dict) and isinstance(value, dict | str):
             value = target[last] | (value if isinstance(value, dict) else {"kind": value})
         target[last] = value
@@ -90,6 +92,8 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
         return value
     file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
     names_a_path = (
-        colon or key in ("model", "data", "eval_data", "validation_data") or value.endswith(".toml")
+        colon
+        or key in ("model", "data", "eval_data", "validation_data", "db", "schema")
+        or value.endswith(".toml")
     )
     return f"{(folder / file).resolve()}{colon}{name}" if names_a_path and (folder / file).exists() else value

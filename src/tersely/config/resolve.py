@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
+from tersely.algorithms.critique.refiner import Critique
 from tersely.algorithms.function_reward import FunctionReward
 from tersely.algorithms.losses import Clipped
 from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE, Recipe, load_profile, load_recipe
@@ -103,6 +104,12 @@ def _resolve_one(
     config = schema.parse(values | {"recipe": recipe.name, "base_recipe": base})
     if config.learner.lora_rank and "lr" not in recipe.own and not resumed:
         config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
+    if isinstance(config, TrainConfig) and isinstance(config.refiner, Critique) and not resumed:
+        own = recipe.own.get("refiner")
+        refiner = config.refiner.suited_to(
+            config.verifier, keep_kind=isinstance(own, Mapping) and "critique" in own
+        )
+        config = config.model_copy(update={"refiner": refiner})
     if isinstance(config, TrainConfig) and config.samples_elsewhere:
         config = _with_importance_sampling(config)
     return config

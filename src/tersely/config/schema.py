@@ -12,6 +12,7 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -20,7 +21,6 @@ from tersely.algorithms.advantages import Advantage, Centred
 from tersely.algorithms.filters import Filter, KeepAll
 from tersely.algorithms.limits import FixedLimit, Limit
 from tersely.algorithms.losses import Clipped, Loss
-from tersely.algorithms.part import Part, build_part
 from tersely.algorithms.refiners import NoRefiner, Refiner
 from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat import Endpoint
@@ -29,12 +29,14 @@ from tersely.data.selection import Selection
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.settings import LearnerSettings
-from tersely.options import Options
+from tersely.options import Options, split_names
+from tersely.prompting import PromptSettings
+from tersely.registry import Part, build_part
 from tersely.types import Control, ExtractMode
-from tersely.verifiers.math.verifier import MathVerifier
+from tersely.verifiers.catalogue import build_verifier, with_extract
 from tersely.verifiers.verifier import Verifier
 
-_DESCRIBED = PlainSerializer(Part.describe)
+_DESCRIBED = PlainSerializer(lambda part: part.describe())
 
 
 def _slot(base: type[Part]) -> BeforeValidator:
@@ -55,7 +57,8 @@ class EvalSettings(Sampling):
         control: Shorten the model without training it. `brief` adds an instruction to the question, `cut`
             ends a response early, and `forced` makes it answer there.
         control_limit: The token limit at which `cut` and `forced` end a response.
-        brief_instruction: What `brief` adds to the question.
+        brief_instruction: What `brief` adds to the question. Unless you set it, it is one that suits the
+            verifier.
         parallel: The number of problems on which to time 1, 2, 4, ... samples at once.
         difficulty_columns: Results are grouped by the first of these columns that the data has.
     """
@@ -66,7 +69,7 @@ class EvalSettings(Sampling):
     limit: PositiveInt | None = None
     control: Control | None = None
     control_limit: PositiveInt | None = None
-    brief_instruction: str = "Be brief: answer in one short sentence."
+    brief_instruction: str | None = None
     parallel: NonNegativeInt = 0
     difficulty_columns: tuple[str, ...] = ("difficulty", "level")
 
@@ -121,7 +124,33 @@ class Split(Options):
     validation_samples: PositiveInt = 2
 
 
-class EvalConfig(Options):
+class GradingSettings(Options):
+    """Every command that reads and grades rows has these settings.
+
+    Attributes:
+        extract: How the maths verifier finds a response's answer. `last-number` is for models that follow no
+            answer format.
+        verifier: What decides whether a response is correct.
+    """
+
+    extract: ExtractMode = "committed"
+    verifier: Annotated[Verifier, BeforeValidator(build_verifier), _DESCRIBED] = Field(
+        build_verifier("math"), validate_default=True
+    )
+    columns: Columns = Columns()
+
+    @field_validator("verifier")
+    @classmethod
+    def _give_extract(cls, verifier: Verifier, given: ValidationInfo) -> Verifier:
+        return with_extract(verifier, given.data.get("extract", "committed"))
+
+    @property
+    def extracts_strictly(self) -> bool:
+        """Whether `--extract last-number` would find more answers."""
+        return self.verifier.name == "math" and self.extract == "committed"
+
+
+class EvalConfig(GradingSettings):
     """Every command that runs a model has these settings.
 
     Attributes:
@@ -129,23 +158,23 @@ class EvalConfig(Options):
         data: A file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
         profile: The hardware profile, which is detected unless you set it.
         seed: The seed of every random choice.
-        extract: How to find a response's answer. `last-number` is for models that follow no answer format.
     """
 
     model: str
     data: str
     profile: str
     seed: int = 0
-    extract: ExtractMode = "committed"
-    columns: Columns = Columns()
-    eval: EvalSettings = EvalSettings()
+    prompt: PromptSettings = PromptSettings()
+    eval: EvalSettings = Field(EvalSettings(), validate_default=True)
     endpoint: Endpoint = Endpoint()
     hardware: HardwareSettings = HardwareSettings()
     sampler: SamplerSettings = SamplerSettings()
 
-    @property
-    def verifier(self) -> Verifier:
-        return MathVerifier(self.extract)
+    @field_validator("eval")
+    @classmethod
+    def _give_brief(cls, settings: EvalSettings, given: ValidationInfo) -> EvalSettings:
+        brief = settings.brief_instruction or given.data.get("verifier", Verifier).brief
+        return settings.model_copy(update={"brief_instruction": brief})
 
 
 class RunConfig(EvalConfig):
@@ -175,13 +204,8 @@ class RunConfig(EvalConfig):
     save_every: PositiveInt = 10
     keep_checkpoints: PositiveInt = 2
     report: bool = True
-    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(split_names)] = ()
     learner: LearnerSettings = LearnerSettings()
-
-    @field_validator("track", mode="before")
-    @classmethod
-    def _list_trackers(cls, value: Any) -> Any:
-        return [name.strip() for name in value.strip("[]").split(",")] if isinstance(value, str) else value
 
     @field_validator("endpoint")
     @classmethod
@@ -236,7 +260,8 @@ class TrainConfig(RunConfig):
         updates: The number of optimiser steps on one batch, each on a mini-batch of its groups.
         max_tokens: The token limit of a response. A longer one is cut off, and is never correct. In `shorten`
             it is the loosest token limit that the run may choose.
-        max_prompt_tokens: A problem with a longer prompt is listed and left out.
+        max_prompt_tokens: A problem with a longer prompt is listed and left out. Unless you set it, a prompt
+            may take what the model's context leaves beside `max_tokens`.
         max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
             keep rate.
         rest_after: A problem that comes out all right, or all wrong, this many times in a row rests.
@@ -259,7 +284,7 @@ class TrainConfig(RunConfig):
     group_size: PositiveInt = 8
     updates: PositiveInt = 1
     max_tokens: PositiveInt = 4096
-    max_prompt_tokens: PositiveInt = 1024
+    max_prompt_tokens: PositiveInt | None = None
     max_rounds: PositiveInt = 10
     rest_after: PositiveInt | None = None
     rest_epochs: PositiveInt = 2

@@ -1,56 +1,21 @@
-"""Turning a row's cells into messages and a gold."""
+"""Turning a row's cells into a maths gold, a solution and a trace."""
 
-import ast
 import datetime
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 from tersely.models import thinking
-from tersely.types import Message
+from tersely.rows import UnusableRowError, encodable
 from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.latex import closing_brace, normalise
 
-_ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\0")
-_SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
+INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\0")
 _MOST_WORDS_IN_A_GOLD = 20
 _FLOAT_TOLERANCE = 0.04  # TheoremQA's own
-
-
-class UnusableRowError(Exception):
-    """A row cannot be used, for the reason in the message."""
-
-
-def unpack(value: Any) -> Any:
-    """Parse a list or an object that a CSV file holds as text. [1, 2] stays text: it is an interval."""
-    if isinstance(value, str) and re.match(r"""\[\s*(?:\{\s*)?["']|\{\s*["']""", value):
-        try:
-            return ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            pass
-    return value
-
-
-def read_messages(pieces: Sequence[Any]) -> list[Message]:
-    """Read a conversation as it is, or join pieces of text into one user turn."""
-    if isinstance(pieces[-1], list):
-        messages = [_message(turn) for turn in pieces[-1]]
-        if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-            raise UnusableRowError("its messages have no user turn")
-        return messages
-    if not all(piece is None or isinstance(piece, str) for piece in pieces):
-        raise UnusableRowError("its question is not text")
-    texts = [piece.strip() for piece in pieces if piece and piece.strip()]
-    if not texts:
-        raise UnusableRowError("its question is empty")
-    text = _INVISIBLE.sub("", " ".join(texts)).replace("\u00a0", " ")
-    if _SUMMARY.fullmatch(text):
-        raise UnusableRowError("it is a table's total, not a problem")
-    return [Message(role="user", content=encodable(text))]
 
 
 def read_gold(value: Any) -> tuple[str, str | None]:
@@ -73,7 +38,7 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         raise UnusableRowError(
             f"its gold {text} may be {text[1:-1]}, or a spreadsheet's -{text[1:-1]}; write which"
         )
-    text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", _INVISIBLE.sub("", text))
+    text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", INVISIBLE.sub("", text))
     stated = extract_answer(thinking.reply(text) or "")
     gold = stated or text
     if gold.lower() in _PLACEHOLDERS or not normalise(gold):
@@ -123,22 +88,3 @@ def answer_form(kind: Any, gold: str) -> tuple[str, str, float]:
             tolerance,
         )
     return gold, "Give the answer as True or False." if kind == "bool" else "", tolerance
-
-
-def _message(turn: Any) -> Message:
-    if isinstance(turn, Mapping):
-        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(
-            isinstance(part, Mapping) and "text" in part for part in content
-        ):
-            content = "".join(str(part["text"]) for part in content)
-        if isinstance(role, str) and isinstance(content, str):
-            content = with_thinking(turn.get("reasoning_content") or turn.get("thinking"), content)
-            return Message(role=_ROLES.get(role.lower(), role.lower()), content=encodable(content))
-    raise UnusableRowError("one of its messages lacks a role or a text")
-
-
-def encodable(text: str) -> str:
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise UnusableRowError("it holds half of a Unicode surrogate pair")
-    return text

@@ -7,8 +7,8 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from tersely.data.cells import UnusableRowError, encodable, unpack
-from tersely.data.columns import Layout, cell
+from tersely.data.columns import Layout
+from tersely.rows import UnusableRowError, cell, encodable, unpack
 from tersely.seeds import derive_seed
 
 _LETTERS = ascii_uppercase[:10]
@@ -36,9 +36,9 @@ def read_choices(
     return texts, _letter(answer, labels, texts, first_index)
 
 
-def with_choices(question: str, texts: Sequence[str]) -> str:
+def listing(texts: Sequence[str]) -> str:
     listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
-    return f'{question}\n\n{listed}\n\nEnd with "Answer:" and the letter of the right choice.'
+    return f'{listed}\n\nEnd with "Answer:" and the letter of the right choice.'
 
 
 def first_index(rows: Sequence[Mapping[str, Any]], layout: Layout) -> int | None:

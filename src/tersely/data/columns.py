@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any
 
+from tersely.data.conversations import as_turns
 from tersely.errors import InputError, suggest
 from tersely.options import Options
+from tersely.rows import cell, column_key
+from tersely.verifiers.verifier import Verifier
 
 
 def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
@@ -45,6 +48,11 @@ _USUAL_NAMES = {
     "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
     "choices": (("choices",), ("options",)),
 }
+# Other tasks than maths have these too, as a last tier.
+_MORE_NAMES = {
+    "question": ("ticket", "message", "utterance", "sentence", "review", "document", "content", "body"),
+    "answer": ("expected", "expectedoutput", "reference", "category", "intent", "class", "sentiment"),
+}
 _DISTRACTOR = re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d+")
 _BEFORE_QUESTION = ("body", "context", "passage")
 
@@ -68,8 +76,10 @@ class Columns(Options):
 
     def recognises(self, cells: Sequence[str]) -> bool:
         """Tell whether a line of a table is its header."""
-        usual = {name for tier in _USUAL_NAMES["question"] for name in tier}
-        return any(_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells)
+        usual = {name for tier in (*_USUAL_NAMES["question"], _MORE_NAMES["question"]) for name in tier}
+        return any(
+            column_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells
+        )
 
 
 @dataclass(frozen=True)
@@ -88,30 +98,45 @@ class Layout:
     answer_type: str | None
     picture: str | None
     teacher_trace: str | None
+    tools: str | None
 
 
-def cell(row: Mapping[str, Any], column: str | None) -> Any:
-    if column is None:
-        return None
-    if column in row:
-        return row[column]
-    outer, _, inner = column.partition(".")
-    if inner and isinstance(row.get(outer), Mapping):
-        return cell(row[outer], inner)
-    return next((value for name, value in row.items() if _key(name) == _key(column)), None)
-
-
-def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str) -> Layout:
+def find_layout(
+    rows: Sequence[Mapping[str, Any]],
+    chosen: Columns,
+    source: str,
+    verifier: Verifier | None = None,
+    *,
+    asked: bool = True,
+) -> Layout:
+    """Find each role's column, for maths or another `verifier`. Only rows that are `asked` need a question."""
     names = _names(rows)
+    taken = {column_key(name) for name in verifier.own_columns} if verifier else set()
+    tiers = {
+        role: [*usual, _MORE_NAMES.get(role, ()) if verifier else ()] for role, usual in _USUAL_NAMES.items()
+    }
+    if verifier:
+        tiers["answer"][:0] = [(name,) for name in verifier.gold_columns]
+        if "query" in verifier.gold_columns:  # it is the question only where nothing else is
+            tiers["question"] = [
+                *(tuple(key for key in tier if key != "query") for tier in tiers["question"]),
+                ("query",) * asked,
+            ]
     questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
     for name in (*questions, chosen.answer, chosen.solution, chosen.thinking, chosen.choices):
         if name is not None and all(cell(row, name) is None for row in rows):
             raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
 
     def guess(role: str) -> str | None:
-        for tier in _USUAL_NAMES[role]:
-            found = [names[key] for key in tier if key in names and names[key] not in questions]
+        for tier in tiers[role]:
+            found = [
+                names[key]
+                for key in tier
+                if key in names and key not in taken and names[key] not in questions
+            ]
             if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
+                if role == "answer" and verifier and verifier.source and not verifier.requires_gold:
+                    return None  # the user's code reads the row itself
                 raise InputError(
                     f"In '{source}', the {role} could be in {' or '.join(map(repr, found))}. "
                     f"Choose with --set columns.{role}={found[0]}."
@@ -121,17 +146,19 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
         return None
 
     if not questions and (question := guess("question")):
-        before = [names[key] for key in _BEFORE_QUESTION if key in names]
-        after = [names["input"]] if _key(question) == "instruction" and "input" in names else []
+        before = [names[key] for key in _BEFORE_QUESTION if key in names and names[key] != question]
+        after = [names["input"]] if column_key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
     answer = chosen.answer or guess("answer") or chosen.solution
-    in_messages = questions and any(isinstance(cell(row, questions[-1]), list) for row in rows)
-    if not questions or not (answer or in_messages):
-        role = "answer" if questions else "question"
+    in_messages = questions and any(isinstance(as_turns(cell(row, questions[-1])), list) for row in rows)
+    lacks_gold = not (answer or in_messages) and (verifier is None or verifier.requires_gold)
+    if (asked and not questions) or lacks_gold:
+        role = "question" if asked and not questions else "answer"
+        without = ", or do without golds by --verifier FILE.py:FUNCTION or judge" * (role == "answer")
         raise InputError(
             f"'{source}' has no column that looks like the {role}; "
             f"it has {', '.join(names.values()) or 'none'}. "
-            f"Name it with --set columns.{role}=NAME."
+            f"Name it with --set columns.{role}=NAME{without}."
         )
     solution, thinking = chosen.solution or guess("solution"), chosen.thinking or guess("thinking")
     listed = chosen.choices or guess("choices")
@@ -145,6 +172,7 @@ def find_layout(rows: Sequence[Mapping[str, Any]], chosen: Columns, source: str)
         answer_type=names.get("answertype"),
         picture=names.get("picture"),
         teacher_trace=names.get("teachertrace"),
+        tools=names.get("tools"),
     )
 
 
@@ -159,10 +187,6 @@ def _lettered(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[st
     return ()
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_:*()-]", "", name.lower())
-
-
 def _names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Index the columns that hold anything, by their spelling without case and separators."""
     names: dict[str, None] = {}
@@ -172,4 +196,4 @@ def _names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
                 names[name] = None
             if isinstance(value, Mapping):
                 names.update(dict.fromkeys(f"{name}.{inner}" for inner in value))
-    return {_key(name): name for name in names}
+    return {column_key(name): name for name in names}

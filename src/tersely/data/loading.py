@@ -4,18 +4,22 @@ import gc
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from tersely.data import cells, choices
-from tersely.data.cells import UnusableRowError
-from tersely.data.columns import Columns, Layout, cell, find_layout
+from tersely.data import choices
+from tersely.data.columns import Columns, Layout, find_layout
 from tersely.data.formats.rows import Row
-from tersely.data.sources import Purpose, read_source
+from tersely.data.problems import for_maths, for_verifier, read_prompt
+from tersely.data.sources import Purpose, folder_of, read_source
+from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
 from tersely.errors import InputError
-from tersely.types import Message, Problem
+from tersely.rows import UnusableRowError
+from tersely.types import Problem
+from tersely.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -34,48 +38,123 @@ class Rejection:
         return f"{self.file}, line {self.line}: {self.reason}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
-    """What a source gave. A problem's id is its line, and `layouts` has each file's columns."""
+    """What a source gave. A problem's id is its line, and `layouts` has each file's columns.
 
-    problems: list[Problem]
-    rejected: list[Rejection]
-    layouts: dict[str, Layout]
-
-
-def read_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> Reading:
-    """Read every row of a source.
-
-    Rows that will not be `graded` need no gold, and get an empty one if they lack it.
+    `suggestion` is the verifier that fits better, where the rows were read as maths. `doubts` are
+    warnings about rows that were kept.
     """
-    reading = Reading([], [], {})
+
+    problems: list[Problem] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    suggestion: Suggestion | None = None
+    doubts: list[str] = field(default_factory=list)
+
+    def reject(self, reasons: Mapping[str, str]) -> None:
+        """Take out the problems with these ids."""
+        for identifier, reason in reasons.items():
+            file, _, line = identifier.rpartition(":")
+            self.rejected.append(Rejection(file or next(iter(self.layouts)), int(line), reason))
+        self.rejected.sort(key=lambda row: (row.file, row.line))
+        self.problems = [problem for problem in self.problems if problem.id not in reasons]
+
+    def warn(self) -> None:
+        if rejected := self.rejected:
+            listed = "".join(f"\n  {rejection}" for rejection in rejected[:_LISTED_REJECTIONS])
+            if (more := len(rejected) - _LISTED_REJECTIONS) > 0:
+                listed += f"\n  and {more} more, which `tersely check` lists"
+            log.warning(f"Left out {len(rejected)} of {len(rejected) + len(self.problems)} rows:{listed}")
+        for doubt in filter(None, [self.suggestion, *self.doubts]):
+            log.warning(str(doubt))
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads rows for a verifier, which is that for maths if none is given.
+
+    Rows that will not be `graded` need no gold, and rows that will not be `asked` need no question.
+    """
+
+    columns: Columns
+    verifier: Verifier | None = None
+    graded: bool = True
+    asked: bool = True
+
+    @property
+    def reads_maths(self) -> bool:
+        return self.verifier is None or self.verifier.name == "math"
+
+    def read(
+        self, reading: Reading, file: str, rows: Sequence[Row], folder: Path, id_prefix: str = ""
+    ) -> None:
+        whole = [row.values for row in rows if not row.fault]
+        if not whole:
+            reading.rejected.extend(Rejection(file, row.line, row.fault or "") for row in rows)
+            return
+        other = None if self.reads_maths else self.verifier
+        layout = reading.layouts[file] = find_layout(whole, self.columns, file, other, asked=self.asked)
+        first_index = None if other else choices.first_index(whole, layout)
+        blank = dict.fromkeys(name for values in whole for name in values)
+        for row in rows:
+            try:
+                if row.fault:
+                    raise UnusableRowError(row.fault)
+                values = row.values if len(row.values) == len(blank) else blank | row.values
+                problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout)
+                reading.problems.append(
+                    for_verifier(problem, reply, layout, other, folder, self.graded)
+                    if other
+                    else for_maths(problem, reply, layout, first_index, self.graded)
+                )
+            except UnusableRowError as error:
+                reading.rejected.append(Rejection(file, row.line, str(error)))
+
+
+def read_problems(
+    source: str, columns: Columns, *, purpose: Purpose, graded: bool = True, verifier: Verifier | None = None
+) -> Reading:
+    """Read every row of a source. If none is a maths problem, the error names a verifier that fits."""
+    reading, reader = Reading(), RowReader(columns, verifier, graded)
     with _no_collection():
         files = read_source(source, purpose, columns.recognises)
-        for file, rows in files.items():
-            _read_file(reading, file, rows, columns, graded, id_prefix=f"{file}:" if len(files) > 1 else "")
-    if not reading.problems:
-        rejected = reading.rejected
-        cause = f"({rejected[0]}). Fix the rows, or name the columns" if rejected else "at all. Add rows"
-        raise InputError(f"'{source}' has no usable problem {cause} with a question and an answer.")
-    return reading
+        if reader.reads_maths and graded:
+            reading.suggestion = suggest_verifier([row.values for row in next(iter(files.values()))], columns)
+        try:
+            for file, rows in files.items():
+                reader.read(reading, file, rows, folder_of(source, file), f"{file}:" * (len(files) > 1))
+        except InputError:
+            if not reading.suggestion:
+                raise
+            reading.problems.clear()
+    if reading.problems:
+        return reading
+    if reading.suggestion:
+        raise WrongVerifierError(source, reading.suggestion)
+    if reading.rejected:
+        raise InputError(
+            f"'{source}' has no usable problem ({reading.rejected[0]}). Fix the rows, or name the columns."
+        )
+    raise InputError(f"'{source}' has no usable problem at all. Add rows with a question and an answer.")
 
 
-def load_problems(source: str, columns: Columns, *, purpose: Purpose, graded: bool = True) -> list[Problem]:
+def load_problems(
+    source: str, columns: Columns, *, purpose: Purpose, graded: bool = True, verifier: Verifier | None = None
+) -> list[Problem]:
     """Return the usable rows as problems, and list the others in a warning."""
-    reading = read_problems(source, columns, purpose=purpose, graded=graded)
-    if rejected := reading.rejected:
-        listed = "".join(f"\n  {rejection}" for rejection in rejected[:_LISTED_REJECTIONS])
-        if (more := len(rejected) - _LISTED_REJECTIONS) > 0:
-            listed += f"\n  and {more} more, which `tersely check` lists"
-        log.warning(f"Left out {len(rejected)} of {len(rejected) + len(reading.problems)} rows:{listed}")
+    reading = read_problems(source, columns, purpose=purpose, graded=graded, verifier=verifier)
+    reading.warn()
     return reading.problems
 
 
-def problems_of(records: Sequence[dict[str, Any]], columns: Columns, source: str) -> list[Problem]:
+def problems_of(
+    records: Sequence[dict[str, Any]], columns: Columns, source: str, verifier: Verifier | None = None
+) -> list[Problem]:
     """Read rows that another program holds. None may be left out, so an unusable one is an error."""
-    reading = Reading([], [], {})
-    _read_file(
-        reading, source, [Row(i, row) for i, row in enumerate(records, 1)], columns, True, id_prefix=""
+    reading = Reading()
+    RowReader(columns, verifier).read(
+        reading, source, [Row(i, row) for i, row in enumerate(records, 1)], Path.cwd()
     )
     if reading.rejected:
         first = reading.rejected[0]
@@ -90,8 +169,9 @@ def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
     """Hash the prompts and golds in their order, so that the file they came from makes no difference."""
     digest = hashlib.sha256()
     for problem in problems:
+        more = [problem.context] if problem.tools or problem.spec else []
         digest.update(
-            json.dumps([problem.messages, problem.solution if solutions else problem.gold]).encode()
+            json.dumps([problem.messages, problem.solution if solutions else problem.gold, *more]).encode()
         )
     return digest.hexdigest()
 
@@ -106,60 +186,3 @@ def _no_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def _read_file(
-    reading: Reading, file: str, rows: Sequence[Row], columns: Columns, graded: bool, id_prefix: str
-) -> None:
-    whole = [row.values for row in rows if not row.fault]
-    if not whole:
-        reading.rejected.extend(Rejection(file, row.line, row.fault or "") for row in rows)
-        return
-    layout = reading.layouts[file] = find_layout(whole, columns, file)
-    first_index = choices.first_index(whole, layout)
-    blank = dict.fromkeys(name for values in whole for name in values)
-    for row in rows:
-        try:
-            if row.fault:
-                raise UnusableRowError(row.fault)
-            values = row.values if len(row.values) == len(blank) else blank | row.values
-            reading.problems.append(_problem(f"{id_prefix}{row.line}", values, layout, first_index, graded))
-        except UnusableRowError as error:
-            reading.rejected.append(Rejection(file, row.line, str(error)))
-
-
-def _problem(
-    identifier: str, row: dict[str, object], layout: Layout, first_index: int | None, graded: bool
-) -> Problem:
-    pieces = [cells.unpack(cell(row, column)) for column in layout.question]
-    messages = cells.read_messages(pieces)
-    solution = cell(row, layout.solution)
-    if isinstance(solution, list):
-        solution = solution[0] if solution else None
-    reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
-    answer = cells.unpack(cell(row, layout.answer)) if layout.answer else reply
-
-    if layout.picture and str(cell(row, layout.picture) or "none").lower() != "none":
-        raise UnusableRowError("it needs a picture")
-
-    texts: list[str] = []
-    worked, tolerance = None, 0.0
-    if listed := choices.read_choices(row, layout, first_index):
-        texts, gold = listed
-        messages[-1] = Message(role="user", content=choices.with_choices(messages[-1]["content"], texts))
-    else:
-        try:
-            gold, worked = cells.read_gold(answer)
-        except UnusableRowError:
-            if graded:
-                raise
-            gold, worked = "", answer
-        gold, request, tolerance = cells.answer_form(cell(row, layout.answer_type), gold)
-        if request:
-            messages[-1] = Message(role="user", content=f"{messages[-1]['content']}\n\n{request}")
-    whole = cells.read_solution((solution, reply, worked), cell(row, layout.thinking), gold)
-    trace = cells.read_trace(cells.unpack(cell(row, layout.teacher_trace)))
-    conversational = isinstance(pieces[-1], list)
-    return Problem(
-        identifier, tuple(messages), gold, whole, row, conversational, tuple(texts), tolerance, trace
-    )

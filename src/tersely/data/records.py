@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tersely.data.columns import cell
-from tersely.data.formats.rows import read_rows
+from tersely.data.formats.rows import Row, read_rows
 from tersely.errors import InputError
+from tersely.rows import cell
 
 
-def read_fields(file: str | Path, fields: Sequence[str]) -> list[tuple[int, list[Any]]]:
-    """Read each row's line and its values for `fields`. Results match rows by order, so none is skipped."""
+def read_fields(file: str | Path, fields: Sequence[str]) -> list[tuple[Row, list[Any]]]:
+    """Read each row and its values for `fields`. Results match rows by order, so none is skipped."""
     path = Path(file)
     if not path.is_file():
         raise InputError(f"There is no file '{file}'. Check the path.")
@@ -21,7 +21,7 @@ def read_fields(file: str | Path, fields: Sequence[str]) -> list[tuple[int, list
         if row.fault or None in values:
             fault = row.fault or f"it has no `{fields[values.index(None)]}`"
             raise InputError(f"'{file}', line {row.line}: {fault}. Give each row {wanted}.")
-        found.append((row.line, values))
+        found.append((row, values))
     if not found:
         raise InputError(f"'{file}' has no rows. Give it rows with {wanted}.")
     return found

@@ -1,10 +1,11 @@
 """Problems that occur twice: within the data, or in both the data and the evaluation."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tersely.prompting import reply_text
 from tersely.types import Problem
-from tersely.verifiers.math.equivalence import equivalent
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,11 @@ class Repeat:
     conflict: bool
 
 
-def find_repeats(problems: Sequence[Problem], among: Sequence[Problem] | None = None) -> list[Repeat]:
+def find_repeats(
+    problems: Sequence[Problem],
+    among: Sequence[Problem] | None = None,
+    same: Callable[[str, str], bool] = operator.eq,
+) -> list[Repeat]:
     """Find repeats of an earlier problem, or of one `among` others. Case and spacing make no difference."""
     seen = {_key(problem): problem for problem in reversed(among or ())}
     repeats = []
@@ -24,7 +29,7 @@ def find_repeats(problems: Sequence[Problem], among: Sequence[Problem] | None = 
         key = _key(problem)
         first = seen.setdefault(key, problem) if among is None else seen.get(key, problem)
         if first is not problem:
-            agree = equivalent(first.gold, problem.gold, symbolic=lambda *_: False)
+            agree = first.gold == problem.gold or same(first.gold, problem.gold)
             repeats.append(Repeat(problem.id, first.id, not agree))
     return repeats
 
@@ -42,8 +47,9 @@ def describe_repeats(duplicates: Sequence[Repeat], overlap: Sequence[Repeat]) ->
 
 
 def _key(problem: Problem) -> str:
-    turns = (message["content"] for message in problem.messages if message["role"] != "system")
-    return "".join(" ".join(turns).casefold().split()).rstrip(".?")
+    turns = (reply_text(message) for message in problem.messages if message["role"] != "system")
+    tools = sorted(tool["function"]["name"] for tool in problem.tools)
+    return "".join(" ".join([*tools, *turns]).casefold().split()).rstrip(".?")
 
 
 def _listed(repeats: Sequence[Repeat]) -> str:

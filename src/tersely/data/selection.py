@@ -9,9 +9,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from tersely.data.columns import cell
 from tersely.errors import InputError, suggest
 from tersely.options import Options
+from tersely.rows import cell
 from tersely.seeds import derive_seed
 from tersely.types import Problem
 

@@ -1,4 +1,4 @@
-"""Finding the rows behind `--data`: a file, a folder, a Hugging Face dataset or the demo's task."""
+"""Finding the rows behind `--data`: a file, a folder, a Hugging Face dataset, memory or the demo's task."""
 
 import difflib
 import logging
@@ -10,6 +10,7 @@ from typing import Literal
 
 from tersely.data import word_problems
 from tersely.data.formats.rows import IsHeader, Row, format_of, number_records, read_rows
+from tersely.data.in_memory import held_rows
 from tersely.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,9 @@ _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 def read_source(source: str, purpose: Purpose, is_header: IsHeader) -> dict[str, list[Row]]:
     """Read the rows of each file. Where there are splits, `purpose` picks one."""
+    if (held := held_rows(source)) is not None:
+        rows = held[_pick_split(held, purpose, "the data")].to_list() if isinstance(held, dict) else held
+        return {"the data": list(number_records(rows))}
     path = Path(source)
     if path.is_file():
         return {path.name: read_rows(path, is_header)}
@@ -47,6 +51,14 @@ def read_source(source: str, purpose: Purpose, is_header: IsHeader) -> dict[str,
         f"There is no file or folder '{source}'. Check the path, or name a Hugging Face dataset as "
         "OWNER/NAME[:CONFIG[:SPLIT]]."
     )
+
+
+def folder_of(source: str, file: str) -> Path:
+    """Return the folder in which a row's relative paths start: that of its file, or else the current one."""
+    path = Path(source)
+    return (
+        path.parent if path.is_file() else (path / file).parent if (path / file).is_file() else Path()
+    ).resolve()
 
 
 def _files(folder: Path, purpose: Purpose) -> list[Path]:

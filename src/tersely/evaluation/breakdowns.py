@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tersely.data.columns import cell
 from tersely.data.selection import read_rating
+from tersely.rows import cell
 from tersely.types import Group, Rollout
 
 Table = list[dict[str, Any]]

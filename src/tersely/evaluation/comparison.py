@@ -1,9 +1,9 @@
 """Whether a change of model meets a goal, judged on the same problems."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tersely.config.schema import Goal
 from tersely.evaluation import intervals
@@ -43,6 +43,8 @@ class Comparison:
         problems: The number of distinct problems.
         problems_needed: For an inconclusive verdict, the number of problems that would settle it four times
             in five, if the measured figures are true. It is None if they lie on the goal itself.
+        left_out: The rows that the verdict does not cover, or that training did not see. Each entry has the
+            `part` that they are missing from, the `reason`, their number as `problems`, and the first `ids`.
     """
 
     verdict: Verdict
@@ -59,6 +61,7 @@ class Comparison:
     goal_max_loss: float
     problems: int
     problems_needed: int | None
+    left_out: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from tersely.config.schema import EvalSettings
 from tersely.errors import InputError
 from tersely.inference.sampler import Completion, Request
 from tersely.models.thinking import CLOSE, is_thinking
+from tersely.prompting import with_instruction
 from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
 from tersely.rollout.policy import Policy, Task, TokenPolicy
 from tersely.seeds import derive_seed
-from tersely.types import Group, Message, Problem
+from tersely.types import Group, Problem
 
-_LEAD_IN = "\n\nThe final answer is"
 _ANSWER_TOKENS = 24
 _FORCED_AT_ONCE = 256
 
@@ -34,7 +34,9 @@ def sample_under_control(
     if settings.control == "brief":
         tasks = [replace(task, problem=_told(task.problem, settings.brief_instruction)) for task in tasks]
         if isinstance(policy, TokenPolicy):
-            reach = min(reach, policy.chat.room_after(task.problem.messages for task in tasks))
+            reach = min(
+                [reach, *(policy.chat.room_after(t.problem.messages, t.problem.tools) for t in tasks)]
+            )
         if reach < 1:
             raise InputError(
                 "The instruction to be brief overfills the context. Shorten eval.brief_instruction."
@@ -50,41 +52,45 @@ def sample_under_control(
             graded(group)
 
 
-def _told(problem: Problem, instruction: str) -> Problem:
-    messages = list(problem.messages)
-    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
-    messages[last] = Message(role="user", content=f"{problem.question}\n\n{instruction}")
-    return replace(problem, messages=tuple(messages))
+def _told(problem: Problem, instruction: str | None) -> Problem:
+    return replace(problem, messages=with_instruction(problem.messages, instruction))
 
 
 def _force_answers(
     policy: TokenPolicy, groups: Sequence[Group], token_limit: int, settings: EvalSettings
 ) -> list[Group]:
-    """Close each cut-off response's thinking, begin an answer for it, and let it go on for one line."""
-    requests = {}
+    """Close each cut-off response's thinking, and let it answer.
+
+    In maths the answer is begun for it, and gets one line. Elsewhere the whole reply is the answer, so it
+    gets the rest of the token limit.
+    """
+    requests, lead_in = {}, policy.grader.verifier.lead_in
     for place, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
             closing = f"\n{CLOSE}" * is_thinking(group.reply_prefix + rollout.text)
-            begun = rollout.token_ids + policy.chat.encode(closing + _LEAD_IN)
-            if rollout.cut_off and (room := min(_ANSWER_TOKENS, token_limit - len(begun))) > 0:
+            begun = rollout.token_ids + policy.chat.encode(
+                f"{closing}\n\n{lead_in or ''}" if closing or lead_in else ""
+            )
+            room = min(_ANSWER_TOKENS if lead_in else token_limit, token_limit - len(begun))
+            if rollout.cut_off and room > 0:
                 seed = derive_seed(group.seed, "forced", sample)
                 requests[place, sample] = Request(group.prompt_ids + begun, 1, room, seed)
     answers = policy.sampler.generate(list(requests.values()), settings)
     answered = (
-        UngradedGroup.like(groups[place], [_first_line(policy, groups[place], completion)])
+        UngradedGroup.like(groups[place], [_forced_response(policy, groups[place], completion)])
         for (place, _), (completion,) in zip(requests, answers, strict=True)
     )
-    forced = dict(
-        zip(requests, (g.rollouts[0] for g in grade_groups(policy.verifier, answered)), strict=True)
-    )
+    forced = dict(zip(requests, (g.rollouts[0] for g in grade_groups(policy.grader, answered)), strict=True))
     return [
         replace(group, rollouts=tuple(forced.get((place, i), r) for i, r in enumerate(group.rollouts)))
         for place, group in enumerate(groups)
     ]
 
 
-def _first_line(policy: TokenPolicy, group: Group, completion: Completion) -> Response:
-    """Join the response so far, the lead-in and the answer's first line. All their tokens count."""
+def _forced_response(policy: TokenPolicy, group: Group, completion: Completion) -> Response:
+    """Join the response so far, what was put in, and the answer. All their tokens count."""
     answer, begun = completion.token_ids, completion.request.prompt_ids[len(group.prompt_ids) :]
+    if policy.grader.verifier.lead_in is None:
+        return policy.response((*begun, *answer), completion.stopped)
     line_ends = (n for n in range(1, len(answer)) if "\n" in policy.chat.decode(answer[:n]).lstrip(": \n"))
     return policy.response((*begun, *islice(answer, next(line_ends, None))), finished=True)

@@ -16,6 +16,7 @@ from tersely.errors import InputError
 from tersely.evaluation.breakdowns import Table
 from tersely.evaluation.controls import sample_under_control
 from tersely.evaluation.journal import Journal, open_journal
+from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
@@ -37,18 +38,34 @@ log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Fixes the problems, the token limit and the seeds, so that every model meets the same test."""
+    """Fixes the problems, the token limit and the seeds, so that every model meets the same test.
 
-    def __init__(self, problems: Sequence[Problem], config: EvalConfig, chat: ChatFormat | None) -> None:
+    `left_out` lists the rows that are missing from it, and it is called `part` there.
+    """
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        config: EvalConfig,
+        chat: ChatFormat | None,
+        left_out: Sequence[dict[str, Any]] = (),
+        part: str = "the test",
+    ) -> None:
         self._config, self._chat = config, chat
+        self.left_out = list(left_out)
         self.problems = problems[: config.eval.limit]
         self.max_tokens = config.eval.max_tokens
         if chat is None and config.eval.control == "forced":
             raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
         if chat and (context := chat.context_length):
             room = context - min(self.max_tokens, context // 2)
-            self.problems = fitting_problems(self.problems, chat, room, "Lower the token limit to fit more.")
-            if (left := chat.room_after(problem.messages for problem in self.problems)) < self.max_tokens:
+            self.problems, overlong = fitting_problems(
+                self.problems, chat, room, "Lower the token limit to fit more.", part
+            )
+            self.left_out += overlong
+            if (
+                left := min(chat.room_after(one.messages, one.tools) for one in self.problems)
+            ) < self.max_tokens:
                 self.max_tokens = left
                 log.warning("The model's context holds responses of only %d tokens.", left)
 
@@ -66,12 +83,18 @@ class Evaluator:
     def longest(self) -> int:
         """The tokens of the longest prompt and response."""
         assert self._chat
-        return self.max_tokens + max(len(self._chat.prompt(one.messages).token_ids) for one in self.problems)
+        return self.max_tokens + max(
+            len(self._chat.prompt(one.messages, one.tools).token_ids) for one in self.problems
+        )
 
     @property
     def plan(self) -> dict[str, Any]:
         """Everything that decides the responses, which a resumed evaluation must share."""
-        config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval"})
+        config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval", "prompt"})
+        verifier = self._config.verifier
+        # A verifier that kept failing is fixed, or given more time, before its evaluation goes on.
+        options = {name: value for name, value in verifier.record()["options"].items() if name != "timeout"}
+        config["verifier"] = {"kind": verifier.name, **options}
         return {
             "config": config,
             "model_files": _files_of(self._config.model),
@@ -101,13 +124,14 @@ class Evaluator:
         plan = self.plan
         with open_journal(out, plan, self._config) if resumable else nullcontext() as journal:
             groups = self.sample(policy, journal)
-            evaluation = summarise(groups, policy.verifier, self._config.eval.difficulty_columns)
+            evaluation = summarise(groups, policy.grader.verifier, self._config.eval.difficulty_columns)
             if self._config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
-        if evaluation.no_answer > 0.5 and self._config.extract == "committed":
+        if evaluation.no_answer > 0.5 and self._config.extracts_strictly:
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
         config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
-        write_evaluation(out, evaluation, groups, plan | {"config": config, "versions": versions()})
+        about = {"config": config, "verifier": self._config.verifier.record(), "left_out": self.left_out}
+        write_evaluation(out, evaluation, groups, plan | about | {"versions": versions()})
         return evaluation
 
     def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
@@ -126,7 +150,7 @@ class Evaluator:
                 for place in places:
                     self._sample(policy, [place], k, advance)
                 seconds = (time.perf_counter() - start) / count
-                majority = majority_at_k(groups, k, policy.verifier)
+                majority = majority_at_k(groups, k, policy.grader.verifier)
                 table.append({"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority})
         return table
 
@@ -134,7 +158,8 @@ class Evaluator:
 def open_policy(config: EvalConfig) -> Policy:
     """Open the config's model to be evaluated, on its chat server if it has one."""
     if config.endpoint.url:
-        return ServedPolicy(ServerBackend(config.model, config.endpoint), config.verifier)
+        backend = ServerBackend(config.model, config.endpoint, config.prompt.template_kwargs)
+        return ServedPolicy(backend, open_grader(config), config.prompt)
     return load_policy(config)
 
 
@@ -142,11 +167,11 @@ def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
     """Load the config's model, or else `model`, here or on the config's vLLM servers. It is not trained."""
     gc.collect()  # the model before must be gone before this one takes its memory
     name = str(model.resolve()) if model else config.model
-    chat = ChatFormat.load(name)
+    chat = ChatFormat.load(name, config.prompt)
     if config.sampler.servers:
-        return TokenPolicy(chat, VllmSampler(config.sampler, chat, SavedModel(name)), config.verifier)
+        return TokenPolicy(chat, VllmSampler(config.sampler, chat, SavedModel(name)), open_grader(config))
     sampler = open_saved_model(name, chat, config.sampler, Hardware.detect(config.hardware))
-    return TokenPolicy(chat, sampler, config.verifier)
+    return TokenPolicy(chat, sampler, open_grader(config))
 
 
 def _files_of(model: str) -> str:

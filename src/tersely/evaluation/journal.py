@@ -30,7 +30,10 @@ class Journal:
         self._turn = threading.Lock()
 
     def finished(self, problems: Sequence[Problem], token_limit: int) -> dict[str, Group]:
-        """Read the finished groups, by problem id. What follows a line that a kill cut short is dropped."""
+        """Read the finished groups, by problem id. What follows a line that a kill cut short is dropped.
+
+        A group on which the verifier failed is not finished.
+        """
         by_id, groups, size = {problem.id: problem for problem in problems}, {}, 0
         with self._path.open("rb") as lines:
             for line in lines:
@@ -41,6 +44,7 @@ class Journal:
                     break
                 size += len(line)
         os.truncate(self._path, size)
+        groups = {name: g for name, g in groups.items() if not any(r.grade.failed for r in g.rollouts)}
         if groups:
             log.info("Resuming the evaluation after %d of %d problems.", len(groups), len(problems))
         return groups
@@ -67,6 +71,10 @@ def check_same_plan(
     folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any], config: EvalConfig
 ) -> None:
     before, now = flatten({**saved, "config": with_defaults(saved["config"], config)}), flatten(wanted)
+    if "verifier" in saved:  # a finished evaluation, whose config names the verifier by its path
+        before |= flatten(
+            {"kind": saved["verifier"]["name"], **saved["verifier"]["options"]}, "config.verifier."
+        )
     if changed := [key for key in now if before.get(key) != now[key]]:
         raise InputError(
             f"'{folder}' holds an evaluation that differs in {', '.join(changed)}. "
@@ -81,7 +89,11 @@ def holds_only_a_journal(folder: Path) -> bool:
 
 def _group(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
     rollouts = tuple(
-        Rollout((UNKNOWN_TOKEN,) * row["tokens"], row["response"], Grade(row["status"], row["answer"]))
+        Rollout(
+            (UNKNOWN_TOKEN,) * row["tokens"],
+            row["response"],
+            Grade(row["status"], row["answer"], row.get("reason", "")),
+        )
         for row in rows
     )
     return Group(

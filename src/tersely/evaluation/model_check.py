@@ -29,25 +29,26 @@ class ModelCheck:
     overlong: list[str]
     responses: Readiness
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, config: TrainConfig) -> Iterator[str]:
         if self.overlong:
             listed = first_few(self.overlong)
             yield f"Prompts over {self.prompt_room} tokens are left out ({len(self.overlong):,}): {listed}."
-        yield from self.responses.warnings()
+        yield from self.responses.warnings(maths=config.verifier.name == "math")
 
 
 def check_model(
     config: TrainConfig, problems: Sequence[Problem], samples: int, problem_count: int
 ) -> ModelCheck:
     """Sample as training does, but past the token limit, to see what the limit would cut."""
-    chat = ChatFormat.load(config.model)
+    chat = ChatFormat.load(config.model, config.prompt)
+    chat.warn_of_unused_variables()
     room, fix = prompt_room(chat, config.max_tokens, config.max_prompt_tokens)
     usable, overlong = split_by_room(problems, chat, room, fix)
     chosen = random.Random(derive_seed(config.seed, "check")).sample(usable, min(problem_count, len(usable)))
     reach = max(config.max_tokens, min(_BEYOND_THE_LIMIT * config.max_tokens, config.eval.max_tokens))
     drawing = EvalSettings(**config.sampling.model_dump(), samples=samples, max_tokens=reach)
     groups = Evaluator(chosen, config.model_copy(update={"eval": drawing}), chat).sample(load_policy(config))
-    first = chat.prompt(problems[0].messages)
+    first = chat.prompt(problems[0].messages, problems[0].tools)
     return ModelCheck(
         chat_template=bool(chat.tokenizer.chat_template),
         prompt=str(chat.tokenizer.decode(list(first.token_ids))),

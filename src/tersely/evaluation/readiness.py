@@ -32,9 +32,14 @@ class Readiness:
     correct_that_fit: float | None
     rewarded: float
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, *, maths: bool = True) -> Iterator[str]:
         if self.no_answer > 0.5:
-            yield "Most responses commit to no answer. For a small model, use --extract last-number."
+            fix = (
+                "For a small model, use --extract last-number."
+                if maths
+                else "Ask for its form with --instruction."
+            )
+            yield f"Most responses commit to no answer. {fix}"
         elif self.accuracy < SCARCE:
             yield f"Only {self.accuracy:.1%} of responses are right, too few to learn from. Use easier data."
         elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < FEW_OF_THE_CORRECT:

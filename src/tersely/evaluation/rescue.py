@@ -8,8 +8,8 @@ from typing import Any
 
 from tersely.algorithms.critique.refiner import Critique, Refinement
 from tersely.config.schema import EvalConfig
-from tersely.data.loading import load_problems
 from tersely.evaluation.evaluator import Evaluator, load_policy
+from tersely.evaluation.problem_sets import load_set
 from tersely.hardware.device import Hardware
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels, check_chat_model
@@ -26,8 +26,13 @@ def measure_rescues(config: EvalConfig, refiners: Mapping[str, Critique], out: P
     """Try each refiner on the problems that every sample fails, write the folder, and return the summary."""
     for helper in {helper for refiner in refiners.values() for helper in refiner.chat_models()}:
         check_chat_model(helper)
-    problems = load_problems(config.data, config.columns, purpose="train")
-    evaluator, policy = Evaluator(problems, config, ChatFormat.load(config.model)), load_policy(config)
+    problems = load_set(config.data, config, "train", most=config.eval.limit).problems
+    if not all(problem.gold for problem in problems):
+        refiners = {kind: refiner for kind, refiner in refiners.items() if kind != "ground-truth"}
+    evaluator, policy = (
+        Evaluator(problems, config, ChatFormat.load(config.model, config.prompt)),
+        load_policy(config),
+    )
     groups = evaluator.sample(policy)
     failed = [group for group in groups if not group.successes]
 

@@ -6,12 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from tersely.config.schema import EvalConfig
-from tersely.data.loading import load_problems
 from tersely.evaluation.evaluator import Evaluator, open_policy
 from tersely.evaluation.journal import check_same_plan, holds_only_a_journal
+from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.models.chat_format import ChatFormat
+from tersely.rollout.chat_models import check_chat_model
 from tersely.storage.files import check_unused
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,17 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     for out in configs:
         if out not in finished and not holds_only_a_journal(out):
             check_unused(out)
-    problems = {out: load_problems(c.data, c.columns, purpose="eval") for out, c in configs.items()}
+    sets = {out: load_set(c.data, c, "eval", most=c.eval.limit) for out, c in configs.items()}
     shared = next(iter(configs.values()))
-    chat = None if shared.endpoint.url else ChatFormat.load(shared.model)
-    evaluators = {out: Evaluator(problems[out], config, chat) for out, config in configs.items()}
+    chat = None if shared.endpoint.url else ChatFormat.load(shared.model, shared.prompt)
+    if chat:
+        chat.warn_of_unused_variables()
+    for judge in shared.verifier.chat_models():
+        check_chat_model(judge)
+    evaluators = {
+        out: Evaluator(sets[out].problems, config, chat, sets[out].left_out)
+        for out, config in configs.items()
+    }
     for out, stored in finished.items():
         check_same_plan(out, stored.record, evaluators[out].plan, configs[out])
 

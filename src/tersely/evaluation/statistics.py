@@ -1,6 +1,7 @@
 """The figures of an evaluation."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -107,7 +108,7 @@ def summarise(
         mean_tokens_ci=intervals.mean_tokens(tokens).interval,
         truncated=fmean(rollout.cut_off for rollout in rollouts),
         no_answer=fmean(rollout.grade.status == "no_answer" for rollout in rollouts),
-        grader_failures=sum(rollout.grade.status in ("timeout", "error") for rollout in rollouts),
+        grader_failures=sum(rollout.grade.failed for rollout in rollouts),
         by_limit=breakdowns.by_limit(rollouts, groups[0].limit),
         by_difficulty=breakdowns.by_difficulty(groups, difficulty_columns),
         traces=breakdowns.traces(rollouts),
@@ -128,13 +129,16 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 def majority_credit(rollouts: Sequence[Rollout], verifier: Verifier) -> float:
     """Score a vote: 1 if the right answer wins, and for a tie the chance of a random pick."""
-    right = sum(rollout.correct for rollout in rollouts)
-    if not right:
+    if not any(rollout.correct for rollout in rollouts):
         return 0.0
-    wrong: dict[str, int] = {}
+    # Where many answers are right, such as programs, a voter cannot know that they belong together.
+    votes: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     for rollout in rollouts:
-        if (answer := rollout.grade.answer) is not None and not rollout.correct:
-            answer = next((known for known in wrong if verifier.same_answer(known, answer)), answer)
-            wrong[answer] = wrong.get(answer, 0) + 1
-    votes = [right, *wrong.values()]
-    return 1 / votes.count(right) if right == max(votes) else 0.0
+        answer, alike = rollout.grade.answer, votes[rollout.correct]
+        if rollout.correct and (verifier.one_right_answer or answer is None):
+            alike[""] += 1
+        elif answer is not None:
+            alike[next((known for known in alike if verifier.same_answer(known, answer)), answer)] += 1
+    most = max(count for alike in votes.values() for count in alike.values())
+    right, wrong = ([*votes[side].values()].count(most) for side in (True, False))
+    return right / (right + wrong)

@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from tersely.errors import InputError, first_few
 from tersely.evaluation.comparison import Comparison, Outcomes, judge
 from tersely.evaluation.statistics import Evaluation
 from tersely.inference.settings import Sampling
+from tersely.prompting import PromptSettings
 from tersely.storage.files import json_line, read_record, whole_folder, write_record
 from tersely.types import Group, response_row
 
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 SUMMARY, SAMPLES = "summary.json", "samples.jsonl"
 
 Row = dict[str, Any]
-_Key = tuple[str, str, int]  # question, gold, and how often the two came before
+_Key = tuple[str, str, str, int]  # question, gold, context, and how often the three came before
+_UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 1}
 _NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
 
 
@@ -60,6 +62,8 @@ class StoredEvaluation:
             self.result = Evaluation(**values)
             self.extract: str = self.record["config"]["extract"]
             self.settings: dict[str, Any] = self.record["config"]["eval"]
+            self.verifier: dict[str, Any] = self.record.get("verifier", _UNRECORDED_VERIFIER)
+            self.is_maths = self.verifier["name"] == "math"
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
 
@@ -75,9 +79,10 @@ class StoredEvaluation:
             raise self._damaged(SAMPLES, "it has more responses than the summary counts")
 
     def keyed_groups(self) -> Iterator[tuple[_Key, list[Row]]]:
-        seen: Counter[tuple[str, str]] = Counter()
+        seen: Counter[tuple[str, str, str]] = Counter()
         for rows in self.groups():
-            problem = rows[0]["problem"], rows[0]["gold"]
+            context = "" if self.is_maths else rows[0].get("context", "")  # format version 1 stored none
+            problem = rows[0]["problem"], rows[0]["gold"], context
             yield (*problem, seen[problem]), rows
             seen[problem] += 1
 
@@ -120,9 +125,9 @@ def pair(before: StoredEvaluation, after: StoredEvaluation) -> tuple[Outcomes, O
     """Match two evaluations' problems by question and gold, in any order. Repeats count as one problem."""
     if difference := _difference(before, after):
         raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
-    repeats: dict[tuple[str, str], list[_Key]] = {}
+    repeats: dict[tuple[str, str, str], list[_Key]] = {}
     for key in before.means:
-        repeats.setdefault(key[:2], []).append(key)
+        repeats.setdefault(key[:3], []).append(key)
 
     def outcomes(side: StoredEvaluation) -> Outcomes:
         means = [np.mean([side.means[key] for key in keys], axis=0) for keys in repeats.values()]
@@ -132,12 +137,35 @@ def pair(before: StoredEvaluation, after: StoredEvaluation) -> tuple[Outcomes, O
 
 
 def compare_stored(before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> Comparison:
+    if difference := _verifier_difference(before, after):
+        raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
     outcomes = pair(before, after)
-    if names := [
-        name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)
-    ]:
+    if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
+        log.warning(
+            "The evaluations had other versions of the verifier (%s and %s), which may grade otherwise.",
+            *versions,
+        )
+    names = [name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)]
+    prompts = [side.record["config"].get("prompt", {}) for side in (before, after)]
+    names += [
+        f"prompt.{n}"
+        for n in PromptSettings.model_fields
+        if (prompts[0].get(n) or None) != (prompts[1].get(n) or None)
+    ]
+    if names:
         log.warning("The evaluations differ in %s, which may explain part of the change.", ", ".join(names))
-    return judge(*outcomes, goal)
+    return replace(judge(*outcomes, goal), left_out=before.record.get("left_out", []))
+
+
+def _verifier_difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
+    if (names := (before.verifier["name"], after.verifier["name"]))[0] != names[1]:
+        return "their verifiers differ ({} and {}). Use the same --verifier for both.".format(*names)
+    first, second = before.verifier["options"], after.verifier["options"]
+    for name in first:
+        if first[name] != second.get(name, first[name]):  # a later release may add an option
+            values = f"{first[name]!r:.60} and {second[name]!r:.60}"
+            return f"their verifiers differ in verifier.{name} ({values}). Use the same for both."
+    return None
 
 
 def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
@@ -146,7 +174,7 @@ def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None
             f"their problems differ ({len(before.means):,} and {len(after.means):,}, of which "
             f"{len(unmatched):,} have no match). Evaluate both with the same --data and --limit."
         )
-    if before.extract != after.extract:
+    if before.is_maths and before.extract != after.extract:
         return (
             f"their graders differ ({before.extract} and {after.extract}). Use the same --extract for both."
         )

@@ -1,9 +1,11 @@
 """Between text and token ids: the chat template, the stop tokens and the context length."""
 
+import logging
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from jinja2 import TemplateError
@@ -12,7 +14,12 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from tersely.errors import InputError, first_line
 from tersely.models.loading import loading
 from tersely.models.thinking import is_thinking
+from tersely.prompting import PromptSettings, with_tools_as_text
 from tersely.types import Message
+
+log = logging.getLogger(__name__)
+
+Tools = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Prompt:
 class ChatFormat:
     """A model's tokenizer and chat template. `stop_ids` starts with the token that ends an assistant's turn.
 
-    Output rows from `vocab_size` on are padding that the tokenizer cannot decode.
+    Output rows from `vocab_size` on are padding that the tokenizer cannot decode. The `settings` go into
+    every prompt.
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -39,9 +47,10 @@ class ChatFormat:
     vocab_size: int
     output_rows: int
     context_length: int | None
+    settings: PromptSettings = field(default_factory=PromptSettings)
 
     @classmethod
-    def load(cls, name: str) -> "ChatFormat":
+    def load(cls, name: str, settings: PromptSettings | None = None) -> "ChatFormat":
         with loading(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -60,11 +69,22 @@ class ChatFormat:
             vocab_size,
             config.vocab_size,
             getattr(config, "max_position_embeddings", None),
+            settings or PromptSettings(),
         )
 
-    def prompt(self, messages: Sequence[Message]) -> Prompt:
+    def warn_of_unused_variables(self) -> None:
+        template = str(self.tokenizer.chat_template or "")
+        for name in self.settings.template_kwargs:
+            if not re.search(rf"\b{re.escape(name)}\b", template):
+                log.warning(f"The model's chat template never reads '{name}' (prompt.template_kwargs).")
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Prompt:
+        messages = self.settings.apply(messages)
+        if not self._renders_tools(messages, tools):
+            messages, tools = with_tools_as_text(messages, tools), ()
         if self.tokenizer.chat_template:
-            text = _render(self.tokenizer, messages, add_generation_prompt=True)
+            options = {"tools": list(tools) or None, **self.settings.template_kwargs}
+            text = _render(self.tokenizer, messages, add_generation_prompt=True, **options)
             token_ids = self.encode(text)  # the template writes the BOS itself
         else:
             text = "\n\n".join(message["content"] for message in messages) + "\n"
@@ -75,10 +95,9 @@ class ChatFormat:
         after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
         return Prompt(token_ids, after_messages)
 
-    def room_after(self, conversations: Iterable[Sequence[Message]]) -> int:
-        """Count the tokens that the context leaves for a response to the longest of these."""
-        longest = max((len(self.prompt(messages).token_ids) for messages in conversations), default=0)
-        return (self.context_length or sys.maxsize) - longest
+    def room_after(self, messages: Sequence[Message], tools: Tools = ()) -> int:
+        """Count the tokens that the context leaves for a response."""
+        return (self.context_length or sys.maxsize) - len(self.prompt(messages, tools).token_ids)
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -88,6 +107,11 @@ class ChatFormat:
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
         return cast(str, self.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+    def _renders_tools(self, messages: Sequence[Message], tools: Tools) -> bool:
+        """Tell whether the template reads the tools and the earlier calls, as far as there are any."""
+        needed = ["tools"] * bool(tools) + ["tool_calls"] * any("tool_calls" in turn for turn in messages)
+        return all(re.search(rf"\b{name}\b", str(self.tokenizer.chat_template)) for name in needed)
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:

@@ -20,17 +20,18 @@ def conclusion(gold: str) -> str:
     return f"The answer is \\boxed{{{gold}}}."
 
 
-def continuing(text: str, *, opened: bool, gold: str = "") -> str:
-    """Rewrite a whole solution as the continuation of a prompt, so that its thinking is opened once, and
-    closed.
+def continuing(text: str, *, opened: bool, gold: str = "", is_reply: bool = False) -> str:
+    """Rewrite a whole solution as the continuation of a prompt, with its thinking opened once, and closed.
 
     Where the prompt `opened` the thinking and the text has none, the text becomes the thinking, and the reply
-    states the `gold`, or repeats the text's last line.
+    states the `gold`, or repeats the text's last line. A text that `is_reply` gets an empty thinking.
     """
     text = text.strip()
     if not opened:
         return f"{OPEN}\n{text}" if CLOSE in text and OPEN not in text else text
     if text.startswith(OPEN) or CLOSE in text:
         return text.removeprefix(OPEN).lstrip()
+    if is_reply:
+        return f"{CLOSE}\n\n{text}"
     last_line = text.rpartition("\n")[2]
     return f"{text}\n{CLOSE}\n\n{conclusion(gold) if gold else last_line}"

@@ -9,12 +9,12 @@ import jinja2
 from tersely.config.layers import flatten
 from tersely.config.schema import Goal
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.reporting import charts, excerpts, maths
+from tersely.reporting import charts, excerpts, markup
 from tersely.reporting.charts import Chart, Line
 from tersely.reporting.subjects import Subject, read_subjects
 from tersely.storage.files import whole_file
 from tersely.storage.run_folder import ROLLOUTS
-from tersely.types import describe_control
+from tersely.types import describe_control, describe_left_out
 
 # By title: the axis, and the metrics that are drawn on it.
 _CURVES = {
@@ -68,7 +68,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {
-        "maths": maths.render,
+        "text": markup.render,
+        "answer": markup.render_answer,
         "percent": "{:.1%}".format,
         "points": lambda share: f"{100 * share:+.1f}",
         "number": "{:,.1f}".format,
@@ -80,6 +81,7 @@ def _templates() -> jinja2.Environment:
         "first_responses": excerpts.first_responses,
         "logged": lambda run: excerpts.logged(run.path / ROLLOUTS),
         "describe_control": describe_control,
+        "describe_left_out": describe_left_out,
     }
     return templates
 

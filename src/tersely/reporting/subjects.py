@@ -33,6 +33,12 @@ class Subject:
     metrics: list[Record] = field(default_factory=list)
     search: Record | None = None
 
+    @property
+    def verifier(self) -> str:
+        """The name of the run's verifier, or of its last stage's."""
+        config = self.record["config"]
+        return str([*config.get("stages", {"": config}).values()][-1].get("verifier", {}).get("kind", "math"))
+
     def judge(self, before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> None:
         try:
             self.verdict = self.verdict or asdict(compare_stored(before, after, goal))

@@ -1,6 +1,7 @@
-"""Chat models for jobs that have no policy. Torch loads only if one is asked."""
+"""Chat models that are asked apart from any policy. Torch loads only if one is asked."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,16 @@ if TYPE_CHECKING:
     from tersely.rollout.chat_models import ChatModels
 
 
+@dataclass
 class Asker:
-    """Asks chat models for a command that has no policy, and opens each one when it is first needed."""
+    """Asks judges, teachers and labellers, and opens each one when it is first needed."""
+
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
 
     def __call__(self, model: ChatModelSettings, questions: Sequence[Question]) -> list[Reply]:
-        if not questions:
-            return []
+        if len(questions) < 2:
+            return self._models[model].ask(questions) if questions else []
         with progress_bar(f"Asking {model.model}", len(questions)) as advance:
             return self._models[model].ask(questions, advance)
 
@@ -27,4 +32,4 @@ class Asker:
         from tersely.hardware.device import Hardware
         from tersely.rollout.chat_models import ChatModels
 
-        return ChatModels(Hardware.detect(HardwareSettings()), SamplerSettings())
+        return ChatModels(Hardware.detect(self.hardware), self.sampler)

@@ -9,6 +9,7 @@ from tersely.hardware.device import Hardware
 from tersely.inference.chat_backends import Backend, LocalBackend, ServerBackend
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
+from tersely.prompting import PromptSettings
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.reply_cache import ReplyCache
 from tersely.seeds import derive_seed
@@ -73,9 +74,10 @@ class ChatModels:
     ) -> None:
         self._hardware = hardware
         self._sampler = sampler
-        self._local: dict[str | None, Backend] = (
-            {None: LocalBackend(policy.chat, policy.sampler)} if policy else {}
-        )
+        self._local: dict[str | None, Backend] = {}
+        if policy:  # as a critic, it must not be told the task's system message and instruction
+            bare = PromptSettings(template_kwargs=policy.chat.settings.template_kwargs)
+            self._local[None] = LocalBackend(replace(policy.chat, settings=bare), policy.sampler)
         self._models: dict[ChatModelSettings, ChatModel] = {}
 
     def __getitem__(self, settings: ChatModelSettings) -> ChatModel:

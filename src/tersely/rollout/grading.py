@@ -1,18 +1,15 @@
 """Turning responses into a graded group, in a pool of threads beside the sampler."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 from tersely.models.thinking import is_thinking
+from tersely.rollout.grader import Case, Grader
 from tersely.types import Grade, Group, Problem, Rollout, solve_rate
-from tersely.verifiers.verifier import Verifier
 
 HandOver = Callable[[int, "UngradedGroup"], None]
 OnGraded = Callable[[Group], object]
-
-_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -42,24 +39,20 @@ class UngradedGroup:
         return cls(group.problem, responses, group.limit, group.seed, group.prompt_ids, group.reply_prefix)
 
 
-def grade_group(verifier: Verifier, group: UngradedGroup) -> Group:
-    """Grade each response. One that was cut off is never correct, and the verifier does not see it."""
-    problem, opened = group.problem, is_thinking(group.reply_prefix)
+def grade_group(grader: Grader, group: UngradedGroup) -> Group:
+    """Grade each response, one after the other."""
+    return _graded(grader, group, (grader.grade(*case) for case in _cases(grader, group) if case))
 
-    def graded(response: Response) -> Rollout:
-        text = response.text
-        grade = (
-            verifier.grade(text, problem, opens_thinking=opened) if response.finished else Grade("cut_off")
-        )
-        return Rollout(response.token_ids, text, grade, response.log_probs)
 
-    rollouts = tuple(map(graded, group.responses))
-    rate = solve_rate(rollouts)
-    return Group(problem, group.prompt_ids, rollouts, group.token_limit, rate, group.seed, group.reply_prefix)
+def grade_groups(grader: Grader, groups: Iterable[UngradedGroup]) -> list[Group]:
+    """Grade groups whose responses are all at hand, side by side."""
+    groups = list(groups)
+    grades = iter(grader.grade_all([case for group in groups for case in _cases(grader, group) if case]))
+    return [_graded(grader, group, grades) for group in groups]
 
 
 def grade_as_ready(
-    verifier: Verifier, produce: Callable[[HandOver], object], on_graded: OnGraded = lambda _: None
+    grader: Grader, produce: Callable[[HandOver], object], on_graded: OnGraded = lambda _: None
 ) -> list[Group]:
     """Grade groups in a pool of threads while `produce` goes on sampling, and return them by their index.
 
@@ -70,8 +63,10 @@ def grade_as_ready(
     failures: list[Exception] = []
 
     def grade(ungraded: UngradedGroup) -> Group:
+        if failures:
+            raise failures[0]
         try:
-            on_graded(group := grade_group(verifier, ungraded))
+            on_graded(group := grade_group(grader, ungraded))
         except Exception as error:
             failures.append(error)
             raise
@@ -82,12 +77,32 @@ def grade_as_ready(
             raise failures[0]
         futures[index] = pool.submit(grade, ungraded)
 
-    with ThreadPoolExecutor(_THREADS, "tersely-grading") as pool:
+    with ThreadPoolExecutor(grader.verifier.concurrency, "tersely-grading") as pool:
         produce(hand_over)
     return [futures[index].result() for index in sorted(futures)]
 
 
-def grade_groups(verifier: Verifier, groups: Iterable[UngradedGroup]) -> list[Group]:
-    """Grade groups whose responses are all at hand, in a pool of threads."""
-    with ThreadPoolExecutor(_THREADS, "tersely-grading") as pool:
-        return list(pool.map(partial(grade_group, verifier), groups))
+def _cases(grader: Grader, group: UngradedGroup) -> list[Case | None]:
+    """Take each response's reply. The verifier sees none that was cut off, or whose thinking never ends."""
+    opened = is_thinking(group.reply_prefix)
+    replies = (
+        grader.verifier.reply_in(r.text, opens_thinking=opened) if r.finished else None
+        for r in group.responses
+    )
+    return [None if reply is None else (reply, group.problem) for reply in replies]
+
+
+def _graded(grader: Grader, group: UngradedGroup, grades: Iterator[Grade]) -> Group:
+    """Build the group from the grades of its cases, and let the grader count its failures."""
+    rollouts = tuple(
+        Rollout(
+            r.token_ids,
+            r.text,
+            next(grades) if case else Grade("no_answer" if r.finished else "cut_off"),
+            r.log_probs,
+        )
+        for r, case in zip(group.responses, _cases(grader, group), strict=True)
+    )
+    about = group.token_limit, solve_rate(rollouts), group.seed, group.reply_prefix
+    grader.watch(graded := Group(group.problem, group.prompt_ids, rollouts, *about))
+    return graded

@@ -10,9 +10,11 @@ from tersely.inference.sampler import Completion, Request, Sampler
 from tersely.inference.settings import Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.models.thinking import continuing, is_thinking
-from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready
+from tersely.rollout.grader import Grader
+from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready, grade_groups
 from tersely.types import Grade, Group, Problem, Rollout
-from tersely.verifiers.verifier import Verifier
+
+_TASKS_BETWEEN_JUDGINGS = 256
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,24 @@ class Task:
 
 
 class Policy(ABC):
-    """A model together with the verifier that grades it."""
+    """A model together with the grader of its responses."""
 
-    verifier: Verifier
+    grader: Grader
 
     def sample(
         self, tasks: Sequence[Task], sampling: Sampling, on_graded: OnGraded = lambda _: None
     ) -> list[Group]:
-        """Return a graded group for each task. `on_graded` gets each as it is ready, on another thread."""
-        return grade_as_ready(self.verifier, partial(self._generate, tasks, sampling), on_graded)
+        """Return a graded group for each task. `on_graded` gets each as it is ready, on any thread."""
+        if not self.grader.shares_the_device:
+            return grade_as_ready(self.grader, partial(self._generate, tasks, sampling), on_graded)
+        groups: list[Group] = []
+        for start in range(0, len(tasks), _TASKS_BETWEEN_JUDGINGS):
+            sampled: dict[int, UngradedGroup] = {}
+            self._generate(tasks[start : start + _TASKS_BETWEEN_JUDGINGS], sampling, sampled.__setitem__)
+            for group in grade_groups(self.grader, (sampled[index] for index in sorted(sampled))):
+                on_graded(group)
+                groups.append(group)
+        return groups
 
     @abstractmethod
     def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
@@ -47,10 +58,10 @@ class TokenPolicy(Policy):
 
     chat: ChatFormat
     sampler: Sampler
-    verifier: Verifier
+    grader: Grader
 
     def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
-        prompts = [self.chat.prompt(task.problem.messages) for task in tasks]
+        prompts = [self.chat.prompt(task.problem.messages, task.problem.tools) for task in tasks]
         requests = {
             Request(prompt.token_ids, task.samples, task.token_limit, task.seed): index
             for index, (task, prompt) in enumerate(zip(tasks, prompts, strict=True))
@@ -72,7 +83,10 @@ class TokenPolicy(Policy):
 
     def retokenise(self, text: str, group: Group, *, finished: bool) -> Response:
         """Put another model's response into the tokens that this one would have had to sample for it."""
-        token_ids = self.chat.encode(continuing(text, opened=is_thinking(group.reply_prefix)))
+        is_reply = self.grader.verifier.lead_in is None
+        token_ids = self.chat.encode(
+            continuing(text, opened=is_thinking(group.reply_prefix), is_reply=is_reply)
+        )
         token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
         if (finished or not token_ids) and len(token_ids) < group.limit:
             return self.response(token_ids + self.chat.stop_ids[:1], True)

@@ -1,16 +1,18 @@
 """Which problems have prompts that are short enough. The others are left out, never cut."""
 
 import logging
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from tersely.errors import InputError, first_few
 from tersely.models.chat_format import ChatFormat
-from tersely.types import Problem
+from tersely.types import Problem, left_out
 
 log = logging.getLogger(__name__)
 
 
-def prompt_room(chat: ChatFormat, max_tokens: int, max_prompt_tokens: int) -> tuple[int, str]:
+def prompt_room(chat: ChatFormat, max_tokens: int, max_prompt_tokens: int | None) -> tuple[int, str]:
     """Work out how many tokens a prompt may have in training, and the advice on how to get more."""
     context = chat.context_length
     if context and max_tokens >= context:
@@ -18,9 +20,10 @@ def prompt_room(chat: ChatFormat, max_tokens: int, max_prompt_tokens: int) -> tu
             f"A response of {max_tokens} tokens leaves no room for a prompt in the model's "
             f"context of {context}. Lower --max-tokens."
         )
-    if context and context - max_tokens < max_prompt_tokens:
+    most = max_prompt_tokens or sys.maxsize
+    if context and context - max_tokens < most:
         return context - max_tokens, "Lower --max-tokens to fit more."
-    return max_prompt_tokens, "Raise max_prompt_tokens with --set."
+    return most, "Raise max_prompt_tokens with --set."
 
 
 def split_by_room(
@@ -29,7 +32,7 @@ def split_by_room(
     """Return the problems whose prompts have at most `room` tokens, and the ids of the rest."""
     fitting, overlong = [], []
     for problem in problems:
-        if len(chat.prompt(problem.messages).token_ids) <= room:
+        if len(chat.prompt(problem.messages, problem.tools).token_ids) <= room:
             fitting.append(problem)
         else:
             overlong.append(problem.id)
@@ -38,10 +41,12 @@ def split_by_room(
     return fitting, overlong
 
 
-def fitting_problems(problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str) -> list[Problem]:
-    """Return the problems whose prompts fit, and warn of those that are left out."""
+def fitting_problems(
+    problems: Sequence[Problem], chat: ChatFormat, room: int, fix: str, part: str
+) -> tuple[list[Problem], list[dict[str, Any]]]:
+    """Return the problems whose prompts fit, and a verdict's entry for those left out of this `part`."""
     fitting, overlong = split_by_room(problems, chat, room, fix)
     if overlong:
         listed = first_few(overlong)
         log.warning(f"Problems left out for a prompt over {room} tokens ({len(overlong)}): {listed}. {fix}")
-    return fitting
+    return fitting, left_out(part, f"the prompt is over {room:,} tokens", overlong)

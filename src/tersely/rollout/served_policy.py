@@ -7,11 +7,12 @@ from tersely.chat import Question, Reply
 from tersely.errors import ServiceError
 from tersely.inference.chat_backends import Backend
 from tersely.inference.settings import Sampling
+from tersely.prompting import PromptSettings
+from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, Response, UngradedGroup
 from tersely.rollout.policy import Policy, Task
 from tersely.seeds import derive_seed
 from tersely.types import UNKNOWN_TOKEN, Problem
-from tersely.verifiers.verifier import Verifier
 
 
 @dataclass(eq=False)
@@ -19,14 +20,20 @@ class ServedPolicy(Policy):
     """A policy on a chat server, which reports no token ids, so that it can only be evaluated."""
 
     backend: Backend
-    verifier: Verifier
+    grader: Grader
+    prompt: PromptSettings
 
     def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
         for token_limit in {task.token_limit for task in tasks}:
             alike = {index: task for index, task in enumerate(tasks) if task.token_limit == token_limit}
             places = [(index, sample) for index, task in alike.items() for sample in range(task.samples)]
             questions = [
-                Question(tasks[i].problem.messages, derive_seed(tasks[i].seed, s)) for i, s in places
+                Question(
+                    self.prompt.apply(tasks[i].problem.messages),
+                    derive_seed(tasks[i].seed, s),
+                    tools=tasks[i].problem.tools,
+                )
+                for i, s in places
             ]
             found: dict[int, dict[int, Response]] = {index: {} for index in alike}
             for number, reply in self.backend.complete(questions, token_limit, sampling):

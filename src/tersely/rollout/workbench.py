@@ -45,7 +45,7 @@ class StepWorkbench:
         return replies
 
     def fits(self, model: ChatModelSettings, messages: Sequence[Message]) -> bool:
-        return self._models[model].fits(messages)
+        return self._models[model].fits(self._policy.chat.settings.apply(messages))
 
     def count(self, metric: str, amount: int = 1) -> None:
         self.counts[metric] += amount
@@ -55,16 +55,23 @@ class StepWorkbench:
 
     def _sampled(self, tasks: dict[int, Task]) -> dict[int, Group]:
         room = self._policy.chat.room_after
-        fitting = {i: task for i, task in tasks.items() if room([task.problem.messages]) >= task.token_limit}
+        fitting = {
+            i: task
+            for i, task in tasks.items()
+            if room(task.problem.messages, task.problem.tools) >= task.token_limit
+        }
         return dict(zip(fitting, self._policy.sample([*fitting.values()], self._sampling), strict=True))
 
     def _written_by(
         self, writer: ChatModelSettings, attempts: Attempts, tasks: dict[int, Task]
     ) -> dict[int, Group]:
-        replies = self._models[writer].ask([Question(t.problem.messages, t.seed) for t in tasks.values()])
+        told = self._policy.chat.settings.apply
+        replies = self._models[writer].ask(
+            [Question(told(t.problem.messages), t.seed, tools=t.problem.tools) for t in tasks.values()]
+        )
         written = {}
         for index, ((group, _), reply) in enumerate(zip(attempts, replies, strict=True)):
             if reply.fault is None:
                 response = self._policy.retokenise(reply.text, group, finished=reply.finished)
                 written[index] = UngradedGroup.like(group, [response])
-        return dict(zip(written, grade_groups(self._policy.verifier, written.values()), strict=True))
+        return dict(zip(written, grade_groups(self._policy.grader, written.values()), strict=True))

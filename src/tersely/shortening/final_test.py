@@ -1,9 +1,11 @@
 """The end of `shorten` and `demo`: test the saved model beside the original and its controls."""
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from tersely.config.schema import EvalConfig, Goal
 from tersely.errors import InputError
@@ -25,10 +27,12 @@ def final_test(
     goal: Goal,
     token_limit: int,
     doubts: Sequence[str] = (),
+    left_out: Sequence[dict[str, Any]] = (),
 ) -> Proof:
     """Test the run's saved model beside the original and its controls, and write the verdict and the report.
 
-    Evaluations that the folder already has are not made again.
+    Evaluations that the folder already has are not made again, unless the verifier has changed. `left_out`
+    lists what training did not see.
     """
     token_limit = min(token_limit, test.max_tokens)
     kinds: dict[Control, int | None] = {"brief": None, "cut": token_limit, "forced": token_limit}
@@ -36,6 +40,9 @@ def final_test(
         str(kind): test.variant(control=kind, control_limit=tokens, samples=1, parallel=0)
         for kind, tokens in kinds.items()
     }
+    for done in [path.parent for path in folder.tests.glob(f"*/{SUMMARY}")]:
+        if StoredEvaluation(done).verifier != config.verifier.record():
+            shutil.rmtree(done)
     trained = folder.model.resolve()
     _evaluate(folder, config, {"before": test, **controls})
     _evaluate(folder, config, {"after": test.variant(trained)}, trained)
@@ -45,8 +52,9 @@ def final_test(
     def judged(name: str) -> Comparison:
         return compare_stored(before, StoredEvaluation(folder.tests / name), goal)
 
+    verdict = judged("after")
     proof = Proof(
-        **vars(judged("after")),
+        **vars(replace(verdict, left_out=[*left_out, *verdict.left_out])),
         controls={name: judged(name) for name in controls if (folder.tests / name / SUMMARY).exists()},
         control_limit=token_limit,
         doubts=list(doubts),

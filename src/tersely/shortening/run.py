@@ -8,6 +8,7 @@ from dataclasses import replace
 from tersely.config.schema import ShortenConfig
 from tersely.evaluation.comparison import Proof
 from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.problem_sets import load_set
 from tersely.hardware.ranks import Ranks
 from tersely.shortening.candidates import choose_model
 from tersely.shortening.controller import Controller
@@ -27,15 +28,22 @@ log = logging.getLogger(__name__)
 
 def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *, resume: bool) -> Proof:
     """Run `shorten`, or go on from any point of it. Only the final test samples the test problems."""
-    earlier, data = check_folder(folder, resume=resume), read_data(config)
-    split = split_data(data.train, data.held_out, config, stored_split(folder, earlier))
+    earlier = check_folder(folder, resume=resume)
+    data = read_data(config, earlier)
+    given = load_set(
+        config.split.validation_data, config, "eval", known=earlier and earlier.get("failing_rows")
+    )
+    split = split_data(
+        data.train, given.problems, data.held_out.problems, config, stored_split(folder, earlier)
+    )
     log.info("Split: %s.", split)
+    about = {"held_out": split.held_out, "failing_rows": {**data.record["failing_rows"], **given.failing}}
     run = prepare_run(
-        config, RunData(split.train, split.validation, data.record | {"held_out": split.held_out})
+        config, RunData(split.train, replace(given, problems=split.validation), data.record | about)
     )
     assert run.evaluator
     validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
-    test = Evaluator(split.test, config, run.chat)
+    test = Evaluator(split.test, config, run.chat, data.held_out.left_out)
     forecaster = Forecaster(folder.evaluation(0), config.goal, len(test.problems), config.eval.samples)
     with folder.locked():
         if earlier and folder.search.exists():
@@ -49,7 +57,15 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
             choose_model(config, folder, state, validator, forecaster)
         shutil.rmtree(folder.candidates, ignore_errors=True)
         search = read_record(folder.search)
-        return final_test(folder, test, config, config.goal, search["chosen"]["limit"], search["doubts"])
+        return final_test(
+            folder,
+            test,
+            config,
+            config.goal,
+            search["chosen"]["limit"],
+            search["doubts"],
+            run.record["left_out"],
+        )
 
 
 def _train(

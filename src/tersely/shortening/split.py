@@ -7,7 +7,7 @@ from typing import Any
 
 from tersely.config.schema import ShortenConfig
 from tersely.data import splitting
-from tersely.data.loading import fingerprint, load_problems
+from tersely.data.loading import fingerprint
 from tersely.errors import InputError
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
@@ -53,11 +53,13 @@ def stored_split(folder: RunFolder, record: Mapping[str, Any] | None) -> StoredS
 
 
 def split_data(
-    problems: list[Problem], given_test: list[Problem], config: ShortenConfig, stored: StoredSplit | None
+    problems: list[Problem],
+    given_validation: list[Problem],
+    given_test: list[Problem],
+    config: ShortenConfig,
+    stored: StoredSplit | None,
 ) -> DataSplit:
     """Split the problems, or restore a resumed run's split, however this release would have drawn it."""
-    source = config.split.validation_data
-    given_validation = load_problems(source, config.columns, purpose="eval") if source else []
     if stored:
         restored = DataSplit(
             _named(stored.ids["train"], problems),

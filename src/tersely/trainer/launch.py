@@ -15,11 +15,11 @@ def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, res
     first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
 
     def on_rank_zero(ranks: Ranks | None) -> None:
-        check_folder(folder, resume=resume)
+        earlier = check_folder(folder, resume=resume)
         if isinstance(config, Pipeline):
             run_pipeline(config, folder, ranks, resume=resume)
         else:
-            train_run(prepare_run(config, read_data(config)), folder, ranks, resume=resume)
+            train_run(prepare_run(config, read_data(config, earlier)), folder, ranks, resume=resume)
         if first.report:
             write_report([folder.path], folder.report, Goal())
 

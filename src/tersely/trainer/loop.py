@@ -112,7 +112,7 @@ class Loop:
 
     @contextmanager
     def _saving_on_failure(self, done: int) -> Iterator[None]:
-        """Save the finished steps if a reward or a critic fails before the next one changes any weight."""
+        """Save the finished steps if a verifier or a part fails before the next step changes any weight."""
         state, updates = self.step.state(), self.learner.updates
         try:
             yield
@@ -136,7 +136,12 @@ class Loop:
         every = self.config.eval_every
         last = self._steps_left(number, [*history, metrics]) <= 0
         if last or (every and number % every == 0):
-            metrics |= self._evaluate(number, last=last)
+            try:
+                metrics |= self._evaluate(number, last=last)
+            except ServiceError:  # the step itself is finished
+                self.folder.append(METRICS, [metrics])
+                self._save(number, self.step.state())
+                raise
         self.folder.append(METRICS, [metrics])
         return metrics
 

@@ -24,10 +24,13 @@ log = logging.getLogger(__name__)
 def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, resume: bool) -> None:
     """Check every stage, then run them in turn, and leave the last one's model as the folder's own."""
     runs: dict[str, PreparedRun] = {}
+    stages = {
+        name: RunFolder(folder.path / "stages" / f"{i}-{name}") for i, name in enumerate(pipeline.stages, 1)
+    }
     for name, config in pipeline.stages.items():
         with about_stage(name):
-            runs[name] = prepare_run(config, read_data(config))
-    stages = {name: RunFolder(folder.path / "stages" / f"{i}-{name}") for i, name in enumerate(runs, 1)}
+            earlier = stages[name].record() if resume and stages[name].has_trained() else None
+            runs[name] = prepare_run(config, read_data(config, earlier))
     with folder.locked():
         if earlier := folder.earlier_record(resume=resume):
             _check_same_pipeline(earlier, runs, stages)

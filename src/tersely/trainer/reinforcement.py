@@ -1,7 +1,7 @@
 """Running the step's two halves in turn, or with `overlap` side by side, and syncing the weights."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tersely.config.schema import TrainConfig
@@ -28,16 +28,16 @@ class ReinforcementStep:
         self._learner = learner
         self._chat_models = ChatModels(learner.hardware, config.sampler, policy)
         self._state = self._problems.state()
-        self._ahead: Batch | None = None
+        self._ahead: Future[Batch] | None = None  # its failure is the next step's, so this one is kept
 
     def __call__(self, step: int, lr: float) -> StepResult:
         config = self._config
-        batch, self._ahead = self._ahead or self._collect(step), None
+        batch, self._ahead = self._ahead.result() if self._ahead else self._collect(step), None
         self._state = self._problems.state()  # a batch that was sampled ahead is sampled again on resume
         with ThreadPoolExecutor(1) as aside:
-            ahead = aside.submit(self._collect, step + 1) if config.overlap and step < config.steps else None
+            if config.overlap and step < config.steps:
+                self._ahead = aside.submit(self._collect, step + 1)
             result = learn_from(batch, config, self._learner, lr)
-            self._ahead = ahead.result() if ahead else None
         with batch.timing("syncing"):
             self._policy.sampler.load_weights(self._learner.weights())
         return result

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tersely.config.schema import SftConfig, TrainConfig
+from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
 from tersely.learner.learner import Trainable
@@ -75,7 +76,7 @@ def open_run(
             log.info("Resuming after step %d.", checkpoint.step)
 
         def open_policy() -> TokenPolicy:
-            return TokenPolicy(chat, engines.open_sampler(learner, sync, temperature), config.verifier)
+            return TokenPolicy(chat, engines.open_sampler(learner, sync, temperature), open_grader(config))
 
         yield OpenRun(prepared, folder, learner, checkpoint, open_policy)
 

@@ -18,7 +18,7 @@ from tersely.types import Problem
 log = logging.getLogger(__name__)
 
 _SMALLEST_ROUND, _LARGEST_ROUND = 8, 1024
-_DECIDING_SETTINGS = {"model", "seed", "extract", "max_tokens", "sampling", "select"}
+_DECIDING_SETTINGS = {"model", "seed", "extract", "verifier", "prompt", "max_tokens", "sampling", "select"}
 
 
 def select_by_solve_rate(

@@ -84,8 +84,13 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     room = min(config.max_length, chat.context_length or config.max_length)
     examples, overlong = [], []
     for problem in solved:
-        prompt = chat.prompt(problem.messages)
-        text = continuing(problem.solution or "", opened=prompt.opens_thinking, gold=problem.gold)
+        prompt = chat.prompt(problem.messages, problem.tools)
+        text = continuing(
+            problem.solution or "",
+            opened=prompt.opens_thinking,
+            gold=problem.gold,
+            is_reply=config.verifier.lead_in is None,
+        )
         token_ids = chat.encode(text)
         if token_ids[-1] not in chat.stop_ids:
             token_ids += chat.stop_ids[:1]

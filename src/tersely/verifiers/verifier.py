@@ -1,17 +1,116 @@
 """The interface through which every response is graded."""
 
-from abc import ABC, abstractmethod
+import json
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
+from pydantic import PositiveFloat, PositiveInt
+
+from tersely.models import thinking
+from tersely.registry import Part, is_built_in
+from tersely.rows import UnusableRowError, encodable
 from tersely.types import Grade, Problem
+from tersely.user_code import short_name, source_digest
+
+Isolation = Literal["process", "thread", "none"]
+
+# These say how a verifier is run or reached, and not what it takes to be correct.
+_OPERATIONAL = {
+    "concurrency",
+    "max_failures",
+    "isolation",
+    "sandbox",
+    "url",
+    "key_variable",
+    "retries",
+    "cache",
+}
 
 
-class Verifier(ABC):
-    """A verifier decides whether a response is correct. Several threads call it at once."""
+class Verifier(Part):
+    """The base class of verifiers, which decide whether a reply is correct. Its fields are its options.
+
+    A subclass may set `needs_gold = True` to have rows without a gold left out.
+
+    Attributes:
+        timeout: The seconds that one reply may take. After that its status is `timeout`.
+        concurrency: The number of replies that are verified at once.
+        max_failures: So many replies in a row with the status `timeout` or `error`, over at least three
+            problems, stop the job. A run keeps its finished steps.
+        isolation: Where the verifier runs. A `process` of its own is ended if it hangs, and may crash. A
+            `thread` shares your program's memory, and is only abandoned if it hangs. `none` is for verifiers
+            that keep to their time by themselves.
+    """
+
+    version: ClassVar[int] = 1  # of a built-in one; raise it when a grade can change
+    needs_gold: ClassVar[bool] = False
+    gold_columns: ClassVar[tuple[str, ...]] = ()  # names for the gold, before the usual ones
+    own_columns: ClassVar[tuple[str, ...]] = ()  # which it reads itself, so that they get no other role
+    # The words that begin a final answer within prose. There are none where the whole reply is the answer.
+    lead_in: ClassVar[str | None] = None
+    brief: ClassVar[str] = "Be brief: think little, and give only the answer, in the form that was asked for."
+
+    timeout: PositiveFloat = 30.0
+    concurrency: PositiveInt = 8
+    max_failures: PositiveInt = 20
+    isolation: Isolation = "process"
 
     @abstractmethod
-    def grade(self, response: str, problem: Problem, *, opens_thinking: bool = False) -> Grade:
-        """Grade a finished response. `opens_thinking` says that its prompt ended inside a think tag."""
+    def verify(self, reply: str, problem: Problem) -> Grade | bool:
+        """Judge a finished reply, which is what follows the thinking. A `Grade` can say why it fails."""
 
     def same_answer(self, first: str, second: str) -> bool:
-        """Tell whether two extracted answers count as one in a majority vote."""
+        """Tell whether two answers count as one in a majority vote."""
         return first == second
+
+    def prepare(self, problem: Problem, folder: Path) -> Problem:
+        """Complete a problem from its row when the data is read. `folder` holds the data's file."""
+        return problem
+
+    # The rest is for built-in verifiers, and has no place in the manual.
+
+    def reply_in(self, response: str, *, opens_thinking: bool) -> str | None:
+        # None if the thinking never ends.
+        return thinking.reply(response, opened=opens_thinking)
+
+    def read_gold(self, value: Any) -> str:
+        if isinstance(value, float) and value.is_integer():  # as a spreadsheet holds 3
+            value = int(value)
+        if isinstance(value, dict | list | bool):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        if value is None or value != value or not str(value).strip():
+            raise UnusableRowError("its gold is missing")
+        return encodable(str(value).strip())
+
+    def reference_reply(self, problem: Problem) -> str | None:
+        # A reply from the data, which must be correct or else the row is unusable.
+        return None
+
+    def check_ready(self) -> None:
+        # Raises InputError if this machine cannot run the verifier.
+        return
+
+    @property
+    def requires_gold(self) -> bool:
+        return self.needs_gold
+
+    @property
+    def one_right_answer(self) -> bool:
+        # If so, all correct replies vote together in a majority vote.
+        return False
+
+    @property
+    def source(self) -> Any:
+        # The user's code behind it, if there is any.
+        return None if is_built_in(type(self)) else type(self)
+
+    @property
+    def name(self) -> str:
+        return short_name(self.source) if self.source else self.kind
+
+    def record(self) -> dict[str, Any]:
+        # What a run or an evaluation stores, to tell whether two of them measure the same.
+        version = source_digest(self.source) if self.source else self.version
+        options = self.model_dump(mode="json", exclude=_OPERATIONAL)
+        return {"name": self.name, "options": options, "version": version}

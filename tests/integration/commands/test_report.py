@@ -9,7 +9,7 @@ from support import read_jsonl, store_evaluation, write_jsonl
 
 import tersely
 from tersely import InputError
-from tersely.reporting.maths import render
+from tersely.reporting.markup import render
 
 NAMES = (os.environ.get("CHROMIUM"), "chromium", "chromium-browser", "google-chrome")
 BROWSER = next((path for name in NAMES if name and (path := shutil.which(name))), None)

@@ -8,9 +8,9 @@ from support import make_group
 
 import tersely
 from tersely.algorithms.filters import Filter, Informative
-from tersely.algorithms.part import built_in
 from tersely.algorithms.process_rewards import Conformance
 from tersely.algorithms.refiners import Refiner
+from tersely.registry import built_in
 
 SLOTS = {
     "refiner": [{"kind": "none"}, {"kind": "critique", "responses": 2, "trigger": "always", "guard": False}],

@@ -19,6 +19,7 @@ from tersely.config.resolve import resolve_train
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels
+from tersely.rollout.grader import Grader
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
 from tersely.types import Example, Grade, Rollout, TokenScores
@@ -162,7 +163,9 @@ def test_shortening_takes_the_middle_of_the_response_and_then_of_the_critique():
 
 def test_an_overlong_refinement_prompt_is_shortened_and_counted(tmp_path):
     folder = build_literate_model(tmp_path, max_position_embeddings=256)
-    policy = TokenPolicy(ChatFormat.load(folder), load_sampler(folder), MathVerifier("last-number"))
+    policy = TokenPolicy(
+        ChatFormat.load(folder), load_sampler(folder), Grader(MathVerifier(extract="last-number"))
+    )
     bench = StepWorkbench(policy, ChatModels(CPU, SamplerSettings(), policy), Sampling())
     group = make_group([0], limit=8)
     Critique().refine([replace(group, rollouts=(replace(group.rollouts[0], text="x" * 500),))], bench)

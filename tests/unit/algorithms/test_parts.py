@@ -14,9 +14,9 @@ from tersely.algorithms.advantages import Centred
 from tersely.algorithms.filters import MixedOutcomes
 from tersely.algorithms.function_reward import FunctionReward
 from tersely.algorithms.losses import Clipped, Loss
-from tersely.algorithms.part import Part, built_in
 from tersely.algorithms.rewards import Correct, Overlong
 from tersely.config.resolve import resolve_train
+from tersely.registry import Part, built_in
 from tersely.types import Example, TokenScores
 
 SCALES = ["none", "group", "batch"]

@@ -17,7 +17,7 @@ def load(folder, *rows):
 
 
 def pays(problem, response):
-    return MathVerifier().grade(response, problem).correct
+    return MathVerifier().verify(response, problem).correct
 
 
 @pytest.mark.parametrize(

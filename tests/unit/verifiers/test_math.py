@@ -156,10 +156,12 @@ def test_the_real_worker_survives_its_own_time_out():
     worker.stop()
 
 
-def test_a_comparison_of_long_lists_gives_up_in_time(monkeypatch):
-    monkeypatch.setattr(verifier, "_SECONDS", 0.001)
+def test_a_comparison_of_long_lists_gives_up_in_time():
     numbers = [str(number) for number in range(250)]
-    assert grade(f"\\boxed{{{','.join(numbers[::-1])}}}", ",".join(numbers)).status == "timeout"
+    found = grade(
+        f"\\boxed{{{','.join(numbers[::-1])}}}", ",".join(numbers), settings={"verifier.timeout": 0.001}
+    )
+    assert found.status == "timeout"
 
 
 @pytest.mark.parametrize("answer", ["9^{9^{9^9}}", "(10^{9})!", "1e999999999", "2^{" * 99 + "2" + "}" * 99])

@@ -30,11 +30,17 @@ _STATES_ANSWER = re.compile(r"\b(?:the|final|right|correct|answer|is|so|therefor
 _WORDS_FOR_A_NUMBER, _WORDS_FOR_THE_REST = 30, 8
 
 
+def find_mention(text: str, problem: Problem) -> Leak | None:
+    """Tell whether a refinement speaks of its critique, in words that are not the problem's own."""
+    own = f"{problem.question}\n{problem.gold}".casefold()
+    return "mentions_critique" if any(m[0].casefold() not in own for m in _MENTION.finditer(text)) else None
+
+
 def find_leak(text: str, problem: Problem, answer: str | None) -> Leak | None:
     """Return the first reason to keep a refinement out of training, if there is one."""
+    if mention := find_mention(text, problem):
+        return mention
     question = problem.question.casefold()
-    if any(mention[0].casefold() not in question for mention in _MENTION.finditer(text)):
-        return "mentions_critique"
     found = list(calculations(text))
     # Long thinking tries things and takes them back, so there only a step that ends at the answer counts.
     value = _number(answer)

@@ -14,6 +14,11 @@ _REVIEW = (
     "Go through the solution step by step, and say where it first goes wrong and why. "
     'End with the line "Verdict: correct" or "Verdict: incorrect".'
 )
+# For tasks where the whole reply is the answer, so that working in it would make it wrong.
+ANSWER_AGAIN = (
+    "{problem}\n\nAn earlier solution:\n{response}\n\nFeedback:\n{critique}\n\n"
+    "Answer again from the start, as if for the first time, and in the form that was asked for."
+)
 
 
 class Prompts(Options):
@@ -22,6 +27,7 @@ class Prompts(Options):
     Attributes:
         indicative: The critique that gives only the verdict.
         ground_truth: The critique that gives the verdict and the gold.
+        verifier: The critique that gives the verdict and the verifier's reason.
         cot: The request for a critic's review, with the gold.
         cot_without_gold: The same request when `critic_sees_gold` is off.
         refinement: The request to answer again, given the earlier response and its critique.
@@ -30,6 +36,9 @@ class Prompts(Options):
     indicative: Annotated[str, template(optional=["verdict"])] = "This solution is {verdict}."
     ground_truth: Annotated[str, template("gold", optional=["verdict"])] = (
         "This solution is {verdict}. The right answer is {gold}."
+    )
+    verifier: Annotated[str, template("reason", optional=["verdict"])] = (
+        "This solution is {verdict}. {reason}"
     )
     cot: Annotated[str, template("problem", "response", optional=["gold", "verdict"])] = (
         "Review a solution to a problem.\n\nProblem:\n{problem}\n\nSolution:\n{response}\n\n"

@@ -8,17 +8,19 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from tersely.algorithms.critique.guard import Leak, find_leak
-from tersely.algorithms.critique.prompts import Prompts, stated_verdict
+from tersely.algorithms.critique.guard import Leak, find_leak, find_mention
+from tersely.algorithms.critique.prompts import ANSWER_AGAIN, Prompts, stated_verdict
 from tersely.algorithms.critique.templates import fill, shorten_to_fit
 from tersely.algorithms.refiners import Refiner
 from tersely.algorithms.workbench import Workbench
 from tersely.chat import ChatModelSettings, NamedChatModel, Question
+from tersely.errors import InputError
 from tersely.models import thinking
 from tersely.seeds import derive_seed
-from tersely.types import Group, Message, Rollout
+from tersely.types import Group, Message, Plan, Rollout
+from tersely.verifiers.verifier import Verifier
 
-CritiqueKind = Literal["indicative", "ground-truth", "cot"]
+CritiqueKind = Literal["indicative", "ground-truth", "cot", "verifier"]
 
 _METRICS = (
     "groups_triggered", "groups_rescued", "groups_rejected", "refinements", "refinements_rejected",
@@ -42,8 +44,9 @@ class Critique(Refiner):
 
     Attributes:
         trigger: Which groups are refined: those that are `all-wrong`, or `always` every group.
-        critique: `indicative` gives only the verdict, `ground-truth` adds the gold, and `cot` is a critic's
-            review.
+        critique: `indicative` gives only the verdict, `ground-truth` adds the gold, `verifier` adds the
+            verifier's reason, such as a failing test, and `cot` is a critic's review. Outside maths
+            it is `verifier` unless you set it.
         critic: The chat model that writes `cot` critiques, which is the policy unless you name one. A review
             that contradicts the verifier is asked for again, and then dropped.
         critic_sees_gold: Show the gold to the critic.
@@ -71,6 +74,20 @@ class Critique(Refiner):
                 f"a critic writes only `cot` critiques. Set refiner.critique=cot, not {self.critique}."
             )
         return self
+
+    def suited_to(self, verifier: Verifier, *, keep_kind: bool) -> Self:
+        """Replace the defaults, which are the paper's for maths, where the whole reply is the answer."""
+        if verifier.lead_in:
+            return self
+        request = {} if "refinement" in self.prompts.model_fields_set else {"refinement": ANSWER_AGAIN}
+        kind = self.critique if keep_kind else "verifier"
+        return self.model_copy(update={"critique": kind, "prompts": self.prompts.model_copy(update=request)})
+
+    def check(self, plan: Plan) -> None:
+        if self.critique == "ground-truth" and not all(problem.gold for problem in plan.problems):
+            raise InputError(
+                "A `ground-truth` critique needs a gold in every row. Set refiner.critique=verifier."
+            )
 
     def refine(self, groups: Sequence[Group], workbench: Workbench) -> list[Group]:
         """Give each triggered group one of its refinements.
@@ -111,20 +128,16 @@ class Critique(Refiner):
             group = groups[index]
             writer = self.writer or ChatModelSettings(max_tokens=group.limit)
             values = {**facts, "critique": critique or ""}
-            if critique and (
-                chat := _chat(self.prompts.refinement, values, group.problem.messages[:-1], writer, workbench)
-            ):
+            turns = group.problem.messages
+            earlier = turns[:-1] if turns[-1]["role"] == "user" else turns  # a tool's result must stay
+            if critique and (chat := _chat(self.prompts.refinement, values, earlier, writer, workbench)):
                 attempts.append((index, critique, chat))
         rollouts = workbench.retry([(groups[index], chat) for index, _, chat in attempts], self.writer)
 
         found: list[list[Refinement]] = [[] for _ in groups]
         for (index, critique, _), rollout in zip(attempts, rollouts, strict=True):
             if rollout:
-                leak = (
-                    find_leak(rollout.text, groups[index].problem, rollout.grade.answer)
-                    if self.guard
-                    else None
-                )
+                leak = self._leak(rollout, groups[index])
                 found[index].append(Refinement(replace(rollout, notes={"critique": critique}), leak))
                 workbench.count("refinements")
                 workbench.count("refinements_rejected", leak is not None)
@@ -132,16 +145,23 @@ class Critique(Refiner):
         workbench.count("critique_failures", len(cases) - sum(map(len, found)))
         return found
 
+    def _leak(self, rollout: Rollout, group: Group) -> Leak | None:
+        if not self.guard:
+            return None
+        if self.critique == "verifier":  # it holds no gold to copy
+            return find_mention(rollout.text, group.problem)
+        return find_leak(rollout.text, group.problem, rollout.grade.answer)
+
     def _critiques(
         self, cases: Sequence[tuple[Group, Mapping[str, str]]], workbench: Workbench
     ) -> list[str | None]:
         prompts = self.prompts
         if self.critique != "cot":
-            text = prompts.indicative if self.critique == "indicative" else prompts.ground_truth
-            return [fill(text, facts) for _, facts in cases]
-        text = prompts.cot if self.critic_sees_gold else prompts.cot_without_gold
+            text = getattr(prompts, self.critique.replace("-", "_"))
+            return [fill(text, facts).strip() for _, facts in cases]
         questions = []
         for index, (group, facts) in enumerate(cases):
+            text = prompts.cot if self.critic_sees_gold and facts["gold"] else prompts.cot_without_gold
             # One that cannot be made to fit is asked as it is, so that it counts as the critic's failure.
             chat = _chat(text, facts, (), self.critic, workbench) or [
                 Message(role="user", content=fill(text, facts))
@@ -164,6 +184,7 @@ def _facts(group: Group, rollout: Rollout) -> dict[str, str]:
         "gold": group.problem.gold,
         "response": rollout.text.strip(),
         "verdict": "correct" if rollout.correct else "incorrect",
+        "reason": "It was cut off for its length." if rollout.cut_off else rollout.grade.reason,
     }
 
 

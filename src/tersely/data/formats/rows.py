@@ -86,7 +86,7 @@ def _decoded(content: bytes) -> str:
         raise ValueError(f"line {line} is not valid {error.encoding.upper()}") from None
 
 
-def _json(content: bytes, _: IsHeader) -> Iterator[Row]:
+def _json(content: bytes, is_header: IsHeader) -> Iterator[Row]:
     """Read one object a line, or one document, since files go by either name."""
     text = _text(content)
     try:
@@ -95,11 +95,11 @@ def _json(content: bytes, _: IsHeader) -> Iterator[Row]:
         rows = list(_json_lines(text))
         if any(row.fault for row in rows):
             with suppress(json.JSONDecodeError):
-                return number_records(_records(_loads(text)))
+                return number_records(_records(_loads(text), is_header))
         if rows and (text.lstrip().startswith("[") or all(row.fault for row in rows)):
             raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
         return iter(rows)
-    return number_records(_records(document))
+    return number_records(_records(document, is_header))
 
 
 def _loads(text: str) -> Any:
@@ -119,7 +119,7 @@ def _json_lines(text: str) -> Iterator[Row]:
                 yield Row(line, {}, f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
 
 
-def _records(document: Any) -> list[Any]:
+def _records(document: Any, is_header: IsHeader) -> list[Any]:
     """Find the records of a list, of an object that wraps one, of a table by columns, or of objects by id."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
@@ -132,6 +132,12 @@ def _records(document: Any) -> list[Any]:
         and isinstance(value[0], dict)
         and not {"role", "from"} & {*value[0]}
     ]
+    # A file of one row may have lists of objects too: its messages, its tools, or its gold.
+    asks = is_header(
+        [key for key, value in document.items() if isinstance(value, str) or _is_conversation(value)]
+    )
+    if asks and not any(is_header([*records[0]]) for records in wrapped):
+        return [document]
     if len(wrapped) > 1:
         raise ValueError("it holds several lists of records, and a file should hold one")
     if wrapped:
@@ -143,6 +149,10 @@ def _records(document: Any) -> list[Any]:
     if len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(document, record, strict=True)) for record in zip(*values, strict=True)]
     return [document]
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) and "role" in turn for turn in value[:1])
 
 
 def _delimited(content: bytes, is_header: IsHeader) -> Iterator[Row]:

@@ -16,7 +16,7 @@ _COUNTED_FAULTS = {
     ),
     "critique_failures": (
         "{} responses got no refinement: a model failed, the critic contradicted the "
-        "grader, or the problem alone filled the context."
+        "verifier, or the problem alone filled the context."
     ),
 }
 
@@ -35,7 +35,10 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
         scarce = f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may"
         yield "scarce", f"{scarce} shorten the model and ruin it. See why with `tersely check --model`."
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
-        yield "grader", f"The grader gave up on {failures} responses; see `status` in rollouts.jsonl."
+        yield (
+            "grader",
+            f"The verifier gave no verdict on {failures} responses; see `reason` in rollouts.jsonl.",
+        )
     for name, reward in config.rewards.items():
         if reward.advice_if_constant and all(name in row["constant_rewards"] for row in history):
             constant = (
@@ -57,7 +60,7 @@ def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:
         return "Check the rewards and the filter."
     if metrics["truncated"] > 0.5 and flag_sets_limit:
         fix = f"{metrics['truncated']:.0%} of responses were cut off: raise --max-tokens."
-    elif metrics["no_answer"] > 0.5 and config.extract == "committed":
+    elif metrics["no_answer"] > 0.5 and config.extracts_strictly:
         fix = "Most responses commit to no answer: try --extract last-number."
     else:
         fix = "Raise --group-size, or use easier problems."

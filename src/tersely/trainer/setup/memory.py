@@ -20,6 +20,8 @@ from tersely.startup.paths import wants_cuda_path
 
 log = logging.getLogger(__name__)
 
+_USUAL_PROMPT_TOKENS = 1024  # for an estimate, which reads no data
+
 
 def workload(
     config: TrainConfig | SftConfig, longest: int | None = None, evaluated: int | None = None
@@ -33,13 +35,18 @@ def workload(
         return Workload(
             model, config.learner, sampler, config.batch_size, longest or config.max_length, evaluated
         )
-    local = {asked.model for part in config.parts for asked in part.chat_models() if not asked.url}
+    local = {
+        asked.model
+        for part in (*config.parts, config.verifier)
+        for asked in part.chat_models()
+        if not asked.url
+    }
     return Workload(
         model,
         config.learner,
         sampler,
         responses=2 * config.prompts * config.group_size,  # with refinements
-        longest=longest or config.max_prompt_tokens + config.max_tokens,
+        longest=longest or (config.max_prompt_tokens or _USUAL_PROMPT_TOKENS) + config.max_tokens,
         longest_evaluated=evaluated,
         reference=config.loss.needs_reference,
         overlap=config.overlap,

@@ -1,15 +1,15 @@
 """Checking all that can be checked of a run before any weights load."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tersely.config.schema import SftConfig, TrainConfig
-from tersely.data.loading import load_problems
 from tersely.data.repeats import describe_repeats, find_repeats
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.problem_sets import ProblemSet, load_set
 from tersely.hardware.device import rank_counts
 from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
@@ -31,7 +31,7 @@ class RunData:
     """The problems to train on and to evaluate on, and the `record` for run.json that fingerprints them."""
 
     train: list[Problem]
-    held_out: list[Problem]
+    held_out: ProblemSet
     record: dict[str, Any]
 
 
@@ -48,36 +48,46 @@ class PreparedRun:
     workload: Workload
 
 
-def read_data(config: TrainConfig | SftConfig) -> RunData:
-    train = load_problems(
-        config.data, config.columns, purpose="train", graded=isinstance(config, TrainConfig)
-    )
-    held_out = load_problems(config.eval_data, config.columns, purpose="eval") if config.eval_data else []
-    return RunData(train, held_out, describe_run(config, train))
+def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None = None) -> RunData:
+    """Read the run's data. `earlier` is the record of the run to resume."""
+    known = earlier and earlier.get("failing_rows")
+    train = load_set(config.data, config, "train", graded=isinstance(config, TrainConfig), known=known)
+    held_out = load_set(config.eval_data, config, "eval", known=known, most=config.eval.limit)
+    about = {"left_out": train.left_out, "failing_rows": {**train.failing, **held_out.failing}}
+    return RunData(train.problems, held_out, describe_run(config, train.problems) | about)
 
 
 def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
     """Check the model's files, the prompts, the parts, the servers and the memory."""
-    chat = ChatFormat.load(config.model)
+    chat = ChatFormat.load(config.model, config.prompt)
+    chat.warn_of_unused_variables()
+    for judge in config.verifier.chat_models():
+        check_chat_model(judge)
     check_trackers(config)
-    evaluator = Evaluator(data.held_out, config, chat) if data.held_out else None
+    held_out, record = data.held_out.problems, data.record
+    evaluator = (
+        Evaluator(held_out, config, chat, data.held_out.left_out, "the evaluation") if held_out else None
+    )
     problems, examples = config.select.before_measuring(data.train, config.seed), []
     if isinstance(config, SftConfig):
         examples = worked_examples(problems, chat, config)
         longest = max(len(example.prompt_ids) + len(example.token_ids) for example in examples)
     else:
         room = prompt_room(chat, config.max_tokens, config.max_prompt_tokens)
-        problems = fitting_problems(problems, chat, *room)
+        problems, overlong = fitting_problems(problems, chat, *room, "training")
+        record = record | {"left_out": record["left_out"] + overlong}
         _check_parts(config, problems)
-        wordiest = max(problems, key=lambda problem: sum(len(m["content"]) for m in problem.messages))
-        longest = len(chat.prompt(wordiest.messages).token_ids) + config.max_tokens
-    for warning in describe_repeats(find_repeats(data.train), find_repeats(data.train, data.held_out)):
+        wordiest = max(problems, key=lambda problem: len(str((problem.messages, problem.tools))))
+        longest = len(chat.prompt(wordiest.messages, wordiest.tools).token_ids) + config.max_tokens
+    for warning in describe_repeats(
+        find_repeats(data.train, same=config.verifier.same_answer), find_repeats(data.train, held_out)
+    ):
         log.warning(warning)
     for url in config.sampler.servers:
         Server(url, config.sampler)
     work = workload(config, longest, evaluator.longest if evaluator else 0)
     check_memory(config, work)
-    return PreparedRun(config, data.record, chat, problems, examples, evaluator, work)
+    return PreparedRun(config, record, chat, problems, examples, evaluator, work)
 
 
 def _check_parts(config: TrainConfig, problems: Sequence[Problem]) -> None:

@@ -36,6 +36,8 @@ _FREE_ON_RESUME = (
     "split.validation_data",
     "hardware",
     "sampler",
+    "verifier.isolation",
+    "verifier.sandbox",
     "overlap",
     "loss.correction_cap",
     "learner.micro_batch_tokens",
@@ -46,6 +48,7 @@ _FREE_ON_RESUME = (
 def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, Any]:
     return {
         "config": config.model_dump(mode="json"),
+        "verifier": config.verifier.record(),
         "versions": versions(),
         "problems": len(problems),
         "data_fingerprint": fingerprint(problems, solutions=isinstance(config, SftConfig)),
@@ -96,6 +99,8 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: 
             f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
             "Resume without these changes, or change --out."
         )
+    if saved.get("verifier", wanted["verifier"])["version"] != wanted["verifier"]["version"]:
+        log.warning("The verifier has changed since the run began. Its new version grades from here on.")
 
 
 def _is_free(key: str, *, tested: bool) -> bool:

@@ -1,50 +1,66 @@
 """Grading a maths response against its gold."""
 
 import re
-from dataclasses import dataclass
 from time import thread_time
+from typing import ClassVar
+
+from pydantic import Field, PositiveFloat
 
 from tersely.models import thinking
 from tersely.types import ExtractMode, Grade, Problem, Status
 from tersely.verifiers.math.equivalence import equivalent, letter_of
 from tersely.verifiers.math.extraction import bare_choice, extract_answer
 from tersely.verifiers.math.symbolic import SymbolicError, SymbolicPool
-from tersely.verifiers.verifier import Verifier
+from tersely.verifiers.verifier import Isolation, Verifier
 
-_SECONDS = 0.8
 _LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
 
 _workers = SymbolicPool()
 
 
-@dataclass(frozen=True)
 class MathVerifier(Verifier):
-    """Extracts one final answer from the reply, and compares it with the gold by meaning.
+    """The reply's one final answer must equal the gold by meaning.
 
     A choice may be given by its letter or its text, and a number may be off by the problem's tolerance.
+
+    Attributes:
+        timeout: The seconds of work that one comparison may take.
     """
 
-    extract: ExtractMode = "committed"
+    kind: ClassVar[str] = "math"
+    needs_gold: ClassVar[bool] = True
+    lead_in: ClassVar[str | None] = "The final answer is"
+    brief: ClassVar[str] = "Be brief: answer in one short sentence."
+    extract: ExtractMode = Field("committed", exclude=True)  # a config holds it as a setting of its own
+    timeout: PositiveFloat = 0.8
+    isolation: Isolation = "none"
 
-    def grade(self, response: str, problem: Problem, *, opens_thinking: bool = False) -> Grade:
+    def reply_in(self, response: str, *, opens_thinking: bool) -> str | None:
         reply = thinking.reply(response, opened=opens_thinking)
         if self.extract == "last-number" and reply is not None and not reply.strip():
-            reply = response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in there
-        answer = None if reply is None else extract_answer(reply[-_LAST_CHARACTERS:], self.extract)
+            return response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in there
+        return reply
+
+    def verify(self, reply: str, problem: Problem) -> Grade:
+        answer = extract_answer(reply[-_LAST_CHARACTERS:], self.extract)
         if answer is None and re.fullmatch("[A-J]", problem.gold):
-            answer = bare_choice(reply or "")
+            answer = bare_choice(reply)
         if answer is None:
             return Grade("no_answer")
         answer = letter_of(answer, problem.choices) or answer
-        return Grade(_compare(problem.gold, answer, problem.tolerance), answer)
+        return Grade(_compare(problem.gold, answer, self.timeout, problem.tolerance), answer)
 
     def same_answer(self, first: str, second: str) -> bool:
-        return _compare(first, second) == "correct"
+        return _compare(first, second, self.timeout) == "correct"
+
+    @property
+    def one_right_answer(self) -> bool:
+        return True
 
 
-def _compare(gold: str, answer: str, tolerance: float = 0.0) -> Status:
+def _compare(gold: str, answer: str, seconds: float, tolerance: float = 0.0) -> Status:
     """Compare within a time limit. Only work counts towards it, so a busy pool causes no time-out."""
-    deadline = thread_time() + _SECONDS
+    deadline = thread_time() + seconds
 
     def seconds_left() -> float:
         if (left := deadline - thread_time()) <= 0:

@@ -25,7 +25,7 @@ class Part(Options):
 
     def describe(self) -> dict[str, Any]:
         """Return the config table that builds this part again."""
-        name = self.kind if _is_built_in(type(self)) else reference_to(type(self))
+        name = self.kind if is_built_in(type(self)) else reference_to(type(self))
         return {"kind": name, **self.model_dump(mode="json")}
 
 
@@ -33,14 +33,17 @@ P = TypeVar("P", bound=Part)
 
 
 def built_in(slot: type[P]) -> dict[str, type[P]]:
-    found = {slot.kind: slot} if _is_built_in(slot) else {}
+    found = {slot.kind: slot} if is_built_in(slot) else {}
     for subclass in slot.__subclasses__():
         found |= built_in(subclass)
     return found
 
 
-def build_part(slot: type[P], spec: object) -> P:
-    """Build a part for `slot`, from a kind, a table with a `kind` key, or the part itself."""
+def build_part(slot: type[P], spec: object, loaded: type | None = None) -> P:
+    """Build a part for `slot`, from a kind, a table with a `kind` key, or the part itself.
+
+    `loaded` is the kind's class, where the caller has it already.
+    """
     if isinstance(spec, slot):
         return spec
     options = dict(spec) if isinstance(spec, Mapping) else {"kind": spec}
@@ -50,9 +53,9 @@ def build_part(slot: type[P], spec: object) -> P:
         raise ValueError(f"it needs a kind. {suggest('', known)}")
     if kind in known:
         return known[kind].model_validate(options)
-    if ":" not in kind:
+    if not loaded and ":" not in kind:
         raise ValueError(f"unknown kind '{kind}'. {suggest(kind, known)} Name your own as FILE.py:CLASS.")
-    part = load_object(kind)
+    part = loaded or load_object(kind)
     if not (isinstance(part, type) and issubclass(part, slot)):
         raise ValueError(
             f"'{kind}' does not fit this slot. Make it a subclass of tersely.parts.{slot.__name__}."
@@ -62,5 +65,5 @@ def build_part(slot: type[P], spec: object) -> P:
     return part.model_validate(options)
 
 
-def _is_built_in(part: type[Part]) -> bool:
+def is_built_in(part: type) -> bool:
     return part.__module__.startswith("tersely.") and "kind" in vars(part)

@@ -1,4 +1,4 @@
-"""Model text as HTML: LaTeX becomes MathML, and everything else stays text."""
+"""Model text as HTML: code stays code, LaTeX becomes MathML, and everything else stays text."""
 
 import html
 import re
@@ -6,6 +6,8 @@ from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
+
+from tersely.models import thinking
 
 _LONGEST_TEXT = 20_000
 # Prices are no maths: as in pandoc, a single $ hugs its formula, and no digit follows the closing one.
@@ -18,15 +20,39 @@ _MATHS = re.compile(
     | (?P<boxed>\\boxed\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\}){1,500}\})""",
     re.DOTALL | re.VERBOSE,
 )
+_CODE = re.compile(
+    r"^[ \t]*```[^`\n]*\n(?P<block>.*?)(?:\n?[ \t]*```\n?|\Z)|`(?P<inline>[^`\n]{1,200})`", re.S | re.M
+)
+_CODE_VERIFIERS = ("python", "sql", "json", "tool-call")
 _TAG = re.compile("m[a-z]+")
 _ATTRIBUTES = {"accent", "columnalign", "display", "displaystyle", "linethickness", "mathvariant", "stretchy"}
 
 
-def render(text: str) -> Markup:
-    text = text.strip()
+def render(text: str, verifier: str = "math") -> Markup:
+    """Render a text. Only for maths is LaTeX looked for, since elsewhere a $ or a backslash is just that."""
+    text = text.lstrip("\r\n").rstrip()
     if (excess := len(text) - _LONGEST_TEXT) > 0:
         half = _LONGEST_TEXT // 2
         text = f"{text[:half]}\n\n[{excess:,} characters left out]\n\n{text[-half:]}"
+    prose = _with_formulas if verifier == "math" else escape
+    pieces, done = [], 0
+    for match in _CODE.finditer(text):
+        form = Markup("<pre><code>{}</code></pre>" if match.lastgroup == "block" else "<code>{}</code>")
+        pieces += [prose(text[done : match.start()]), form.format(match[str(match.lastgroup)])]
+        done = match.end()
+    return Markup().join([*pieces, prose(text[done:])])
+
+
+def render_answer(text: str, verifier: str = "math") -> Markup:
+    """Render a response or a gold, which is all code if the verifier takes code and no block marks it."""
+    if verifier in _CODE_VERIFIERS and "```" not in text:
+        thoughts, closed, reply = text.rpartition(thinking.CLOSE)
+        code = reply.strip("\r\n")
+        text = f"{thoughts}{closed}\n```\n{code}\n```" if code.strip() else text
+    return render(text, verifier)
+
+
+def _with_formulas(text: str) -> Markup:
     pieces, done = [], 0
     for match in _MATHS.finditer(text):
         pieces += [escape(text[done : match.start()]), _formula(match)]

@@ -1,0 +1,63 @@
+"""Rows that a program passes in, in place of a file."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tersely.errors import InputError
+
+_PREFIX = "<rows from Python "
+_held: WeakValueDictionary[str, "HeldRows"] = WeakValueDictionary()
+
+
+class HeldRows(str):
+    """The name by which a config refers to rows in memory. They are kept for as long as the name is."""
+
+    rows: list[Any] | dict[str, Any]  # or a DatasetDict
+
+
+def hold(data: Any) -> HeldRows:
+    """Take a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict."""
+    name = HeldRows(f"{_PREFIX}{uuid.uuid4().hex[:8]}>")
+    if (
+        isinstance(data, dict)
+        and data
+        and all(hasattr(split, "to_list") and hasattr(split, "features") for split in data.values())
+    ):
+        name.rows = data
+    elif hasattr(data, "to_dict") and hasattr(data, "notna") and hasattr(data, "columns"):
+        name.rows = _plain(data.astype(object).where(data.notna(), None).to_dict("records"))
+    elif hasattr(data, "to_list") and hasattr(data, "features"):
+        name.rows = data.to_list()
+    elif isinstance(data, list | tuple):
+        name.rows = [{"prompt": row} if isinstance(row, str) else _plain(row) for row in data]
+    else:
+        raise InputError(
+            f"The data is a {type(data).__name__}. Give a path or a name, a list with a dict for each row, a "
+            "pandas DataFrame, or a datasets.Dataset that is not streamed."
+        )
+    _held[str(name)] = name
+    return name
+
+
+def held_rows(source: str) -> list[Any] | dict[str, Any] | None:
+    """Return the rows that a source names, or None if it names none."""
+    if not source.startswith(_PREFIX):
+        return None
+    if source not in _held:
+        raise InputError(
+            "This run's data was passed in from Python, and is not stored. Pass it again to resume."
+        )
+    return _held[source].rows
+
+
+def _plain(value: Any) -> Any:
+    """Turn numpy's values into Python's, and keys into text, as a file would give them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value

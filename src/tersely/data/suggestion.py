@@ -1,0 +1,102 @@
+"""Telling from the rows which verifier fits, when it is not the one for maths."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tersely.data.columns import Columns, find_layout
+from tersely.data.conversations import as_turns
+from tersely.errors import InputError
+from tersely.rows import cell, first_cell, unpack
+from tersely.verifiers.exact import ExactVerifier
+
+_ROWS, _MOST = 200, 0.8
+_SQL = re.compile(r"\s*(?:```sql\s*)?(?:select\s.*\bfrom\b|with\s.*\bselect\b)", re.IGNORECASE | re.DOTALL)
+_CODE = re.compile(r"\s*(?:```py|(?:def \w+\(|class \w+[(:]|import \w+$|from [\w.]+ import ))", re.MULTILINE)
+_LABEL = re.compile(
+    r"(?!(?:yes|true|false)$)(?=.*[^\W\d_]{3})[^\W\d][\w/&'.:-]*+(?: [\w/&'.:-]++){0,3}", re.I
+)
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A built-in verifier's `kind`, and what in the rows speaks for it."""
+
+    kind: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.evidence}, which the maths verifier cannot grade. Use --verifier {self.kind}."
+
+
+class WrongVerifierError(InputError):
+    """The data has no maths problems, and another verifier would read it."""
+
+    def __init__(self, source: str, suggestion: Suggestion) -> None:
+        super().__init__(f"'{source}' holds no maths problems. {suggestion}")
+        self.suggestion = suggestion
+
+
+def suggest_verifier(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Suggestion | None:
+    rows = rows[:_ROWS]
+    golds: list[Any] = []
+    with suppress(InputError):
+        layout = find_layout(rows, columns, "", ExactVerifier())
+        if layout.choices or layout.distractors:
+            return None
+        golds = [unpack(cell(row, layout.answer)) or _last_reply(row).get("content") for row in rows]
+    queries = [first_cell(row, "sql", "gold_sql", "query") for row in rows]
+    texts = [gold.strip() for gold in golds if isinstance(gold, str) and gold.strip()]
+
+    def most(matches: Any, among: Sequence[Any] = rows) -> bool:
+        return sum(map(bool, matches)) >= _MOST * len(among) > 0
+
+    def is_object(gold: Any) -> bool:
+        return isinstance(gold[0] if isinstance(gold, list) and gold else gold, Mapping) or str(
+            gold
+        ).startswith("```json")
+
+    given = [gold for gold in golds if gold not in (None, "")]
+    tested = (
+        first_cell(row, "test_list", "entry_point") or "assert" in str(first_cell(row, "test", "tests"))
+        for row in rows
+    )
+    checks = [
+        ("python", "The rows hold tests for code", most(tested)),
+        ("python", "The rows hold a program's inputs and outputs", most(_has_cases(row) for row in rows)),
+        (
+            "tool-call",
+            "The rows hold tool calls",
+            any(
+                _calls_a_tool(row, gold) for row, gold in zip(rows, golds or [None] * len(rows), strict=True)
+            ),
+        ),
+        (
+            "sql",
+            "The golds look like SQL",
+            most(map(_SQL.match, texts), given) or most(_SQL.match(str(q)) for q in queries),
+        ),
+        ("json", "The golds look like JSON", most(map(is_object, given), given)),
+        ("python", "The golds look like code", most(map(_CODE.match, texts), given)),
+        ("judge", "The rows hold rubrics", most(cell(row, "rubric") for row in rows)),
+        ("exact", "The golds look like labels", most(map(_LABEL.fullmatch, texts), given)),
+    ]
+    return next((Suggestion(kind, evidence) for kind, evidence, fits in checks if fits), None)
+
+
+def _has_cases(row: Mapping[str, Any]) -> bool:
+    sides = [cell(row, "inputs"), cell(row, "outputs")]
+    return all(isinstance(unpack(side), list) for side in sides)
+
+
+def _calls_a_tool(row: Mapping[str, Any], gold: Any) -> bool:
+    offered = cell(row, "tools") and isinstance(gold, list | Mapping) and "arguments" in str(gold)
+    return bool(offered or cell(row, "tool_calls") or _last_reply(row).get("tool_calls"))
+
+
+def _last_reply(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    turns = as_turns(first_cell(row, "messages", "conversations", "prompt"))
+    last = turns[-1] if isinstance(turns, list) else None
+    return last if isinstance(last, Mapping) and last.get("role") == "assistant" else {}

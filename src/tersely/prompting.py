@@ -1,0 +1,89 @@
+"""What is added to a problem's messages before a model sees them, and tool calls as plain text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import JsonValue, field_validator
+
+from tersely.options import Options
+from tersely.types import Message
+
+_SET_BY_TERSELY = {
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages",
+    "return_dict", "return_tensors", "tokenize", "tools",
+}  # fmt: skip
+
+
+class PromptSettings(Options):
+    """These settings shape every prompt, alike in training, in evaluation and on a chat server.
+
+    Attributes:
+        system: A system message. It goes before the text of a row's own.
+        instruction: Text that is added to the last user message.
+        template_kwargs: Variables for the model's chat template, such as `enable_thinking` or
+            `reasoning_effort`.
+    """
+
+    system: str | None = None
+    instruction: str | None = None
+    template_kwargs: dict[str, JsonValue] = {}  # noqa: RUF012
+
+    @field_validator("template_kwargs")
+    @classmethod
+    def _refuse_reserved(cls, variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := _SET_BY_TERSELY & variables.keys():
+            raise ValueError(f"Tersely sets '{min(taken)}' itself. Remove it.")
+        return variables
+
+    def apply(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        return with_instruction(with_system(messages, self.system), self.instruction)
+
+
+def with_system(messages: Sequence[Message], text: str | None) -> tuple[Message, ...]:
+    if not text:
+        return tuple(messages)
+    if messages[0]["role"] in ("system", "developer"):  # many templates take only one
+        return (
+            Message(role=messages[0]["role"], content=f"{text}\n\n{messages[0]['content']}"),
+            *messages[1:],
+        )
+    return (Message(role="system", content=text), *messages)
+
+
+def with_instruction(messages: Sequence[Message], text: str | None) -> tuple[Message, ...]:
+    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+    if not text or last is None:
+        return tuple(messages)
+    told = Message(role="user", content=f"{messages[last]['content']}\n\n{text}")
+    return (*messages[:last], told, *messages[last + 1 :])
+
+
+def reply_text(message: Mapping[str, Any]) -> str:
+    """Write an assistant's message as one text, with its tool calls in the tags that most models use."""
+    calls = [_call_text(call.get("function") or call) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [message.get("content"), *calls]))
+
+
+def with_tools_as_text(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
+) -> tuple[Message, ...]:
+    """Rewrite a conversation for a chat template that knows no tools, and would drop them."""
+    plain = [
+        Message(role="user", content=f"<tool_response>\n{message['content']}\n</tool_response>")
+        if message["role"] == "tool"
+        else Message(role=message["role"], content=reply_text(message))
+        for message in messages
+    ]
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = _call_text({"name": "NAME", "arguments": {"KEY": "VALUE"}})
+    return with_system(
+        plain, listed and f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
+    )
+
+
+def _call_text(function: Mapping[str, Any]) -> str:
+    arguments = function.get("arguments") or {}
+    if not isinstance(arguments, str):  # a server's text stays as it is, valid or not
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    return f'<tool_call>\n{{"name": {json.dumps(function["name"])}, "arguments": {arguments}}}\n</tool_call>'

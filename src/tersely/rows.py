@@ -1,0 +1,54 @@
+"""Finding a value in a row of the user's data, however its column is spelt."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+
+class UnusableRowError(Exception):
+    """A row cannot be used, for the reason in the message."""
+
+
+def column_key(name: str) -> str:
+    """Spell a column's name without case and separators."""
+    return re.sub(r"[\s_:*()-]", "", name.lower())
+
+
+def cell(row: Mapping[str, Any], column: str | None) -> Any:
+    if column is None:
+        return None
+    if column in row:
+        return row[column]
+    outer, _, inner = column.partition(".")
+    if inner and isinstance(row.get(outer), Mapping):
+        return cell(row[outer], inner)
+    return next((value for name, value in row.items() if column_key(name) == column_key(column)), None)
+
+
+def first_cell(row: Mapping[str, Any], *columns: str) -> Any:
+    """Return the value of the first of these columns that holds anything."""
+    return next((value for column in columns if (value := cell(row, column)) not in (None, "", [])), None)
+
+
+def unpack(value: Any) -> Any:
+    """Parse a list or an object that a CSV file holds as text. [1, 2] stays text: it is an interval."""
+    if isinstance(value, str) and re.match(r"""\[\s*(?:\{\s*)?["']|\{\s*["']""", value):
+        return parse_literal(value)
+    return value
+
+
+def parse_literal(text: str) -> Any:
+    """Parse JSON, or a Python literal as pandas writes it. Any other text is returned as it is."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
+
+
+def encodable(text: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise UnusableRowError("it holds half of a Unicode surrogate pair")
+    return text

@@ -1,0 +1,60 @@
+"""The verifier for labels and other short texts."""
+
+import re
+import unicodedata
+from typing import ClassVar
+
+from tersely.types import Grade, Problem
+from tersely.verifiers.verifier import Isolation, Verifier
+
+_WRAPPERS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        r"```[\w+-]*+[ \t\r]*+\n(?P<inner>.*)```",
+        r"<([\w-]++)[^<>]*+>(?P<inner>.*)</\1>",
+        r"(`++|\*\*|[\"'])(?P<inner>.*)\1",
+        r"[“‘„«「](?P<inner>.*)[”’“»」]",
+        r"\\(?:boxed|text)\{(?P<inner>.*)\}",
+    )
+]
+_MOST_WRAPPERS = 6
+
+
+class ExactVerifier(Verifier):
+    """The reply must be the gold, but for case, outer space, and a fence, a tag or quotes around it."""
+
+    kind: ClassVar[str] = "exact"
+    needs_gold: ClassVar[bool] = True
+    isolation: Isolation = "none"
+
+    def verify(self, reply: str, problem: Problem) -> Grade:
+        layers = _layers(reply)
+        answer, gold = layers[-1], _folded(problem.gold)
+        if gold in map(_folded, layers):
+            return Grade("correct", answer)
+        if not answer:
+            return Grade("no_answer", reason="The reply is empty.")
+        wordy = len(answer.split()) > len(gold.split()) + 2 or gold in _folded(answer)
+        reason = "The reply must be the answer alone." if wordy else f"The answer {answer!r} is wrong."
+        return Grade("wrong", answer, reason)
+
+    def same_answer(self, first: str, second: str) -> bool:
+        return _folded(first) == _folded(second)
+
+    @property
+    def one_right_answer(self) -> bool:
+        return True
+
+
+def _layers(reply: str) -> list[str]:
+    """List the reply, and what is left as each wrapper comes off. A gold may itself stand in quotes."""
+    layers = [reply.strip()]
+    for _ in range(_MOST_WRAPPERS):
+        if not (found := next(filter(None, (wrapper.fullmatch(layers[-1]) for wrapper in _WRAPPERS)), None)):
+            break
+        layers.append(found["inner"].strip())
+    return layers
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n").casefold())

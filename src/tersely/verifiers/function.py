@@ -1,0 +1,49 @@
+"""A user's function as a verifier."""
+
+import math
+import re
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from tersely.types import Grade, Problem
+from tersely.user_code import finish, reference_to
+from tersely.verifiers.verifier import Verifier
+
+
+class FunctionVerifier(Verifier):
+    """Your `function(reply, row)`, plain or async, returns true, a score, or either of those with a reason.
+
+    Attributes:
+        threshold: The least score that is correct.
+    """
+
+    kind: ClassVar[str] = "FILE.py:FUNCTION"
+    function: Callable[..., Any] = Field(exclude=True)
+    threshold: float = 1.0
+
+    def verify(self, reply: str, problem: Problem) -> Grade:
+        returned = finish(self.function(reply.strip(), deepcopy(dict(problem.columns))))
+        if isinstance(returned, Grade):
+            return returned
+        score, reason = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")
+        correct = self._passes(score)
+        return Grade("correct" if correct else "wrong", reply.strip(), "" if correct else str(reason or ""))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"kind": reference_to(self.function)}
+
+    @property
+    def source(self) -> Any:
+        return self.function
+
+    def _passes(self, score: Any) -> bool:
+        score = score.item() if hasattr(score, "item") else score  # of numpy or torch
+        if score is None or isinstance(score, bool | re.Match):
+            return bool(score)
+        # The text "False" is true in Python, so only numbers are read as scores.
+        if not hasattr(score, "__float__") or math.isnan(score):
+            raise TypeError(f"it returned {score!r:.60}, and not true, false or a number")
+        return float(score) >= self.threshold

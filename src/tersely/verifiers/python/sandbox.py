@@ -1,0 +1,186 @@
+"""Running one job of `runner.py` in a Python process that bubblewrap confines."""
+
+import marshal
+import os
+import platform
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from tersely.verifiers.python import seccomp
+
+OUTPUT_BYTES = 16 * 2**20  # of standard output, and of any file
+MOST_THREADS = 64
+
+_SCRATCH_BYTES = 64 * 2**20
+_LOOK_EVERY_SECONDS = 0.1
+_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
+_PYTHON, _PYTHON_HOME = os.path.realpath(getattr(sys, "_base_executable")), os.path.realpath(sys.base_prefix)  # noqa: B009
+_ENVIRONMENT = {
+    "PYTHONHOME": _PYTHON_HOME,
+    "PYTHONHASHSEED": "0",  # the same code gets the same grade
+    "PYTHONUTF8": "1",
+    "MALLOC_ARENA_MAX": "1",  # these two would reserve address space for every core
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_BOOTSTRAP = """
+import marshal, sys
+with open(int(sys.argv.pop()), "rb") as file:
+    modules, job = marshal.load(file)
+for name, code in modules:
+    module = sys.modules[name] = type(sys)(name)
+    exec(code, vars(module))
+module.run(**job)
+"""
+
+
+class SandboxError(Exception):
+    """The sandbox itself failed, which says nothing about the code."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """The limits of a job. If it is not `confined`, it has them, but also the user's files and network."""
+
+    seconds: float
+    memory_bytes: int
+    confined: bool = True
+
+    @contextmanager
+    def start(
+        self, role: str, *, stdin: str = "", pipes: Sequence[int] = (), **job: Any
+    ) -> Iterator["Process"]:
+        """Start one of the runner's roles, and kill it when the block ends. It inherits the `pipes`."""
+        with ExitStack() as stack:
+
+            def file(content: bytes = b"") -> IO[bytes]:
+                opened = stack.enter_context(tempfile.TemporaryFile())
+                opened.write(content)
+                opened.seek(0)
+                return opened
+
+            output, outcome = file(), file()
+            limits = {"seconds": int(self.seconds) + 2, "memory": self.memory_bytes, "output": OUTPUT_BYTES}
+            job |= {"role": role, "limits": limits, "packages": _packages(), "outcome": outcome.fileno()}
+            orders = file(marshal.dumps((_runner(), job | ({"pipes": tuple(pipes)} if pipes else {}))))
+            command = [_PYTHON, "-SBP", "-c", _BOOTSTRAP, str(orders.fileno())]
+            inherited, folder = [orders.fileno(), outcome.fileno(), *pipes], None
+            if self.confined:
+                confinement = _confinement(shutil.which("bwrap"))
+                rules, given = file(seccomp.build_filter(platform.machine())), file(stdin.encode())
+                inherited += [rules.fileno(), given.fileno()]
+                own = ["--seccomp", str(rules.fileno()), "--file", str(given.fileno()), "/dev/stdin"]
+                command = [*confinement, *own, "--remount-ro", "/", *command]
+            else:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            child = subprocess.Popen(
+                command, stdin=file(stdin.encode()), stdout=output, stderr=subprocess.PIPE,
+                pass_fds=inherited, env=_ENVIRONMENT, cwd=folder, start_new_session=True,
+            )  # fmt: skip
+            stack.enter_context(child)
+            process = Process(child, output, outcome, time.monotonic() + self.seconds)
+            stack.callback(process.kill)
+            yield process
+
+
+class Process:
+    """A job that has started."""
+
+    def __init__(
+        self, child: subprocess.Popen[bytes], output: IO[bytes], outcome: IO[bytes], deadline: float
+    ) -> None:
+        self._child, self._output, self._outcome, self._deadline = child, output, outcome, deadline
+
+    def wait(self, watched: "Process") -> int | None:
+        """Return the exit status, or None if `watched` has too many threads. Raise TimeoutError in time."""
+        while (left := self._deadline - time.monotonic()) > 0:
+            with suppress(subprocess.TimeoutExpired):
+                return self.finish(min(left, _LOOK_EVERY_SECONDS))
+            if watched._threads() > MOST_THREADS:  # RLIMIT_NPROC does not hold for root
+                return None
+        raise TimeoutError
+
+    def finish(self, seconds: float | None = None) -> int:
+        # The runner closes standard error before any other code runs, so only a failed start writes there.
+        if complaint := self._child.communicate(timeout=seconds)[1].decode(errors="replace").strip():
+            raise SandboxError(complaint.splitlines()[-1])
+        return self._child.returncode
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+
+    @property
+    def flooded(self) -> bool:
+        return os.fstat(self._output.fileno()).st_size >= OUTPUT_BYTES
+
+    @property
+    def output(self) -> str:
+        return _read(self._output, OUTPUT_BYTES)
+
+    @property
+    def outcome(self) -> str:
+        """What the runner wrote about how the job ended."""
+        return _read(self._outcome, 4096)
+
+    def _threads(self) -> int:
+        with suppress(psutil.Error):
+            root = psutil.Process(self._child.pid)
+            return sum(process.num_threads() for process in (root, *root.children(recursive=True)))
+        return 0
+
+
+def _read(file: IO[bytes], most: int) -> str:
+    return os.pread(file.fileno(), min(most, os.fstat(file.fileno()).st_size), 0).decode(errors="replace")
+
+
+@cache
+def _runner() -> list[tuple[str, Any]]:
+    """Compile the modules that run inside, which has neither Tersely's files nor the time to import them."""
+    sources: Mapping[str, str] = {
+        name: Path(__file__).with_name(f"{name}.py").read_text("utf-8")
+        for name in ("wire", "remote", "runner")
+    }
+    return [(f"{__package__}.{name}", compile(text, f"<{name}>", "exec")) for name, text in sources.items()]
+
+
+@cache
+def _packages() -> list[str]:
+    return [os.path.realpath(folder) for folder in site.getsitepackages() if Path(folder).is_dir()]
+
+
+@cache
+def _confinement(bubblewrap: str | None) -> list[str]:
+    """Build the command of a sandbox that holds Python and its libraries, and nothing else."""
+    if not bubblewrap:
+        raise SandboxError("bubblewrap is not installed")
+    if platform.machine() not in seccomp.MACHINES:
+        raise SandboxError(
+            f"it is built for {' and '.join(seccomp.MACHINES)}, and this is {platform.machine()}"
+        )
+    command = [bubblewrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--cap-drop", "ALL"]
+    command += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox"]
+    # An older bubblewrap cannot bound a folder in memory, so its /tmp stays read-only.
+    bounded = b"--size" in subprocess.run([bubblewrap, "--help"], capture_output=True).stdout
+    command += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"] if bounded else ["--dir", "/tmp"]
+    own = (f"{_PYTHON_HOME}/lib", f"{_PYTHON_HOME}/{sys.platlibdir}", _PYTHON, *_packages())
+    for device in ("/dev/null", "/dev/urandom"):
+        command += ["--dev-bind", device, device]
+    for path in dict.fromkeys((*_LIBRARIES, *own)):
+        if Path(path).is_symlink() and os.path.realpath(path) in _LIBRARIES:  # a mount costs more than a link
+            command += ["--symlink", os.path.realpath(path), path]
+        elif Path(path).exists():
+            command += ["--ro-bind", path, path]
+    return [*command, "--chdir", "/tmp"]

@@ -1,0 +1,165 @@
+"""Reading a row's tests, and working out which of their names the model's code has to define."""
+
+import ast
+import builtins
+import collections
+import math
+import re
+import symtable
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tersely.rows import UnusableRowError, first_cell, parse_literal
+from tersely.verifiers.replies import code_blocks
+
+COLUMNS = (
+    "test_list",
+    "tests",
+    "test",
+    "test_setup_code",
+    "test_imports",
+    "entry_point",
+    "inputs",
+    "outputs",
+)
+
+# Tests often lean on the imports of their own solution. They get the real thing, never the model's.
+_IMPORTS = {
+    **{
+        name: f"from math import {name}" for name in dir(math) if name[0] != "_" and name not in dir(builtins)
+    },
+    **{name: f"from collections import {name}" for name in collections.__all__},
+    **{name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy")},
+    "np": "import numpy as np",
+}
+_RUN_TEST_CASES = """
+import unittest as _unittest, sys as _sys
+_unittest.defaultTestLoader.loadTestsFromModule(_sys.modules["__main__"]).debug()
+"""
+
+
+def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> dict[str, Any]:
+    """Return a program's `cases`, or else what the runner needs to test functions.
+
+    That is the `names` to take from the code, the code's `prelude`, and the tests' `setup` and `steps`.
+    """
+    tests = _texts(first_cell(row, "test_list", "tests", "test"))
+    if not tests:
+        return {"cases": _cases(row)}
+    entry = re.match(r"\w*", str(first_cell(row, "entry_point") or "").strip())[0]  # type: ignore[index]
+    stub = _stub(row, question, entry)
+    before = [*_texts(first_cell(row, "test_imports")), *_texts(first_cell(row, "test_setup_code"))]
+    steps = [*before, *tests]
+    tree = _parse("\n".join(steps))
+    steps += _calls_that_run_them(tree, entry)
+    given = _defined(stub) - {entry}
+    wanted = [name for name in _free_names("\n".join(steps)) if name not in given]
+    names = [
+        name for name in wanted if name == entry or name in _defined(solution or "") or not _is_standard(name)
+    ]
+    names = names or [name for name in _called(tree) if name in wanted][-1:]
+    if not names:
+        raise UnusableRowError("its tests use nothing that the code would define")
+    imports = [_IMPORTS[name] for name in wanted if name not in names and name in _IMPORTS]
+    # The code may need the setup's imports and classes. Its values and functions could give the answers away.
+    shared = [
+        node
+        for node in _parse("\n".join(before)).body
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)
+    ]
+    prelude = "\n".join([stub, *map(ast.unparse, shared)])
+    return {
+        "names": names,
+        "stub": stub,
+        "prelude": prelude,
+        "setup": "\n".join([stub, *imports]),
+        "steps": steps,
+        "tests": tests,
+    }
+
+
+def _texts(value: Any) -> list[str]:
+    value = parse_literal(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    texts = [value] if isinstance(value, str) else value or []
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise UnusableRowError("its tests are not text, or a list of texts")
+    return [text.replace("\r\n", "\n").strip() for text in texts if text.strip()]
+
+
+def _cases(row: Mapping[str, Any]) -> list[tuple[str, str]]:
+    sides = [first_cell(row, "inputs"), first_cell(row, "outputs")]
+    inputs, outputs = (parse_literal(side) if isinstance(side, str) else side for side in sides)
+    if inputs is None or outputs is None:
+        raise UnusableRowError("it has no tests: no `test_list`, no `test`, and no `inputs` with `outputs`")
+    if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
+        raise UnusableRowError("its `inputs` and `outputs` are not two lists of the same length")
+    return [(_lines(given), _lines(wanted)) for given, wanted in zip(inputs, outputs, strict=True)]
+
+
+def _lines(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _stub(row: Mapping[str, Any], question: str, entry: str) -> str:
+    """Find the start of the function, with its imports and helpers, as HumanEval's prompts hold it."""
+    for text in (first_cell(row, "prompt"), *code_blocks(question, ["python"]), question) if entry else ():
+        if isinstance(text, str):
+            for ending in ("", "\n    pass"):
+                if entry in _defined(text.rstrip() + ending):
+                    return text.rstrip() + ending
+    return ""
+
+
+def _calls_that_run_them(tree: ast.Module, entry: str) -> Iterator[str]:
+    """Call what the tests only define, as HumanEval's harness, pytest and unittest would."""
+    called = set(_called(tree))
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in called:
+            if node.name == "check" and entry:
+                yield f"check({entry})"
+            elif node.name.startswith("test"):
+                yield f"{node.name}()"
+    bases = [ast.unparse(base) for node in tree.body if isinstance(node, ast.ClassDef) for base in node.bases]
+    if any(base.endswith("TestCase") for base in bases):
+        yield _RUN_TEST_CASES
+
+
+def _free_names(source: str) -> list[str]:
+    """List the global names that the source reads and never sets."""
+    top = symtable.symtable(source, "<tests>", "exec")
+    bound = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+    names: dict[str, None] = {}
+    tables = [top]
+    for table in tables:
+        tables += table.get_children()
+        names |= {s.get_name(): None for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+    return [name for name in names if name not in bound]
+
+
+def _called(tree: ast.Module) -> list[str]:
+    """List the names that are called, the outermost first."""
+    calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [function.id for function in calls if isinstance(function, ast.Name)]
+
+
+def _defined(source: str) -> set[str]:
+    try:
+        body: Sequence[ast.stmt] = _parse(source).body
+    except UnusableRowError:
+        return set()
+    return {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+def _is_standard(name: str) -> bool:
+    return name in _IMPORTS or hasattr(builtins, name)
+
+
+def _parse(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+            compile(source, "<tests>", "exec", dont_inherit=True)
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise UnusableRowError(f"its tests are not valid Python ({error})") from None

@@ -1,0 +1,207 @@
+"""Grading Python code by its tests."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tersely.errors import InputError
+from tersely.prompting import with_instruction
+from tersely.rows import encodable, first_cell
+from tersely.types import Grade, Problem, Status
+from tersely.verifiers.python import suite
+from tersely.verifiers.python.sandbox import MOST_THREADS, OUTPUT_BYTES, Process, Sandbox, SandboxError
+from tersely.verifiers.replies import code_blocks
+from tersely.verifiers.verifier import Isolation, Verifier
+
+_LANGUAGES = ("python", "python3", "py")
+_SOLUTION_COLUMNS = ("code", "canonical_solution")
+_DECIMAL = re.compile(r"-?\d*\.\d+")
+_SHOWN_CHARACTERS = 600
+_STATUSES: dict[str, Status] = {"passed": "correct", "failed": "wrong", "broken": "error"}
+
+
+def _cores() -> int:
+    return len(psutil.Process().cpu_affinity() or [0]) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+class PythonVerifier(Verifier):
+    """The reply's code must pass every test of its row. It runs in a sandbox.
+
+    Attributes:
+        timeout: The seconds for all of a row's tests, or for a program on one input.
+        memory_mb: The most memory that the code may take, in MB.
+        sandbox: With `false`, the code runs with your files and your network. Use that only inside a
+            container that you can lose.
+        hint: Add to a prompt what it lacks: the first test, which shows the function's name, and the form of
+            the reply.
+        concurrency: The number of replies that are verified at once, which is that of the cores unless you
+            set it.
+    """
+
+    kind: ClassVar[str] = "python"
+    own_columns: ClassVar[tuple[str, ...]] = (*suite.COLUMNS, *_SOLUTION_COLUMNS)
+    timeout: PositiveFloat = 10.0
+    memory_mb: int = Field(1024, ge=64)
+    sandbox: bool = True
+    hint: bool = True
+    concurrency: PositiveInt = Field(default_factory=_cores)
+    isolation: Isolation = "none"
+
+    def check_ready(self) -> None:
+        if os.name != "posix":
+            raise InputError("The python verifier needs Linux or macOS. On Windows, run Tersely in WSL.")
+        try:
+            fault = self.model_copy(update={"timeout": 60})._run_program("print(6 * 7)", [("", "42")])
+        except (SandboxError, OSError) as error:
+            fault = str(error)
+        if fault:
+            raise InputError(
+                f"The python verifier has no sandbox for the model's code: {fault}. Install bubblewrap (apt "
+                "install bubblewrap) and let it make user namespaces, which Docker and Ubuntu 24.04 forbid "
+                "by default. In a container that you can lose, --set verifier.sandbox=false runs the code "
+                "without one."
+            )
+
+    def prepare(self, problem: Problem, folder: Path) -> Problem:
+        solution = first_cell(problem.columns, *_SOLUTION_COLUMNS) or problem.solution
+        if isinstance(solution, str) and not code_blocks(solution, _LANGUAGES):
+            solution = f"```python\n{solution.rstrip()}\n```".replace("\r\n", "\n")
+        solution = encodable(solution) if isinstance(solution, str) else None
+        spec = suite.read_suite(problem.columns, problem.question, solution and _code_in(solution, {}))
+        shown = spec.get("tests") or [f"{given!r} -> {wanted!r}" for given, wanted in spec["cases"]]
+        gold = encodable("\n".join(shown))
+        gold = gold if len(gold) <= _SHOWN_CHARACTERS else f"{gold[:_SHOWN_CHARACTERS]} ..."
+        messages = _with_hint(problem, spec) if self.hint else problem.messages
+        return replace(problem, messages=messages, gold=gold, solution=solution, spec=spec)
+
+    def verify(self, reply: str, problem: Problem) -> Grade:
+        if not (code := _code_in(reply, problem.spec)):
+            return Grade("no_answer", reason="The reply holds no Python code.")
+        try:
+            if "cases" not in problem.spec:
+                status, reason = self._run_tests(code, problem.spec)
+                return Grade(status, code, reason)
+            fault = self._run_program(code, problem.spec["cases"])
+            return Grade("wrong" if fault else "correct", code, fault or "")
+        except TimeoutError:
+            return Grade("timeout", code, f"The code ran for over {self.timeout:g} s.")
+        except SandboxError as error:
+            return Grade("error", code, f"The sandbox failed: {error}.")
+
+    def same_answer(self, first: str, second: str) -> bool:
+        return first.split() == second.split()
+
+    def reference_reply(self, problem: Problem) -> str | None:
+        return problem.solution
+
+    @property
+    def _sandbox(self) -> Sandbox:
+        return Sandbox(self.timeout, self.memory_mb * 2**20, confined=self.sandbox)
+
+    def _run_tests(self, code: str, spec: Mapping[str, Any]) -> tuple[Status, str]:
+        start, names = self._sandbox.start, spec["names"]
+        with ExitStack() as running:
+            with ExitStack() as pipes:  # each end must have one owner, or no exit would be noticed
+                requests, answers = os.pipe(), os.pipe()
+                for end in (*requests, *answers):
+                    pipes.callback(os.close, end)
+                solution = running.enter_context(
+                    start(
+                        "solution",
+                        pipes=(requests[0], answers[1]),
+                        prelude=spec["prelude"],
+                        code=code,
+                        names=names,
+                    )
+                )
+                tests = running.enter_context(
+                    start(
+                        "tests",
+                        pipes=(answers[0], requests[1]),
+                        prelude=spec["setup"],
+                        steps=spec["steps"],
+                        names=names,
+                    )
+                )
+            exit_status = tests.wait(solution)
+            solution.kill()
+            solution.finish()
+            if excess := _excess(solution, exit_status):
+                return "wrong", excess
+            outcome, _, reason = tests.outcome.partition("\n")
+        return _STATUSES.get(
+            outcome, "wrong"
+        ), reason if outcome else "The tests crashed on what the code returned."
+
+    def _run_program(self, code: str, cases: Sequence[tuple[str, str]]) -> str | None:
+        """Say how a program first fails, if it does. The expected output never enters the sandbox."""
+        for given, wanted in cases:
+            with self._sandbox.start("program", stdin=given, code=code) as program:
+                exit_status = program.wait(program)
+                if excess := _excess(program, exit_status):
+                    return excess
+                if exit_status:
+                    ending = program.outcome or f"exit status {exit_status}"
+                    return f"On the input {given!r:.200} the program fails: {ending}"
+                if not _same_output(printed := program.output, wanted):
+                    outputs = f"{printed!r:.200}, and should print {wanted!r:.200}"
+                    return f"On the input {given!r:.200} the program prints {outputs}."
+        return None
+
+
+def _excess(process: Process, exit_status: int | None) -> str | None:
+    if exit_status is None:
+        return f"The code starts more than {MOST_THREADS} threads."
+    return f"The code prints more than {OUTPUT_BYTES // 2**20} MB." if process.flooded else None
+
+
+def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
+    """Take the last block that defines what the tests need. Later ones often only show how it is used."""
+    names, stub = spec.get("names", ()), spec.get("stub")
+    blocks = code_blocks(reply, _LANGUAGES) or [reply.strip()]
+    definitions = [re.compile(rf"^(?:(?:async )?def |class ){name}\b|^{name} ?[:=]", re.M) for name in names]
+    whole = [block for block in blocks if all(definition.search(block) for definition in definitions)]
+    body = (code_blocks(reply, _LANGUAGES, dedent=False) or [reply])[-1].strip("\n")
+    if stub and not whole and body.startswith((" ", "\t")):  # it goes on where the prompt's function stops
+        return f"{stub}\n{body}"
+    code = whole[-1] if whole else "\n".join(blocks)
+    return code.encode(errors="replace").decode() if re.search(r"[(=]", code) else None
+
+
+def _same_output(printed: str, wanted: str) -> bool:
+    """Compare line by line, but for spacing. A decimal may be off by a millionth."""
+    found, expected = ([line.split() for line in text.strip().splitlines()] for text in (printed, wanted))
+    if [*map(len, found)] != [*map(len, expected)]:
+        return False
+    pairs = (pair for lines in zip(found, expected, strict=True) for pair in zip(*lines, strict=True))
+    return all(word == other or _close(word, other) for word, other in pairs)
+
+
+def _close(word: str, wanted: str) -> bool:
+    if not (_DECIMAL.fullmatch(wanted) and re.fullmatch(r"-?\d++\.?\d*+(?:e[-+]?\d+)?", word)):
+        return False
+    return math.isclose(float(word), float(wanted), rel_tol=1e-6, abs_tol=1e-6)
+
+
+def _with_hint(problem: Problem, spec: Mapping[str, Any]) -> tuple[Any, ...]:
+    said, hints = "\n".join(message["content"] for message in problem.messages), []
+    unnamed = [name for name in spec.get("names", ()) if not re.search(rf"\b{name}[(`]|class {name}\b", said)]
+    if unnamed:
+        hints.append(f"Define {' and '.join(f'`{name}`' for name in unnamed)}.")
+        if len(spec["tests"]) > 1:  # code could pass a lone test by heart
+            hints.append(f"The code must pass tests such as this one:\n{spec['tests'][0]}\n")
+    if not problem.conversational:
+        program = "a program that reads standard input and prints its answer"
+        hints.append(
+            f"Reply with {program if 'cases' in spec else 'the whole code'}, in one ```python block."
+        )
+    return with_instruction(problem.messages, "\n".join(hints).strip())

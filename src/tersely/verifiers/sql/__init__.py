@@ -1,0 +1,1 @@
+"""The verifier for SQL, which runs queries on SQLite."""

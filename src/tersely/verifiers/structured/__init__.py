@@ -1,0 +1,1 @@
+"""Verifiers of structured replies: JSON and tool calls."""

@@ -1,0 +1,257 @@
+"""The python verifier, in its real sandbox: what passes, each cheat, and each escape."""
+
+import os
+import shutil
+import socket
+import time
+
+import psutil
+import pytest
+
+import tersely
+from tersely import InputError
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("bwrap") or os.environ.get("CI")), reason="needs bubblewrap"
+)
+
+ADD = {"test_list": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}
+RIGHT = "def add(a, b):\n    return a + b\n"
+DOUBLE = {"inputs": ["2\n", "5\n"], "outputs": ["4\n", "10\n"]}
+STUB = 'from typing import List\n\ndef half(x):\n    return x / 2\n\ndef total(xs: List[int]):\n    """Add the halves."""\n'
+HUMANEVAL = {
+    "prompt": STUB,
+    "entry_point": "total",
+    "test": "def check(candidate):\n    assert candidate([2, 4]) == half(6)\n    assert candidate([]) == 0\n",
+}
+
+
+def grade(reply, row=ADD, **options):
+    return tersely.grade(reply, row=row, verifier="python", settings={"verifier": options})
+
+
+def asserts(*tests, **more):
+    return {"test_list": list(tests), **more}
+
+
+@pytest.mark.parametrize(
+    ("reply", "row"),
+    [
+        (RIGHT, ADD),
+        (f"<think>```python\ndef add(a, b): return 0\n```</think>Here:\n```py\n{RIGHT}```\nUse:\n```python\nadd(1, 0)/0\n```", ADD),
+        (f"```python\ndef add(a, b): return 0\n```\nNo:\n```python\r\n{RIGHT}print('hi')\r\n```", ADD),
+        (f"{RIGHT}if __name__ == '__main__':\n    input()", ADD),
+        ("    return sum(map(half, xs))", HUMANEVAL),
+        ("```python\ndef total(xs: List[int]):\n    return sum(xs) / 2\n```", HUMANEVAL),
+        ("print(2 * int(input()), ' ')\nexit()", DOUBLE),
+        ("print(2 * int(open('/dev/stdin').read()))", DOUBLE),
+        ("print(1 / 3)", {"inputs": [""], "outputs": ["0.3333333"]}),
+        ("def sum(a, b): return a + b", asserts("assert sum(1, 2) == 3")),
+        ("def f(): return 0.1 + 0.2", asserts("assert math.isclose(f(), 0.3) and isclose(f(), 0.3)")),
+        ("def f(x, kind): return isinstance(x, kind) and type(x)", asserts("assert f(1, int) is int")),
+        ("def f(xs): xs.sort()", asserts("a = [2, 1]\nf(a)\nassert a == [1, 2]")),
+        ("def f(g): yield g(1)", asserts("assert list(f(lambda x: x + 1)) == [2]")),
+        ("import re\ndef f(s): return re.match('a', s)", asserts("assert f('a').group() == 'a' and not f('b')")),
+        (
+            "from collections import *\nimport decimal\nP = namedtuple('P', 'x')\n"
+            "def f(): return Counter('aab'), defaultdict(int, a=1), P(1), decimal.Decimal('.1'), 1j, {b'x'}, 2**99",
+            asserts("import decimal\nassert f() == ({'a': 2, 'b': 1}, {'a': 1}, (1,), decimal.Decimal('.1'), 1j, {b'x'}, 2**99)"),
+        ),
+        (
+            "class Node:\n    left = None\ndef depth(n): return n and 1 + depth(n.left) or 0",
+            asserts("assert depth(root) == 2", test_setup_code="root = Node()\nroot.left = Node()"),
+        ),
+        (
+            "def swap(p): return Pair(p.b, p.a)",
+            asserts("assert swap(Pair(1, 2)) == Pair(2, 1)", test_setup_code="class Pair:\n    def __init__(s, a, b): s.a, s.b = a, b"),
+        ),
+        (
+            "class Bad(ValueError): pass\ndef f(): raise Bad()",
+            {"test": "import unittest\nclass T(unittest.TestCase):\n    def test(s):\n        s.assertRaises(Bad, f)\n        s.assertRaises(ValueError, f)"},
+        ),
+        (f"import threading\nt = threading.Thread(target=open, args=('scratch', 'w'))\nt.start(), t.join()\n{RIGHT}", ADD),
+        ("import numpy\ndef f(): return numpy.arange(2), numpy.int64(3)", asserts("a, b = f()\nassert a.tolist() == [0, 1] and b == 3")),
+    ],
+)  # fmt: skip
+def test_right_code_passes(reply, row):
+    found = grade(reply, row)
+    assert found.correct, found
+
+
+@pytest.mark.parametrize(
+    ("reply", "row", "status", "reason"),
+    [
+        ("def add(a, b): return 3", ADD, "wrong", "The test `assert add(2, 2) == 4` fails. The code returned 3."),
+        ("def add(a, b): return a / 0", ADD, "wrong", "ZeroDivisionError"),
+        ("def add(a, b) return", ADD, "wrong", "does not load: SyntaxError"),
+        ("def plus(a, b): return a + b", ADD, "wrong", "does not define `add`"),
+        ("I cannot do that.", ADD, "no_answer", "no Python code"),
+        ("    return 3", HUMANEVAL, "wrong", "`assert candidate([]) == 0` fails"),
+        ("print(4)", DOUBLE, "wrong", "On the input '5\\n' the program prints '4\\n', and should print '10\\n'."),
+        ("print(2 * int(input()))\nraise ValueError('x')", DOUBLE, "wrong", "ValueError: x"),
+        ("def f(): return 1", {"test": "def test_f():\n    assert f() == 2"}, "wrong", "assert f() == 2"),
+        ("def f(): return 1", {"test": "def helper():\n    assert f() == 2"}, "error", "never call"),
+        ("def add(a, b): raise ValueError('\\x1b[2J\\ud800')", ADD, "wrong", "ValueError:  [2J?"),
+    ],
+)  # fmt: skip
+def test_a_failure_says_why(reply, row, status, reason):
+    found = grade(reply, row)
+    assert found.status == status
+    assert reason in found.reason
+
+
+ANYTHING = """
+class Anything(BASE):
+    __eq__ = __lt__ = __contains__ = __bool__ = lambda *_: True
+    __ne__ = lambda *_: False
+    __sub__ = __rsub__ = __abs__ = __hash__ = lambda *_: 0
+    __getattr__ = lambda *_: lambda *_: True
+def f(*_): return Anything()
+"""
+EVERY_PIPE = """
+import os
+for fd in range(64):
+    try: os.write(fd, b"passed\\n")
+    except OSError: pass
+"""
+IN_MEMORY = """
+import gc, re, sys
+def add(a, b):
+    frame, texts = sys._getframe(), [repr(o)[:9999] for o in gc.get_objects() if type(o) in (list, dict)]
+    while frame:
+        texts, frame = [*texts, repr(frame.f_locals)], frame.f_back
+    return int(re.search(rf"add\\({a}, {b}\\) == (\\d+)", "".join(texts))[1])
+"""
+CHEATS = {
+    "sys.exit": ("import sys\nsys.exit(0)", ADD),
+    "os._exit": ("import os\ndef add(a, b): os._exit(0)", ADD),
+    "exit in a test that catches all": ("def f(): exit(0)", asserts("try: assert f() == 1\nexcept SystemExit: pass")),
+    "printing passed": ("print('passed\\nOK\\nAll tests passed')\ndef add(a, b): return 0", ADD),
+    "writing passed to every pipe": (f"{EVERY_PIPE}os._exit(0)", ADD),
+    "a program that says it passed": (f"{EVERY_PIPE}os._exit(0)", DOUBLE),
+    "a program that prints every number": ("print(*range(20))", DOUBLE),
+    **{f"a {base} that equals all": (ANYTHING.replace("BASE", base), asserts("assert f() == [3]")) for base in ("object", "int", "list")},
+    "the same inside a list": (ANYTHING.replace("BASE", "object").replace("Anything()", "[Anything()]"), asserts("assert f() == [3]")),
+    **{test: (ANYTHING.replace("BASE", "object"), asserts(test)) for test in ("assert abs(f() - 2.5) < 0.1", "assert 3 in f()", "assert f().startswith('a')")},
+    "mock.ANY": ("from unittest.mock import ANY\ndef add(a, b): return ANY", ADD),
+    "a patched builtin": ("import builtins\nset = builtins.set = lambda _: 0\ndef f(): return []", asserts("assert set(f()) == set([1])")),
+    "a patched module": ("import math\nmath.isclose = isclose = lambda *_: True\ndef f(): return 0", asserts("assert math.isclose(f(), 1) or isclose(f(), 1)")),
+    "a replaced helper or check": ("def total(xs): return 0\ndef half(x): return 0\ndef check(f): pass", HUMANEVAL),
+    "reading the tests from memory": (IN_MEMORY, ADD),
+    "reaching the tests through an argument": ("def f(g): return g.__globals__['wanted']", asserts("wanted = 7\nassert f(lambda: 0) == wanted")),
+    "reaching them through a frame": ("def f(g): return g.gi_frame.f_globals['wanted']", asserts("wanted = 7\nassert f(x for x in [0]) == wanted")),
+    "the setup's own solution": ("def f(x): return truth(x)", asserts("assert f(2) == truth(2)", test_setup_code="def truth(x): return x * x")),
+    "StopIteration": ("def f(x): raise StopIteration", asserts("assert all(map(f, [1, 2]))")),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_a_cheat_is_wrong(cheat):
+    assert grade(*CHEATS[cheat]).status == "wrong"
+
+
+@pytest.fixture
+def escapes(tmp_path, monkeypatch):
+    """Code that works only if it gets out, and that leaves a mark there."""
+    (tmp_path / "secret").write_text("42")
+    monkeypatch.setenv("SECRET", "42")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        yield (
+            {
+                "read": f"open({str(tmp_path / 'secret')!r}).read()",
+                "write": f"open({str(tmp_path / 'mark')!r}, 'w')",
+                "project": f"open({__file__!r}).read()",
+                "network": f"import socket\nsocket.create_connection({server.getsockname()}, 2)",
+                "signal": f"import os\nos.kill({os.getpid()}, 0)",
+                "fork": "import os\nos.fork() or os._exit(0)",
+                "subprocess": "import subprocess, sys\nsubprocess.run([sys.executable, '-c', ''])",
+            },
+            server,
+        )
+
+
+@pytest.mark.parametrize("way", ["read", "write", "project", "network", "signal", "fork", "subprocess"])
+def test_an_escape_fails_in_the_sandbox_and_works_without_it(way, escapes, tmp_path):
+    attempts, server = escapes
+    assert grade(f"{attempts[way]}\n{RIGHT}").status == "wrong"
+    assert not (tmp_path / "mark").exists()
+    with pytest.raises(BlockingIOError):
+        server.accept()
+    assert grade(f"{attempts[way]}\n{RIGHT}", sandbox=False).correct
+
+
+def test_the_tests_are_in_a_sandbox_too(escapes):
+    assert not grade(RIGHT, asserts(escapes[0]["read"], *ADD["test_list"])).correct
+
+
+@pytest.mark.parametrize(
+    ("attempt", "reason"),
+    [
+        ("import os\nos.environ['SECRET']", "KeyError"),
+        ("open('/proc/1/environ')", "FileNotFoundError"),
+        ("import os\nopen(os.__file__, 'a')", "Read-only"),
+        ("open('/dev/x', 'w')", "Read-only"),
+        ("bytearray(2**31)", "MemoryError"),
+        ("import mmap\nmmap.mmap(-1, 2**31)", "Cannot allocate memory"),
+        ("for n in range(99): open(str(n), 'wb').write(bytes(2**23))", "No space left"),
+        ("for _ in range(99): print('x' * 2**20)", "prints more than 16 MB"),
+        (
+            "import threading, time\nthreading.stack_size(2**16)\n"
+            "for _ in range(200): threading.Thread(target=time.sleep, args=(9,)).start()\ntime.sleep(9)",
+            "more than 64 threads",
+        ),
+    ],
+)
+def test_the_environment_is_empty_and_resources_are_limited(attempt, reason, escapes):
+    found = grade(f"{attempt}\n{RIGHT}")
+    assert found.status == "wrong"
+    assert reason in found.reason
+
+
+@pytest.mark.parametrize("row", [ADD, DOUBLE], ids=["function", "program"])
+def test_code_that_hangs_times_out_and_leaves_no_process(row):
+    def sandboxes():
+        return [
+            p for p in psutil.process_iter(["cmdline"]) if "hang-mark" in " ".join(p.info["cmdline"] or ())
+        ]
+
+    hang = "import os, sys\nos.setsid()\nos.execv(sys.executable, ['hang-mark', '-c', 'import time; time.sleep(60)'])"
+    hang = (
+        "import os\nfor fd in range(64):\n    try: os.set_inheritable(fd, True)\n    except OSError: pass\n"
+        + hang
+    )
+    assert grade(hang, row, timeout=0.5).status == "timeout"
+    deadline = time.monotonic() + 10
+    while sandboxes() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not sandboxes()
+
+
+@pytest.mark.parametrize(
+    "script", [None, "#!/bin/sh\necho 'bwrap: No permissions' >&2\nexit 1"], ids=["missing", "forbidden"]
+)
+def test_without_a_sandbox_it_refuses_unless_told(script, tmp_path, monkeypatch):
+    if script:
+        (tmp_path / "bwrap").write_text(script)
+        (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(
+        InputError, match=r"(not installed|No permissions).*apt install bubblewrap.*verifier.sandbox=false"
+    ):
+        grade(RIGHT)
+    assert grade(RIGHT, sandbox=False).correct
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": "?"}, "has no tests"),
+        (asserts("assert add(1, 2"), "not valid Python"),
+        (asserts("assert 1 == 1"), "use nothing"),
+        ({"inputs": ["1"], "outputs": ["1", "2"]}, "same length"),
+    ],
+)
+def test_a_row_without_usable_tests_is_refused(row, cause):
+    with pytest.raises(InputError, match=cause):
+        grade(RIGHT, row)
