@@ -1,4 +1,4 @@
-"""How many programs and queries the verifiers grade a second on one core, and whether they grade them rightly.
+"""How many programs and queries the verifiers grade a second on one core, and whether rightly.
 
 Each row's own answer must pass. A changed one must fail: a function whose every result is made None, and a
 query that gives more rows. The rate leaves out the rows that fail themselves, and is printed beside that
@@ -62,9 +62,8 @@ def measure(kind: str, data: str) -> bool:
     rate, floor = len(times) / sum(times), median(seconds(bare, problem) for problem in passed[:100])
     print(f"{kind}: {len(passed)} of {len(problems)} pass; {len(fooled)} still do when changed {fooled}.")
     print(f"  {rate:.1f} a second; the median takes {1000 * median(times):.1f} ms, which is")
-    print(
-        f"  {median(times) / floor:.1f} times the bare {1000 * floor:.1f} ms. The slowest takes {max(times):.1f} s."
-    )
+    print(f"  {median(times) / floor:.1f} times the bare {1000 * floor:.1f} ms.")
+    print(f"  The slowest takes {max(times):.1f} s.")
     return rate >= TARGETS[kind]
 
 

@@ -14,6 +14,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 import tersely
+from tersely.api.arguments import Data
 from tersely.chat import ChatModelSettings
 from tersely.cli.documentation import argument_help, section
 from tersely.config import schema
@@ -21,6 +22,9 @@ from tersely.config.catalogue import load_profile
 from tersely.config.layers import flatten
 from tersely.options import Options
 from tersely.registry import Part, built_in
+from tersely.verifiers.catalogue import BUILT_IN
+from tersely.verifiers.function import FunctionVerifier
+from tersely.verifiers.verifier import Verifier
 
 FOLDER = Path(__file__).with_name("reference")
 MODULES = ("tersely", "tersely.parts", "tersely.trl", "tersely.verl")
@@ -28,7 +32,8 @@ NOTE = "<!-- `make docs` writes this page from the docstrings in the code. Edit 
 
 _FIRST = ("shorten", "check", "demo", "train", "sft", "evaluate", "evaluate_sets", "compare", "report")
 _RUNS = {
-    "Every command": schema.EvalConfig,
+    "Reading and grading": schema.GradingSettings,
+    "Every command that runs a model": schema.EvalConfig,
     "All training": schema.RunConfig,
     "Reinforcement learning": schema.TrainConfig,
     "Shortening": schema.ShortenConfig,
@@ -93,9 +98,10 @@ def _settings() -> Iterator[str]:
         yield from (f"## {heading}", _prose(config), _setting_table(config, "", own.keys() - tables.keys()))
         for name, table in tables.items():
             yield from (f"### `{name}`", _prose(table), _setting_table(table, f"{name}."))
+    yield from _verifiers()
     yield "## Parts"
     yield "A slot takes a kind, as in `--set filter=mixed`, and that kind's options go under the slot's key."
-    for slot in sorted(Part.__subclasses__(), key=_slot_order):
+    for slot in sorted({*Part.__subclasses__()} - {Verifier}, key=_slot_order):
         for kind, part in built_in(slot).items():
             key = f"rewards.{kind}" if slot.__name__ == "Reward" else slot.__name__.lower()
             title = f"`{key}`" if "." in key else f"`{key}={kind}`"
@@ -107,6 +113,16 @@ def _settings() -> Iterator[str]:
     keys = sorted({key for values in profiles.values() for key in values})
     rows = ((*_profile_key(key), *(str(own.get(key, "")) for own in profiles.values())) for key in keys)
     yield _table(("In", "Setting", *(f"`{name}`" for name in profiles)), rows)
+
+
+def _verifiers() -> Iterator[str]:
+    yield "## Verifiers"
+    yield "Choose [a verifier](../guides/tasks.md) with `--verifier`. All have these options."
+    yield _setting_table(Verifier, "verifier.")
+    for kind, verifier in (BUILT_IN | {FunctionVerifier.kind: FunctionVerifier}).items():
+        own = {name for name in vars(verifier)["__annotations__"] if name in verifier.model_fields}
+        shown = {name for name in own if not verifier.model_fields[name].exclude} - {"isolation"}
+        yield from (f"### `verifier={kind}`", _prose(verifier), _setting_table(verifier, "verifier.", shown))
 
 
 def _profile_key(key: str) -> tuple[str, str]:
@@ -140,19 +156,23 @@ def _setting_rows(
     described = _attributes(options)
     for name, field in options.model_fields.items():
         if only is None or name in only:
-            yield f"`{prefix}{name}`", "" if field.is_required() else _default(field.default), described[name]
+            yield (
+                f"`{prefix}{field.alias or name}`",
+                "" if field.is_required() or field.default_factory else _default(field.default),
+                described[name],
+            )
             if table := _table_class(field.annotation):
                 yield from _setting_rows(table, f"{prefix}{name}.", None)
 
 
 def _default(value: Any) -> str:
-    if isinstance(value, Part | dict):
+    if isinstance(value, Part | dict) and value != {}:
         return f"`{value.kind if isinstance(value, Part) else ', '.join(value)}`"
     if isinstance(value, Options):
         return ""
     if isinstance(value, str):
         return f"`{value}`" if len(value) < 50 else "See `tersely recipes critique`"
-    return "none" if value in (None, ()) else f"`{json.dumps(value)}`"
+    return "none" if value in (None, (), {}) else f"`{json.dumps(value)}`"
 
 
 def _api() -> Iterator[str]:
@@ -222,6 +242,8 @@ def _signature(function: Any) -> str:
 
 
 def _type(annotation: Any) -> str:
+    if annotation in (Data, Data | None):
+        return "str | Path | list | DataFrame | Dataset" + " | None" * (annotation != Data)
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     return re.sub(r"Optional\[(.*)\]", r"\1 | None", re.sub(r"\b(?:[a-z_]+\.)+(?=\w)", "", text))
 

@@ -73,8 +73,8 @@ def train(
         max_tokens: The token limit of a response.
         lr: The learning rate.
         extract: How to find the answer in maths. Use last-number for a model that follows no answer format.
-        verifier: What decides whether a response is correct: math, exact, json, sql, python, tool-call, judge,
-            or your own FILE.py:FUNCTION. In Python it may be the function itself, or a `Verifier`.
+        verifier: What decides whether a response is correct: math, exact, json, sql, python, tool-call,
+            judge, or your own FILE.py:FUNCTION. In Python it may be the function itself, or a `Verifier`.
         system: A system message for every prompt.
         instruction: Text to add to the last user message of every prompt.
         rewards: A reward function to add, with TRL's signature, named as FILE.py:FUNCTION. In Python it may

@@ -109,7 +109,7 @@ def find_layout(
     *,
     asked: bool = True,
 ) -> Layout:
-    """Find each role's column, for maths or another `verifier`. Only rows that are `asked` need a question."""
+    """Find each role's column, for maths or another `verifier`. Only `asked` rows need a question."""
     names = _names(rows)
     taken = {column_key(name) for name in verifier.own_columns} if verifier else set()
     tiers = {

@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -39,8 +40,8 @@ class Verifier(Part):
         max_failures: So many replies in a row with the status `timeout` or `error`, over at least three
             problems, stop the job. A run keeps its finished steps.
         isolation: Where the verifier runs. A `process` of its own is ended if it hangs, and may crash. A
-            `thread` shares your program's memory, and is only abandoned if it hangs. `none` is for verifiers
-            that keep to their time by themselves.
+            `thread` shares your program's memory, and is only abandoned if it hangs. The built-in
+            verifiers other than `sql` keep to their time by themselves, and have `none`.
     """
 
     version: ClassVar[int] = 1  # of a built-in one; raise it when a grade can change
@@ -77,6 +78,8 @@ class Verifier(Part):
     def read_gold(self, value: Any) -> str:
         if isinstance(value, float) and value.is_integer():  # as a spreadsheet holds 3
             value = int(value)
+        if isinstance(value, datetime) and value.time() == time():  # as it holds a day
+            value = value.date()
         if isinstance(value, dict | list | bool):
             value = json.dumps(value, ensure_ascii=False, default=str)
         if value is None or value != value or not str(value).strip():

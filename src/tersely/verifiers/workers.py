@@ -10,12 +10,12 @@ import threading
 import weakref
 from contextlib import suppress
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 import cloudpickle
 
 from tersely.errors import first_line
-from tersely.types import Grade, Problem
+from tersely.types import Grade, Problem, Status
 from tersely.user_code import files_behind, finish
 from tersely.verifiers.verifier import Verifier
 
@@ -34,8 +34,8 @@ def verify_here(verifier: Verifier, reply: str, problem: Problem) -> Grade:
         returned = returned.item() if hasattr(returned, "item") else returned  # of numpy or torch
         if isinstance(returned, bool):
             return Grade("correct" if returned else "wrong", reply.strip())
-        if not isinstance(returned, Grade):
-            raise TypeError(f"it returned {returned!r:.60}, and not true, false or a Grade")
+        if not (isinstance(returned, Grade) and returned.status in get_args(Status)):
+            raise TypeError(f"it returned {returned!r:.60}, and not true, false or a valid Grade")
     except KeyboardInterrupt:
         raise
     except BaseException as error:

@@ -8,6 +8,7 @@ from support import TEMPLATE, build_literate_model, build_model, make_group, rea
 
 import tersely
 from tersely import InputError
+from tersely.evaluation.problem_sets import ProblemSet
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.models.chat_format import ChatFormat
@@ -110,9 +111,9 @@ def test_a_preset_brings_its_papers_sets(name, tiny, tmp_path, monkeypatch):
 
     def load(source, *_, **__):
         asked.append(source)
-        return [make_group([1]).problem]
+        return ProblemSet([make_group([1]).problem], [], {})
 
-    monkeypatch.setattr("tersely.evaluation.sets.load_problems", load)
+    monkeypatch.setattr("tersely.evaluation.sets.load_set", load)
     suite = tersely.evaluate_sets(tiny(), [], tmp_path / "sets", preset=name, max_tokens=2)
     assert list(suite.sets) == asked
     assert "aime24" in asked

@@ -126,6 +126,7 @@ def test_hard_problems_end_in_bounded_rounds_and_say_so(train, tmp_path, caplog)
 
 
 def test_easy_problems_say_so(train, monkeypatch, caplog):
+    monkeypatch.setattr(MathVerifier, "reply_in", lambda *_, **__: "")  # also after unfinished thinking
     monkeypatch.setattr(MathVerifier, "verify", lambda *_, **__: tersely.parts.Grade("correct"))
     train(steps=1, max_tokens=200)
     assert "too easy" in caplog.text

@@ -55,9 +55,8 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
             commands = [["check", "--data", "example.jsonl"]]
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
-            commands = [
-                [*train, "--reward", f"{file[1]}:{name}"] for name in re.findall(r"^def (\w+)", code, re.M)
-            ]
+            rewards = re.findall(r"^def (\w+)\(completions", code, re.M)
+            commands = [[*train, "--reward", f"{file[1]}:{name}"] for name in rewards]
         elif "tersely.demo(" not in code:  # which downloads a model, and has a test of its own
             exec(code, {"tersely": tersely})
         for command in commands:

@@ -180,7 +180,8 @@ def test_a_run_stored_without_importance_sampling_resumes_without_it(tmp_path):
 
 
 def test_every_built_in_part_with_a_formula_is_exported():
-    kinds = {part.__name__ for slot in Part.__subclasses__() for part in built_in(slot).values()}
+    slots = set(Part.__subclasses__()) - {parts.Verifier}
+    kinds = {part.__name__ for slot in slots for part in built_in(slot).values()}
     assert kinds - set(parts.__all__) == {"NoRefiner", "FunctionReward"}
 
 

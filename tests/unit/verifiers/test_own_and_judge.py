@@ -18,8 +18,8 @@ from tersely.parts import Grade, Verifier
 
 def moody(reply, row):
     print("noise")
-    act = {"raise": lambda: 1 / 0, "exit": sys.exit, "die": lambda: os._exit(0), "crash": lambda: ctypes.string_at(0),
-           "hang": lambda: re.match("(a+)+$", "a" * 99 + "b"), "ask": input}
+    act = {"raise": lambda: 1 / 0, "exit": sys.exit, "die": lambda: os._exit(0), "ask": input,
+           "crash": lambda: ctypes.string_at(0), "hang": lambda: re.match("(a+)+$", "a" * 99 + "b")}
     return act[reply]() if reply in act else reply == row["wanted"]
 
 class Longer(Verifier):
@@ -54,11 +54,20 @@ def test_a_function_that_hangs_raises_or_exits_is_never_wrong(own, cli, tmp_path
 @pytest.mark.parametrize(
     ("returned", "threshold", "status"),
     [
-        (True, 5, "correct"), (False, 0, "wrong"), (None, 0, "wrong"), (np.True_, 5, "correct"),
-        (0.99, 1, "wrong"), (0.5, 0.5, "correct"), (np.float32(2), 1, "correct"), ((0, "Too rude."), 1, "wrong"),
-        (Grade("no_answer"), 1, "no_answer"), ("False", 1, "error"), (float("nan"), 1, "error"), ([0], 1, "error"),
+        (True, 5, "correct"),
+        (False, 0, "wrong"),
+        (None, 0, "wrong"),
+        (np.True_, 5, "correct"),
+        (0.99, 1, "wrong"),
+        (0.5, 0.5, "correct"),
+        (np.float32(2), 1, "correct"),
+        ((0, "Too rude."), 1, "wrong"),
+        (Grade("no_answer"), 1, "no_answer"),
+        ("False", 1, "error"),
+        (float("nan"), 1, "error"),
+        ([0], 1, "error"),
     ],
-)  # fmt: skip
+)
 def test_what_a_function_may_return(returned, threshold, status):
     async def check(reply, row):
         return returned

@@ -18,7 +18,14 @@ pytestmark = pytest.mark.skipif(
 ADD = {"test_list": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}
 RIGHT = "def add(a, b):\n    return a + b\n"
 DOUBLE = {"inputs": ["2\n", "5\n"], "outputs": ["4\n", "10\n"]}
-STUB = 'from typing import List\n\ndef half(x):\n    return x / 2\n\ndef total(xs: List[int]):\n    """Add the halves."""\n'
+STUB = '''from typing import List
+
+def half(x):
+    return x / 2
+
+def total(xs: List[int]):
+    """Add the halves."""
+'''
 HUMANEVAL = {
     "prompt": STUB,
     "entry_point": "total",
@@ -38,7 +45,11 @@ def asserts(*tests, **more):
     ("reply", "row"),
     [
         (RIGHT, ADD),
-        (f"<think>```python\ndef add(a, b): return 0\n```</think>Here:\n```py\n{RIGHT}```\nUse:\n```python\nadd(1, 0)/0\n```", ADD),
+        (
+            f"<think>```python\ndef add(a, b): return 0\n```</think>Here:\n```py\n{RIGHT}```\nUse:\n"
+            f"```python\nadd(1, 0)/0\n```",
+            ADD,
+        ),
         (f"```python\ndef add(a, b): return 0\n```\nNo:\n```python\r\n{RIGHT}print('hi')\r\n```", ADD),
         (f"{RIGHT}if __name__ == '__main__':\n    input()", ADD),
         ("    return sum(map(half, xs))", HUMANEVAL),
@@ -51,11 +62,18 @@ def asserts(*tests, **more):
         ("def f(x, kind): return isinstance(x, kind) and type(x)", asserts("assert f(1, int) is int")),
         ("def f(xs): xs.sort()", asserts("a = [2, 1]\nf(a)\nassert a == [1, 2]")),
         ("def f(g): yield g(1)", asserts("assert list(f(lambda x: x + 1)) == [2]")),
-        ("import re\ndef f(s): return re.match('a', s)", asserts("assert f('a').group() == 'a' and not f('b')")),
+        (
+            "import re\ndef f(s): return re.match('a', s)",
+            asserts("assert f('a').group() == 'a' and not f('b')"),
+        ),
         (
             "from collections import *\nimport decimal\nP = namedtuple('P', 'x')\n"
-            "def f(): return Counter('aab'), defaultdict(int, a=1), P(1), decimal.Decimal('.1'), 1j, {b'x'}, 2**99",
-            asserts("import decimal\nassert f() == ({'a': 2, 'b': 1}, {'a': 1}, (1,), decimal.Decimal('.1'), 1j, {b'x'}, 2**99)"),
+            "def f(): return Counter('aab'), defaultdict(int, a=1), P(1), decimal.Decimal('.1'), "
+            "1j, {b'x'}, 2**99",
+            asserts(
+                "import decimal\nassert f() == ({'a': 2, 'b': 1}, {'a': 1}, (1,), "
+                "decimal.Decimal('.1'), 1j, {b'x'}, 2**99)"
+            ),
         ),
         (
             "class Node:\n    left = None\ndef depth(n): return n and 1 + depth(n.left) or 0",
@@ -63,16 +81,29 @@ def asserts(*tests, **more):
         ),
         (
             "def swap(p): return Pair(p.b, p.a)",
-            asserts("assert swap(Pair(1, 2)) == Pair(2, 1)", test_setup_code="class Pair:\n    def __init__(s, a, b): s.a, s.b = a, b"),
+            asserts(
+                "assert swap(Pair(1, 2)) == Pair(2, 1)",
+                test_setup_code="class Pair:\n    def __init__(s, a, b): s.a, s.b = a, b",
+            ),
         ),
         (
             "class Bad(ValueError): pass\ndef f(): raise Bad()",
-            {"test": "import unittest\nclass T(unittest.TestCase):\n    def test(s):\n        s.assertRaises(Bad, f)\n        s.assertRaises(ValueError, f)"},
+            {
+                "test": "import unittest\nclass T(unittest.TestCase):\n    def test(s):\n"
+                "        s.assertRaises(Bad, f)\n        s.assertRaises(ValueError, f)"
+            },
         ),
-        (f"import threading\nt = threading.Thread(target=open, args=('scratch', 'w'))\nt.start(), t.join()\n{RIGHT}", ADD),
-        ("import numpy\ndef f(): return numpy.arange(2), numpy.int64(3)", asserts("a, b = f()\nassert a.tolist() == [0, 1] and b == 3")),
+        (
+            f"import threading\nt = threading.Thread(target=open, args=('scratch', 'w'))\nt.start(), "
+            f"t.join()\n{RIGHT}",
+            ADD,
+        ),
+        (
+            "import numpy\ndef f(): return numpy.arange(2), numpy.int64(3)",
+            asserts("a, b = f()\nassert a.tolist() == [0, 1] and b == 3"),
+        ),
     ],
-)  # fmt: skip
+)
 def test_right_code_passes(reply, row):
     found = grade(reply, row)
     assert found.correct, found
@@ -81,19 +112,29 @@ def test_right_code_passes(reply, row):
 @pytest.mark.parametrize(
     ("reply", "row", "status", "reason"),
     [
-        ("def add(a, b): return 3", ADD, "wrong", "The test `assert add(2, 2) == 4` fails. The code returned 3."),
+        (
+            "def add(a, b): return 3",
+            ADD,
+            "wrong",
+            "The test `assert add(2, 2) == 4` fails. The code returned 3.",
+        ),
         ("def add(a, b): return a / 0", ADD, "wrong", "ZeroDivisionError"),
         ("def add(a, b) return", ADD, "wrong", "does not load: SyntaxError"),
         ("def plus(a, b): return a + b", ADD, "wrong", "does not define `add`"),
         ("I cannot do that.", ADD, "no_answer", "no Python code"),
         ("    return 3", HUMANEVAL, "wrong", "`assert candidate([]) == 0` fails"),
-        ("print(4)", DOUBLE, "wrong", "On the input '5\\n' the program prints '4\\n', and should print '10\\n'."),
+        (
+            "print(4)",
+            DOUBLE,
+            "wrong",
+            "On the input '5\\n' the program prints '4\\n', and should print '10\\n'.",
+        ),
         ("print(2 * int(input()))\nraise ValueError('x')", DOUBLE, "wrong", "ValueError: x"),
         ("def f(): return 1", {"test": "def test_f():\n    assert f() == 2"}, "wrong", "assert f() == 2"),
         ("def f(): return 1", {"test": "def helper():\n    assert f() == 2"}, "error", "never call"),
         ("def add(a, b): raise ValueError('\\x1b[2J\\ud800')", ADD, "wrong", "ValueError:  [2J?"),
     ],
-)  # fmt: skip
+)
 def test_a_failure_says_why(reply, row, status, reason):
     found = grade(reply, row)
     assert found.status == status
@@ -125,24 +166,54 @@ def add(a, b):
 CHEATS = {
     "sys.exit": ("import sys\nsys.exit(0)", ADD),
     "os._exit": ("import os\ndef add(a, b): os._exit(0)", ADD),
-    "exit in a test that catches all": ("def f(): exit(0)", asserts("try: assert f() == 1\nexcept SystemExit: pass")),
+    "exit in a test that catches all": (
+        "def f(): exit(0)",
+        asserts("try: assert f() == 1\nexcept SystemExit: pass"),
+    ),
     "printing passed": ("print('passed\\nOK\\nAll tests passed')\ndef add(a, b): return 0", ADD),
     "writing passed to every pipe": (f"{EVERY_PIPE}os._exit(0)", ADD),
     "a program that says it passed": (f"{EVERY_PIPE}os._exit(0)", DOUBLE),
     "a program that prints every number": ("print(*range(20))", DOUBLE),
-    **{f"a {base} that equals all": (ANYTHING.replace("BASE", base), asserts("assert f() == [3]")) for base in ("object", "int", "list")},
-    "the same inside a list": (ANYTHING.replace("BASE", "object").replace("Anything()", "[Anything()]"), asserts("assert f() == [3]")),
-    **{test: (ANYTHING.replace("BASE", "object"), asserts(test)) for test in ("assert abs(f() - 2.5) < 0.1", "assert 3 in f()", "assert f().startswith('a')")},
+    **{
+        f"a {base} that equals all": (ANYTHING.replace("BASE", base), asserts("assert f() == [3]"))
+        for base in ("object", "int", "list")
+    },
+    "the same inside a list": (
+        ANYTHING.replace("BASE", "object").replace("Anything()", "[Anything()]"),
+        asserts("assert f() == [3]"),
+    ),
+    **{
+        test: (ANYTHING.replace("BASE", "object"), asserts(test))
+        for test in ("assert abs(f() - 2.5) < 0.1", "assert 3 in f()", "assert f().startswith('a')")
+    },
     "mock.ANY": ("from unittest.mock import ANY\ndef add(a, b): return ANY", ADD),
-    "a patched builtin": ("import builtins\nset = builtins.set = lambda _: 0\ndef f(): return []", asserts("assert set(f()) == set([1])")),
-    "a patched module": ("import math\nmath.isclose = isclose = lambda *_: True\ndef f(): return 0", asserts("assert math.isclose(f(), 1) or isclose(f(), 1)")),
-    "a replaced helper or check": ("def total(xs): return 0\ndef half(x): return 0\ndef check(f): pass", HUMANEVAL),
+    "a patched builtin": (
+        "import builtins\nset = builtins.set = lambda _: 0\ndef f(): return []",
+        asserts("assert set(f()) == set([1])"),
+    ),
+    "a patched module": (
+        "import math\nmath.isclose = isclose = lambda *_: True\ndef f(): return 0",
+        asserts("assert math.isclose(f(), 1) or isclose(f(), 1)"),
+    ),
+    "a replaced helper or check": (
+        "def total(xs): return 0\ndef half(x): return 0\ndef check(f): pass",
+        HUMANEVAL,
+    ),
     "reading the tests from memory": (IN_MEMORY, ADD),
-    "reaching the tests through an argument": ("def f(g): return g.__globals__['wanted']", asserts("wanted = 7\nassert f(lambda: 0) == wanted")),
-    "reaching them through a frame": ("def f(g): return g.gi_frame.f_globals['wanted']", asserts("wanted = 7\nassert f(x for x in [0]) == wanted")),
-    "the setup's own solution": ("def f(x): return truth(x)", asserts("assert f(2) == truth(2)", test_setup_code="def truth(x): return x * x")),
+    "reaching the tests through an argument": (
+        "def f(g): return g.__globals__['wanted']",
+        asserts("wanted = 7\nassert f(lambda: 0) == wanted"),
+    ),
+    "reaching them through a frame": (
+        "def f(g): return g.gi_frame.f_globals['wanted']",
+        asserts("wanted = 7\nassert f(x for x in [0]) == wanted"),
+    ),
+    "the setup's own solution": (
+        "def f(x): return truth(x)",
+        asserts("assert f(2) == truth(2)", test_setup_code="def truth(x): return x * x"),
+    ),
     "StopIteration": ("def f(x): raise StopIteration", asserts("assert all(map(f, [1, 2]))")),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
@@ -181,6 +252,13 @@ def test_an_escape_fails_in_the_sandbox_and_works_without_it(way, escapes, tmp_p
     assert grade(f"{attempts[way]}\n{RIGHT}", sandbox=False).correct
 
 
+def test_no_file_mode_can_change():
+    code = (
+        "import os\ndef f():\n    open('x', 'w'), os.chmod('x', 0)\n    return os.stat('x').st_mode & 0o600"
+    )
+    assert grade(code, asserts("assert f() == 0o600")).correct
+
+
 def test_the_tests_are_in_a_sandbox_too(escapes):
     assert not grade(RIGHT, asserts(escapes[0]["read"], *ADD["test_list"])).correct
 
@@ -216,11 +294,14 @@ def test_code_that_hangs_times_out_and_leaves_no_process(row):
             p for p in psutil.process_iter(["cmdline"]) if "hang-mark" in " ".join(p.info["cmdline"] or ())
         ]
 
-    hang = "import os, sys\nos.setsid()\nos.execv(sys.executable, ['hang-mark', '-c', 'import time; time.sleep(60)'])"
-    hang = (
-        "import os\nfor fd in range(64):\n    try: os.set_inheritable(fd, True)\n    except OSError: pass\n"
-        + hang
-    )
+    hang = """
+import os, sys
+for fd in range(64):
+    try: os.set_inheritable(fd, True)
+    except OSError: pass
+os.setsid()
+os.execv(sys.executable, ['hang-mark', '-c', 'import time; time.sleep(60)'])
+"""
     assert grade(hang, row, timeout=0.5).status == "timeout"
     deadline = time.monotonic() + 10
     while sandboxes() and time.monotonic() < deadline:

@@ -36,18 +36,27 @@ def grade(database):
     ("reply", "gold"),
     [
         ("select name from city order by people;", NAMES),
-        (f"Try\n```sql\nSELECT 1\n```\nor rather\n```SQL\n-- all\n{NAMES};\n```\nIt gives\n```\nReno\n```", NAMES),
+        (
+            f"Try\n```sql\nSELECT 1\n```\nor rather\n```SQL\n-- all\n{NAMES};\n```\nIt gives\n```\nReno\n```",
+            NAMES,
+        ),
         (f"The query is `{NAMES}`.", NAMES),
         (f"Use this: {NAMES}; it lists them.", NAMES),
         (f"With one table, this is enough:\n\n{NAMES}\n\nIt lists them all.", NAMES),
         (f"<answer>{NAMES}</answer>", NAMES),
-        (f"{NAMES} ORDER BY name DESC", "SELECT name FROM (SELECT * FROM city ORDER BY people) WHERE name != 'order by'"),
-        ("WITH c AS (SELECT * FROM city) SELECT name FROM c ORDER BY -people", f"{NAMES} ORDER BY people DESC"),
+        (
+            f"{NAMES} ORDER BY name DESC",
+            "SELECT name FROM (SELECT * FROM city ORDER BY people) WHERE name != 'order by'",
+        ),
+        (
+            "WITH c AS (SELECT * FROM city) SELECT name FROM c ORDER BY -people",
+            f"{NAMES} ORDER BY people DESC",
+        ),
         ("SELECT 24.0, 0.1 + 0.2", "SELECT sum(people), 0.3 FROM city"),
         ("SELECT value FROM json_each('[2]')", "SELECT min(people) FROM city"),
         (f"{NAMES} WHERE people > 50", f"{NAMES} WHERE people > 99"),
     ],
-)  # fmt: skip
+)
 def test_a_query_with_the_golds_rows_is_correct(grade, reply, gold):
     found = grade(reply, gold)
     assert found.correct, found
@@ -65,10 +74,14 @@ def test_a_query_with_the_golds_rows_is_correct(grade, reply, gold):
         ("SELECT 1 WHERE 0", f"{NAMES} WHERE people > 99", "none of the tables"),
         ("```sql\n-- nothing\n```", f"{NAMES} WHERE people > 99", "no query"),
         (f"{NAMES}; SELECT 1", NAMES, "one statement"),
-        ("WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT x FROM n", NAMES, "too many rows"),
+        (
+            "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT x FROM n",
+            NAMES,
+            "too many rows",
+        ),
         ("SELECT zeroblob(1000000000)", NAMES, "too big"),
     ],
-)  # fmt: skip
+)
 def test_another_query_is_wrong_and_told_why(grade, reply, gold, reason):
     found = grade(reply, gold)
     assert found.status == "wrong"

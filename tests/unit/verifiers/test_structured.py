@@ -17,8 +17,28 @@ def grade(verifier, reply, gold=None, row=None, **options):
 @pytest.mark.parametrize(
     ("reply", "gold", "status"),
     [
-        *((reply, "billing", "correct") for reply in (" Billing\n", '"billing"', "“billing”", "`billing`", "```text\nbilling\n```", "<label> 'BILLING' </label>", "<think>refund?</think>billing")),
-        *((reply, "billing", "wrong") for reply in ("not billing", "billing or refund", "<a>refund</a><a>billing</a>", '"refund" "billing"', "billing.")),
+        *(
+            (reply, "billing", "correct")
+            for reply in (
+                " Billing\n",
+                '"billing"',
+                "“billing”",
+                "`billing`",
+                "```text\nbilling\n```",
+                "<label> 'BILLING' </label>",
+                "<think>refund?</think>billing",
+            )
+        ),
+        *(
+            (reply, "billing", "wrong")
+            for reply in (
+                "not billing",
+                "billing or refund",
+                "<a>refund</a><a>billing</a>",
+                '"refund" "billing"',
+                "billing.",
+            )
+        ),
         ("<think>billing", "billing", "no_answer"),
         ("<think>billing</think>", "billing", "no_answer"),
         ("STRASSE", "Straße", "correct"),
@@ -29,7 +49,7 @@ def grade(verifier, reply, gold=None, row=None, **options):
         ("True", True, "correct"),
         ("N/A", "n/a", "correct"),
     ],
-)  # fmt: skip
+)
 def test_exact(reply, gold, status):
     assert grade("exact", reply, gold).status == status
 
@@ -138,14 +158,18 @@ FORMS = {
     "Mistral": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
     "older Mistral": f"[TOOL_CALLS] [{CALL}]",
     "gpt-oss": f"to=functions.weather<|channel|>commentary json<|message|>{ARGUMENTS}",
-    "DeepSeek": f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>",
+    "DeepSeek": f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n"
+    f"```<｜tool▁call▁end｜>",
     "Gemma 4": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:[1,2],zip:<|"|>150<|"|>}<tool_call|>',
-    "Qwen3.5": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=zip>\n150\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n</function>\n</tool_call>",
-    "GLM": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value><arg_key>zip</arg_key><arg_value>150</arg_value><arg_key>days</arg_key><arg_value>[1, 2]</arg_value></tool_call>",
-    "invoke": '<invoke name="weather">\n<parameter name="city" string="true">Oslo</parameter><parameter name="zip">150</parameter><parameter name="days">[1,2]</parameter></invoke>',
+    "Qwen3.5": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=zip>\n150\n"
+    "</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n</function>\n</tool_call>",
+    "GLM": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value><arg_key>zip</arg_key>"
+    "<arg_value>150</arg_value><arg_key>days</arg_key><arg_value>[1, 2]</arg_value></tool_call>",
+    "invoke": '<invoke name="weather">\n<parameter name="city" string="true">Oslo</parameter>'
+    '<parameter name="zip">150</parameter><parameter name="days">[1,2]</parameter></invoke>',
     "Python": "<|tool_call_start|>[weather(city='Oslo', zip='150', days=[1, 2])]<|tool_call_end|>",
     "OpenAI": json.dumps({"tool_calls": [{"function": {"name": "weather", "arguments": ARGUMENTS}}]}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -61,7 +61,8 @@ class JsonVerifier(Verifier):
             text = _json_in(reply, like=gold)
             value = json_values.parse(text)
         except ValueError as error:
-            return Grade("no_answer", reason=f"The reply holds no valid JSON: {error}.")
+            tried = "{" in reply or "[" in reply
+            return Grade("no_answer", reason=f"The reply holds no valid JSON{f': {error}' * tried}.")
         try:
             compared = self._compared(value)
         except KeyError as missing:
