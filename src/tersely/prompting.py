@@ -51,11 +51,14 @@ def with_system(messages: Sequence[Message], text: str | None) -> tuple[Message,
     return (Message(role="system", content=text), *messages)
 
 
-def with_instruction(messages: Sequence[Message], text: str | None) -> tuple[Message, ...]:
+def with_instruction(
+    messages: Sequence[Message], text: str | None, *, before: str = ""
+) -> tuple[Message, ...]:
+    """Add text after the last user message, and any other `before` it."""
     last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
     if not text or last is None:
         return tuple(messages)
-    told = Message(role="user", content=f"{messages[last]['content']}\n\n{text}")
+    told = Message(role="user", content=f"{before}{messages[last]['content']}\n\n{text}")
     return (*messages[:last], told, *messages[last + 1 :])
 
 

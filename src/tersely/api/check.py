@@ -13,7 +13,7 @@ from tersely.data.loading import Reading, Rejection, load_problems, read_problem
 from tersely.data.repeats import Repeat, describe_repeats, find_repeats
 from tersely.data.suggestion import WrongVerifierError
 from tersely.errors import InputError
-from tersely.evaluation.data_check import try_own_answers
+from tersely.evaluation.data_check import odd_labels, try_own_answers
 from tersely.evaluation.problem_sets import drop_failing
 from tersely.progress import show_messages
 from tersely.types import ExtractMode
@@ -116,6 +116,7 @@ def check(
         *reading.doubts,
         *describe_repeats(duplicates, overlap),
         *try_own_answers(config, problems[:limit]),
+        *odd_labels(config, problems),
     ]
     if model:
         from tersely.evaluation.model_check import check_model
@@ -128,7 +129,10 @@ def check(
         columns={
             file: {k: v for k, v in asdict(layout).items() if v} for file, layout in reading.layouts.items()
         },
-        preview=[{"question": problem.question, "answer": problem.gold} for problem in problems[:_PREVIEW]],
+        preview=[
+            {"question": reading.question_in_row(problem), "answer": problem.gold}
+            for problem in problems[:_PREVIEW]
+        ],
         rejected=reading.rejected,
         duplicates=duplicates,
         overlap=overlap,

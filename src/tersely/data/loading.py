@@ -60,6 +60,13 @@ class Reading:
         self.rejected.sort(key=lambda row: (row.file, row.line))
         self.problems = [problem for problem in self.problems if problem.id not in reasons]
 
+    def question_in_row(self, problem: Problem) -> str:
+        """Return a problem's question without the hints that its verifier has added."""
+        if not problem.spec:
+            return problem.question
+        layout = self.layouts.get(problem.id.rpartition(":")[0]) or next(iter(self.layouts.values()))
+        return read_prompt(problem.id, dict(problem.columns), layout)[0].question
+
     def warn(self) -> None:
         if rejected := self.rejected:
             listed = "".join(f"\n  {rejection}" for rejection in rejected[:_LISTED_REJECTIONS])

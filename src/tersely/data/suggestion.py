@@ -1,6 +1,7 @@
 """Telling from the rows which verifier fits, when it is not the one for maths."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,9 +16,8 @@ from tersely.verifiers.exact import ExactVerifier
 _ROWS, _MOST = 200, 0.8
 _SQL = re.compile(r"\s*(?:```sql\s*)?(?:select\s.*\bfrom\b|with\s.*\bselect\b)", re.IGNORECASE | re.DOTALL)
 _CODE = re.compile(r"\s*(?:```py|(?:def \w+\(|class \w+[(:]|import \w+$|from [\w.]+ import ))", re.MULTILINE)
-_LABEL = re.compile(
-    r"(?!(?:yes|true|false)$)(?=.*[^\W\d_]{3})[^\W\d][\w/&'.:-]*+(?: [\w/&'.:-]++){0,3}", re.I
-)
+_MATHS = re.compile(r"[\\^=+*(){}$<>|]|^[-.\d]|^(?:yes|true|false)$", re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d_]{3}|[\u0900-\u1fff\u3040-\ud7ff]")  # some scripts write a word in one sign
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,14 @@ def suggest_verifier(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Sug
         ("json", "The golds look like JSON", most(map(is_object, given), given)),
         ("python", "The golds look like code", most(map(_CODE.match, texts), given)),
         ("judge", "The rows hold rubrics", most(cell(row, "rubric") for row in rows)),
-        ("exact", "The golds look like labels", most(map(_LABEL.fullmatch, texts), given)),
+        ("exact", "The golds look like labels", most(map(_is_label, texts), given)),
     ]
     return next((Suggestion(kind, evidence) for kind, evidence, fits in checks if fits), None)
+
+
+def _is_label(gold: str) -> bool:
+    word = _WORD.search(unicodedata.normalize("NFC", gold))
+    return bool(word) and len(gold.split()) <= 4 and not _MATHS.search(gold)
 
 
 def _has_cases(row: Mapping[str, Any]) -> bool:

@@ -1,5 +1,7 @@
-"""The part of `tersely check` that tries the verifier on the data's own answers."""
+"""The part of `tersely check` that looks at the data's own answers."""
 
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from tersely.config.schema import EvalConfig
@@ -35,3 +37,17 @@ def try_own_answers(config: EvalConfig, problems: Sequence[Problem]) -> Iterator
         )
     if not known and (lax := [problem.id for (_, problem), grade in graded if grade.correct]):
         yield f"The verifier accepts 'I do not know.' on lines {first_few(lax)}, and training may learn that."
+
+
+def odd_labels(config: EvalConfig, problems: Sequence[Problem]) -> Iterator[str]:
+    """Warn of labels that were probably typed in two ways, since `exact` takes only one for each row."""
+    first: dict[str, Problem] = {}
+    for problem in problems if config.verifier.name == "exact" else ():
+        plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", problem.gold).casefold()).rstrip(".!")
+        other = first.setdefault(plain, problem)
+        if not config.verifier.same_answer(other.gold, problem.gold):
+            yield (
+                f"The golds {other.gold!r} (line {other.id}) and {problem.gold!r} (line {problem.id}) "
+                "count as different answers. If they are one, spell them alike."
+            )
+            return

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 # A block that is never closed runs to the end of the reply.
 _FENCED = re.compile(
-    r"""(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+\#.-]*+)(?:[ \t][^\n`]{0,80}+)?\n
+    r"""(?<![`~])(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+\#.-]*+)(?:[ \t][^\n`]{0,80}+)?\n
         (?P<code>.*?)(?:^[ \t]*+(?P=fence)|(?P=fence)[ \t]*+$|\Z)""",
     re.DOTALL | re.MULTILINE | re.VERBOSE,
 )

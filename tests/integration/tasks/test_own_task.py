@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import datasets
@@ -323,6 +324,7 @@ def test_trl_gets_the_same_verifier_and_prompts():
     ("rows", "verifier", "rejected"),
     [
         (TICKETS, "exact", []),
+        ([{"text": "?", "label": label} for label in ("請求", "Ru\u0308ckgabe")], "exact", []),
         ([{"text": "Ann, 3", "output": '{"name": "Ann"}'}], "json", []),
         ([{"question": "Ann, 3", "answer": {"name": "Ann"}}], "json", []),
         ([AGENT], "tool-call", []),
@@ -360,8 +362,14 @@ def test_check_names_the_verifier_and_leaves_out_rows_that_fail_themselves(
         return
     found = tersely.check(path, settings=IN_THREADS if verifier == "math" else None)
     assert (found.verifier, found.problems) == (verifier, len(rows) - len(rejected))
+    assert not re.search("CREATE|assert", found.preview[0]["question"])
     assert [row.line - (suffix == ".csv") for row in found.rejected] == rejected
     assert any(f"--verifier {verifier}" in warning for warning in found.warnings) == (verifier != "math")
+
+
+def test_check_warns_of_a_label_in_two_spellings():
+    rows = [{"text": label, "label": label} for label in ("billing", "Billing", "refund", "billing.")]
+    assert "'billing' (line 1) and 'billing.' (line 4)" in tersely.check(rows, verifier="exact").warnings[-1]
 
 
 def test_check_tries_your_own_verifier_and_other_commands_name_the_one_that_fits(checks, served):

@@ -60,6 +60,23 @@ def asserts(*tests, **more):
         ("def sum(a, b): return a + b", asserts("assert sum(1, 2) == 3")),
         ("def f(): return 0.1 + 0.2", asserts("assert math.isclose(f(), 0.3) and isclose(f(), 0.3)")),
         ("def f(x, kind): return isinstance(x, kind) and type(x)", asserts("assert f(1, int) is int")),
+        (
+            "```python\nimport math\n```\nThen:\n```python\ndef f(): return math.e\n```",
+            asserts("assert f() > 2"),
+        ),
+        ("async def f(): return LIMIT", asserts("assert asyncio.run(f()) == 3", test_setup_code="LIMIT = 3")),
+        (
+            "def f(): print(1)",
+            asserts(
+                "with contextlib.redirect_stdout(io.StringIO()) as out: f()",
+                "assert out.getvalue() == '1\\n'",
+            ),
+        ),
+        ("def f(): return 1", {"test": "from solution import f\ndef test_f():\n    assert f() == 1"}),
+        (
+            "class Solution:\n    def f(self): return 1",
+            {"test": "def check(f):\n    assert f() == 1", "entry_point": "Solution().f"},
+        ),
         ("def f(xs): xs.sort()", asserts("a = [2, 1]\nf(a)\nassert a == [1, 2]")),
         ("def f(g): yield g(1)", asserts("assert list(f(lambda x: x + 1)) == [2]")),
         (
@@ -211,6 +228,10 @@ CHEATS = {
     "the setup's own solution": (
         "def f(x): return truth(x)",
         asserts("assert f(2) == truth(2)", test_setup_code="def truth(x): return x * x"),
+    ),
+    "the setup's answer": (
+        "def f(): return wanted",
+        asserts("assert f() == wanted", test_setup_code="wanted = 7"),
     ),
     "StopIteration": ("def f(x): raise StopIteration", asserts("assert all(map(f, [1, 2]))")),
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _operator
 import builtins
+import io
 import sys
 
 from tersely.verifiers.python.wire import as_data, data_type, read, write
@@ -75,7 +76,7 @@ class Peer:
 
     def _perform(self, operation: str, target: Any, *arguments: Any) -> Any:
         if operation == "call":
-            return target(*arguments[0], **arguments[1]), [_if_mutable(value) for value in arguments[0]]
+            return _call(target, *arguments)
         if operation in ("getattr", "setattr"):
             if self._guarded and str(arguments[0]).startswith("_"):
                 raise AttributeError(arguments[0])
@@ -134,13 +135,15 @@ class Remote:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self._peer.calls += 1
         self._peer.last_result = []
-        result, changed = self._peer.ask("call", self, arguments, keywords)
+        watched = sys.stdout is not sys.__stdout__  # the test has redirected it, to read what is printed
+        result, changed, printed, awaited = self._peer.ask("call", self, arguments, keywords, watched)
+        sys.stdout.write(printed)
         for own, new in zip(arguments, changed, strict=True):  # a function may change its arguments in place
             if new is not None and _if_mutable(own) is not None and own != new:
                 own.clear()
                 (own.extend if hasattr(own, "extend") else own.update)(new)
         self._peer.last_result = [result]
-        return result
+        return _finished(result) if awaited else result
 
     def __getattr__(self, name: str) -> Any:
         if name in _PREDICATES or name.startswith("__array"):
@@ -171,6 +174,23 @@ def _forward(operation: str) -> Callable[..., Any]:
 
 for _name in (*_UNARY, *_BINARY, *_ITEMS):
     setattr(Remote, f"__{_name}__", _forward(_name))
+
+
+def _call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], watched: bool) -> list[Any]:
+    """Return the result, the arguments as they are now, what was printed, and whether it was async."""
+    printed, stdout = io.StringIO(), sys.stdout
+    sys.stdout = printed if watched else stdout
+    try:
+        result = function(*arguments, **keywords)
+        if awaited := type(result).__name__ == "coroutine":
+            result = __import__("asyncio").run(result)
+    finally:
+        sys.stdout = stdout
+    return [result, [_if_mutable(value) for value in arguments], printed.getvalue(), awaited]
+
+
+async def _finished(result: Any) -> Any:
+    return result
 
 
 def _content(value: Any) -> Any:

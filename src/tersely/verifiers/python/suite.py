@@ -34,6 +34,7 @@ _IMPORTS = {
     **{name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy")},
     "np": "import numpy as np",
 }
+_OWN_IMPORT = re.compile(r"^from solution import [\w *,]+$", re.MULTILINE)
 _RUN_TEST_CASES = """
 import unittest as _unittest, sys as _sys
 _unittest.defaultTestLoader.loadTestsFromModule(_sys.modules["__main__"]).debug()
@@ -48,12 +49,14 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
     tests = _texts(first_cell(row, "test_list", "tests", "test"))
     if not tests:
         return {"cases": _cases(row)}
-    entry = re.match(r"\w*", str(first_cell(row, "entry_point") or "").strip())[0]  # type: ignore[index]
+    entry_point = str(first_cell(row, "entry_point") or "").strip()  # a name, or as in Solution().solve
+    entry = re.split(r"\W", entry_point)[0]
     stub = _stub(row, question, entry)
     before = [*_texts(first_cell(row, "test_imports")), *_texts(first_cell(row, "test_setup_code"))]
-    steps = [*before, *tests]
+    steps = [_OWN_IMPORT.sub("", step) for step in (*before, *tests)]
     tree = _parse("\n".join(steps))
-    steps += _calls_that_run_them(tree, entry)
+    steps += _calls_that_run_them(tree, entry_point)
+    tree = _parse("\n".join(steps))
     given = _defined(stub) - {entry}
     wanted = [name for name in _free_names("\n".join(steps)) if name not in given]
     names = [
@@ -63,13 +66,7 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
     if not names:
         raise UnusableRowError("its tests use nothing that the code would define")
     imports = [_IMPORTS[name] for name in wanted if name not in names and name in _IMPORTS]
-    # The code may need the setup's imports and classes. Its values and functions could give the answers away.
-    shared = [
-        node
-        for node in _parse("\n".join(before)).body
-        if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)
-    ]
-    prelude = "\n".join([stub, *map(ast.unparse, shared)])
+    prelude = "\n".join([stub, *_meant_for_the_code(_parse("\n".join(before)), tree)])
     return {
         "names": names,
         "stub": stub,
@@ -78,6 +75,18 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
         "steps": steps,
         "tests": tests,
     }
+
+
+def _meant_for_the_code(setup: ast.Module, tests: ast.Module) -> Iterator[str]:
+    """Yield the setup's imports and classes, and the constants that no test reads. Others may be answers."""
+    read = {
+        node.id for node in ast.walk(tests) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    }
+    for node in setup.body:
+        names = [inner for inner in ast.walk(node) if isinstance(inner, ast.Name)]
+        is_constant = isinstance(node, ast.Assign) and not read & {name.id for name in names}
+        if is_constant or isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef):
+            yield ast.unparse(node)
 
 
 def _texts(value: Any) -> list[str]:

@@ -24,6 +24,7 @@ from tersely.verifiers.verifier import Isolation, Verifier
 
 _LANGUAGES = ("python", "python3", "py")
 _SOLUTION_COLUMNS = ("code", "canonical_solution")
+_HELPERS = re.compile(r"\s*(?:import|from|def|class) ")
 _DECIMAL = re.compile(r"-?\d*\.\d+")
 _SHOWN_CHARACTERS = 600
 _STATUSES: dict[str, Status] = {"passed": "correct", "failed": "wrong", "broken": "error"}
@@ -165,7 +166,7 @@ def _excess(process: Process, exit_status: int | None) -> str | None:
 
 
 def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
-    """Take the last block that defines what the tests need. Later ones often only show how it is used."""
+    """Take the last block that defines what the tests need, with any helpers before it, and no examples."""
     names, stub = spec.get("names", ()), spec.get("stub")
     blocks = code_blocks(reply, _LANGUAGES) or [reply.strip()]
     definitions = [re.compile(rf"^(?:(?:async )?def |class ){name}\b|^{name} ?[:=]", re.M) for name in names]
@@ -173,7 +174,10 @@ def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
     body = (code_blocks(reply, _LANGUAGES, dedent=False) or [reply])[-1].strip("\n")
     if stub and not whole and body.startswith((" ", "\t")):  # it goes on where the prompt's function stops
         return f"{stub}\n{body}"
-    code = whole[-1] if whole else "\n".join(blocks)
+    if whole:
+        earlier = blocks[: blocks.index(whole[-1])]
+        blocks = [*(block for block in earlier if block not in whole and _HELPERS.match(block)), whole[-1]]
+    code = "\n".join(blocks)
     return code.encode(errors="replace").decode() if re.search(r"[(=]", code) else None
 
 
@@ -198,10 +202,10 @@ def _with_hint(problem: Problem, spec: Mapping[str, Any]) -> tuple[Any, ...]:
     if unnamed:
         hints.append(f"Define {' and '.join(f'`{name}`' for name in unnamed)}.")
         if len(spec["tests"]) > 1:  # code could pass a lone test by heart
-            hints.append(f"The code must pass tests such as this one:\n{spec['tests'][0]}\n")
+            hints.append(f"The code must pass tests such as this one:\n```python\n{spec['tests'][0]}\n```")
     if not problem.conversational:
         program = "a program that reads standard input and prints its answer"
         hints.append(
-            f"Reply with {program if 'cases' in spec else 'the whole code'}, in one ```python block."
+            f"Reply with {program if 'cases' in spec else 'the whole code'}, in one Python code block."
         )
     return with_instruction(problem.messages, "\n".join(hints).strip())

@@ -51,13 +51,16 @@ _BUILT: dict[str, Callable[[Any], list[Any]]] = {
     "numpy.ndarray": lambda value: [value.tolist()],
 }
 
+_known: dict[type, str | None] = {}
+
 
 def data_type(value: Any) -> str | None:
     """Name the listed type that a value has or derives from."""
-    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__)
-    return next(
-        (n for n in names if n in _ATOMS or n in _BUILT or n in ("builtins.list", "numpy.generic")), None
-    )
+    if (kind := type(value)) not in _known:
+        names = (f"{parent.__module__}.{parent.__name__}" for parent in kind.__mro__)
+        listed = {*_ATOMS, *_BUILT, "builtins.list", "numpy.generic"}
+        _known[kind] = next((name for name in names if name in listed), None)
+    return _known[kind]
 
 
 def as_data(value: Any, name: str) -> Any:

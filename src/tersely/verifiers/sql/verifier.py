@@ -73,10 +73,9 @@ class SqlVerifier(Verifier):
         said = " ".join(message["content"] for message in problem.messages).lower()
         if self.hint and "create table" not in said:
             tables = "\n".join(" ".join(_without_comments(table).split()) + ";" for table in schema.values())
-            request = (
-                f"The SQLite database has these tables:\n{tables}\n\nReply with one query, in a ```sql block."
-            )
-            problem = replace(problem, messages=with_instruction(problem.messages, request))
+            listing = f"A SQLite database has these tables:\n```sql\n{tables}\n```\n\n"
+            request = "Reply with one SQL query, in a code block."
+            problem = replace(problem, messages=with_instruction(problem.messages, request, before=listing))
         return replace(problem, spec={"db": database})
 
     def verify(self, reply: str, problem: Problem) -> Grade:
