@@ -219,6 +219,8 @@ def _class(kind: type) -> Iterator[str]:
         raise KeyError(f"{kind.__name__} does not describe {missing}")
     rows = [(f"`{name}`", text) for name, text in own.items()]
     members = vars(kind) | (vars(Part) if Part in kind.__bases__ else {})
+    if kind is Verifier:
+        members = {name: members[name] for name in ("verify", "same_answer", "prepare")}
     for name, member in members.items():
         if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
             called = _signature(member).replace("self, ", "").replace("self", "") if callable(member) else ""

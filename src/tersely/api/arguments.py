@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tersely.config.layers import Layer, given, merge, nest
-from tersely.data.in_memory import hold
+from tersely.data.sources.in_memory import hold
 from tersely.errors import InputError
 from tersely.verifiers.catalogue import verifier_table
 

@@ -135,6 +135,8 @@ def find_layout(
                 if key in names and key not in taken and names[key] not in questions
             ]
             if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
+                if role == "question" and not asked:
+                    return None
                 if role == "answer" and verifier and verifier.source and not verifier.requires_gold:
                     return None  # the user's code reads the row itself
                 raise InputError(

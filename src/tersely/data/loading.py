@@ -14,7 +14,7 @@ from tersely.data import choices
 from tersely.data.columns import Columns, Layout, find_layout
 from tersely.data.formats.rows import Row
 from tersely.data.problems import for_maths, for_verifier, read_prompt
-from tersely.data.sources import Purpose, folder_of, read_source
+from tersely.data.sources.lookup import Purpose, folder_of, read_source
 from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
 from tersely.errors import InputError
 from tersely.rows import UnusableRowError
@@ -109,7 +109,7 @@ class RowReader:
                 if row.fault:
                     raise UnusableRowError(row.fault)
                 values = row.values if len(row.values) == len(blank) else blank | row.values
-                problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout)
+                problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout, asked=self.asked)
                 reading.problems.append(
                     for_verifier(problem, reply, layout, other, folder, self.graded)
                     if other

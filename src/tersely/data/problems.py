@@ -6,16 +6,21 @@ from typing import Any
 
 from tersely.data import cells, choices, conversations
 from tersely.data.columns import Layout
+from tersely.errors import first_line
 from tersely.prompting import reply_text, with_instruction
 from tersely.rows import UnusableRowError, cell, encodable, unpack
 from tersely.types import Message, Problem
 from tersely.verifiers.verifier import Verifier
 
 
-def read_prompt(identifier: str, row: dict[str, Any], layout: Layout) -> tuple[Problem, Message | None]:
+def read_prompt(
+    identifier: str, row: dict[str, Any], layout: Layout, *, asked: bool = True
+) -> tuple[Problem, Message | None]:
     """Read a problem with no gold yet, and the reply with which its conversation ends, if there is one."""
     pieces = [conversations.as_turns(cell(row, column)) for column in layout.question]
-    messages = conversations.read_messages(pieces) if pieces else [Message(role="user", content="")]
+    # A reply that is only to be graded needs no question.
+    unasked = not asked and not any(isinstance(piece, str | list) and piece for piece in pieces)
+    messages = [Message(role="user", content="")] if unasked else conversations.read_messages(pieces)
     reply = messages.pop() if messages[-1]["role"] == "assistant" else None
     if layout.picture and str(cell(row, layout.picture) or "none").lower() != "none":
         raise UnusableRowError("it needs a picture")
@@ -72,7 +77,14 @@ def for_verifier(
     thoughts = cell(row, layout.thinking)
     written = next(filter(_holds_anything, (_solution(problem, layout), reply, thoughts and gold)), None)
     solution = encodable(cells.with_thinking(thoughts, written)) if isinstance(written, str) else None
-    return verifier.prepare(replace(problem, gold=gold, solution=solution), folder)
+    try:
+        return verifier.prepare(replace(problem, gold=gold, solution=solution), folder)
+    except Exception as error:
+        if not verifier.source:
+            raise
+        raise UnusableRowError(
+            f"the verifier's prepare() raised {type(error).__name__}: {first_line(error)}"
+        ) from error
 
 
 def _solution(problem: Problem, layout: Layout) -> Any:

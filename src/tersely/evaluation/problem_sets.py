@@ -9,7 +9,7 @@ from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.data.loading import Reading, read_problems
-from tersely.data.sources import Purpose
+from tersely.data.sources.lookup import Purpose
 from tersely.errors import InputError, first_few
 from tersely.progress import progress_bar
 from tersely.rollout.asker import Asker
@@ -31,7 +31,7 @@ class ProblemSet:
 
 
 def open_grader(config: EvalConfig) -> Grader:
-    return Grader(config.verifier, Asker(config.hardware, config.sampler))
+    return Grader(config.verifier, Asker(config.hardware, config.sampler), config.prompt)
 
 
 def load_set(

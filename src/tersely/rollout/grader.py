@@ -9,6 +9,7 @@ from functools import partial
 
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.errors import ServiceError
+from tersely.prompting import PromptSettings
 from tersely.types import Grade, Group, Problem
 from tersely.verifiers import workers
 from tersely.verifiers.judge import JudgeVerifier
@@ -24,11 +25,17 @@ _LONGEST_REASON = 1000
 
 
 class Grader:
-    """Gives every reply a grade, whatever its verifier does. Any thread may call it. A judge needs `ask`."""
+    """Gives every reply a grade, whatever its verifier does. Any thread may call it.
 
-    def __init__(self, verifier: Verifier, ask: Ask | None = None) -> None:
+    A judge needs `ask`, and is shown the system message and the instruction of the `prompt` settings.
+    """
+
+    def __init__(
+        self, verifier: Verifier, ask: Ask | None = None, prompt: PromptSettings | None = None
+    ) -> None:
         self.verifier = verifier
         self._ask = ask
+        self._prompt = prompt or PromptSettings()
         self._verify = _isolated(verifier)
         self._turn = threading.Lock()
         self._failing: list[str] = []  # the problem of each failure since the last success
@@ -83,7 +90,11 @@ class Grader:
 
     def _judge(self, judge: JudgeVerifier, cases: Sequence[Case]) -> list[Grade]:
         assert self._ask
-        asked = {index: judge.question(*case) for index, case in enumerate(cases) if case[0].strip()}
+        asked = {
+            index: judge.question(reply, replace(problem, messages=self._prompt.apply(problem.messages)))
+            for index, (reply, problem) in enumerate(cases)
+            if reply.strip()
+        }
         reviews = dict(zip(asked, self._ask(judge.chat_models()[0], [*asked.values()]), strict=True))
         empty = Grade("no_answer", reason="The reply is empty.")
         return [

@@ -178,6 +178,11 @@ def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator
         yield "--set learner.micro_batch_tokens=512 --set learner.gradient_checkpointing=true"
     elif limit := shorter(work):
         yield limit
+    prompt_tokens = work.longest - max_tokens if max_tokens else 0
+    while (prompt_tokens := prompt_tokens // 2) >= 1024:  # a few very long prompts may be all that is wrong
+        if fits(replace(work, longest=prompt_tokens + (max_tokens or 0))):
+            yield f"--set max_prompt_tokens={prompt_tokens}"
+            break
     if not 0 < learner.lora_rank <= 16:
         if fits(adapted):
             yield lora

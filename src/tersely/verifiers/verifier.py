@@ -66,16 +66,20 @@ class Verifier(Part):
         return first == second
 
     def prepare(self, problem: Problem, folder: Path) -> Problem:
-        """Complete a problem from its row when the data is read. `folder` holds the data's file."""
+        """Complete a problem from its row when the data is read. `folder` holds the data's file.
+
+        If it raises, the row is left out.
+        """
         return problem
 
-    # The rest is for built-in verifiers, and has no place in the manual.
+    # What follows serves the built-in verifiers and the trainer. It is not public, and may change.
 
     def reply_in(self, response: str, *, opens_thinking: bool) -> str | None:
-        # None if the thinking never ends.
+        """Take the reply out of a response, or return None if its thinking never ends."""
         return thinking.reply(response, opened=opens_thinking)
 
     def read_gold(self, value: Any) -> str:
+        """Turn a cell into a gold, or raise `UnusableRowError`."""
         if isinstance(value, float) and value.is_integer():  # as a spreadsheet holds 3
             value = int(value)
         if isinstance(value, datetime) and value.time() == time():  # as it holds a day
@@ -87,12 +91,11 @@ class Verifier(Part):
         return encodable(str(value).strip())
 
     def reference_reply(self, problem: Problem) -> str | None:
-        # A reply from the data, which must be correct or else the row is unusable.
+        """Return a reply from the data that must be correct, or else the row is unusable."""
         return None
 
     def check_ready(self) -> None:
-        # Raises InputError if this machine cannot run the verifier.
-        return
+        """Raise `InputError` if this machine cannot run the verifier."""
 
     @property
     def requires_gold(self) -> bool:
@@ -100,12 +103,12 @@ class Verifier(Part):
 
     @property
     def one_right_answer(self) -> bool:
-        # If so, all correct replies vote together in a majority vote.
+        """Whether all correct replies count as one answer in a majority vote."""
         return False
 
     @property
     def source(self) -> Any:
-        # The user's code behind it, if there is any.
+        """The user's function or class behind it, if there is one."""
         return None if is_built_in(type(self)) else type(self)
 
     @property
@@ -113,7 +116,7 @@ class Verifier(Part):
         return short_name(self.source) if self.source else self.kind
 
     def record(self) -> dict[str, Any]:
-        # What a run or an evaluation stores, to tell whether two of them measure the same.
+        """Return what a run or an evaluation stores, to tell whether two of them measure the same."""
         version = source_digest(self.source) if self.source else self.version
         options = self.model_dump(mode="json", exclude=_OPERATIONAL)
         return {"name": self.name, "options": options, "version": version}

@@ -9,8 +9,8 @@ from support import make_group, write_jsonl
 
 import tersely
 from tersely import InputError
-from tersely.data import sources
 from tersely.data.formats.rows import number_records
+from tersely.data.sources import lookup
 from tersely.evaluation.readiness import measure_readiness
 
 ROWS = [
@@ -152,12 +152,12 @@ def test_a_workbook_is_read_as_it_shows(tmp_path):
 )
 def test_short_names_lead_to_the_hub(monkeypatch, name, hub, row):
     monkeypatch.setattr(
-        sources, "_hub_dataset", lambda found, *_: list(number_records([row] * (found == hub)))
+        lookup, "_hub_dataset", lambda found, *_: list(number_records([row] * (found == hub)))
     )
     assert tersely.check(name).preview == [{"question": "q", "answer": "2"}]
 
 
 def test_every_short_name_is_well_formed_and_a_slip_is_corrected():
-    assert all(sources._HUB_NAME.fullmatch(full) for full in sources.SHORT_NAMES.values())
+    assert all(lookup._HUB_NAME.fullmatch(full) for full in lookup.SHORT_NAMES.values())
     with pytest.raises(InputError, match="Did you mean 'gsm8k'"):
         tersely.check("gms8k")

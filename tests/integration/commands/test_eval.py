@@ -117,7 +117,7 @@ def test_a_preset_brings_its_papers_sets(name, tiny, tmp_path, monkeypatch):
     suite = tersely.evaluate_sets(tiny(), [], tmp_path / "sets", preset=name, max_tokens=2)
     assert list(suite.sets) == asked
     assert "aime24" in asked
-    assert set(asked) <= set(tomllib.loads((files("tersely.data") / "short_names.toml").read_text()))
+    assert set(asked) <= set(tomllib.loads((files("tersely.data.sources") / "short_names.toml").read_text()))
 
 
 def test_accuracy_by_limit_is_what_that_limit_would_give(tiny, sums, tmp_path):

@@ -307,6 +307,41 @@ def test_a_local_judge_grades_between_samplings(tiny, tmp_path, monkeypatch):
     assert [count for count in batches if count] == [16 * result.pass_at_1]
 
 
+def test_a_served_judge_is_told_the_task_and_its_outage_stops_the_evaluation(served, server, waits):
+    settings = {"verifier": {"model": "judge", "url": server.url, "cache": False, "max_failures": 3}}
+    assert served(TICKETS, "Yes", verifier="judge", instruction="Sort it.", settings=settings).pass_at_1 == 1
+    reviews = [
+        request["messages"][0]["content"] for request in server.requests if request["model"] == "judge"
+    ]
+    assert sum("Sort it." in review for review in reviews) == len(TICKETS)
+    with pytest.raises(ServiceError, match="no verdict"):
+        served(TICKETS, "Hmm", "other", verifier="judge", settings=settings)
+
+
+def test_grade_takes_rows_of_any_shape(cli, tmp_path):
+    rows = [
+        {"question": "?", "gold": {"a": 1}, "response": '{"a": 1.0}'},
+        {"gold": "[1, 2]", "response": "[2, 1]"},
+        {"question": 7, "gold": False, "response": "false"},
+        {"gold": "not JSON", "response": "{}"},
+    ]
+    _, out, _ = cli("grade", write_jsonl(tmp_path / "rows.jsonl", rows), "--verifier", "json")
+    assert [json.loads(line)["status"] for line in out.splitlines()] == [
+        "correct",
+        "wrong",
+        "correct",
+        "error",
+    ]
+
+
+def test_rescue_tries_the_critiques_that_suit_the_verifier(tiny, checks, tmp_path):
+    rows, settings = [{"prompt": "1?", "digit": "none"}], IN_THREADS | {"refiner.critic.max_tokens": 4}
+    found = tersely.rescue(
+        tiny(), rows, tmp_path / "out", verifier=f"{checks}:has_its_digit", max_tokens=8, settings=settings
+    )
+    assert (found.failed, [*found.kinds]) == (1, ["indicative", "cot", "verifier"])
+
+
 def test_trl_gets_the_same_verifier_and_prompts():
     settings = {"verifier.db": SCRIPT, "prompt.template_kwargs.enable_thinking": False, **IN_THREADS}
     reward = RewardFunction(verifier="sql", system="Be exact.", settings=settings)

@@ -9,10 +9,10 @@ import pytest
 from support import write_jsonl
 
 from tersely import InputError, grade
-from tersely.data import word_problems
 from tersely.data.columns import Columns
 from tersely.data.epochs import ShuffledEpochs
 from tersely.data.loading import fingerprint, load_problems
+from tersely.data.sources import word_problems
 
 ROWS = [{"question": "Café: 1, then 2?", "answer": "3"}, {"question": "Half\nof 5?", "answer": "2.5"}]
 EXPECTED = [("Café: 1, then 2?", "3"), ("Half\nof 5?", "2.5")]

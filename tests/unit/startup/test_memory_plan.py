@@ -89,3 +89,12 @@ def test_a_refusal_names_only_changes_that_fit():
         plan_memory(replace(long, longest=500 + tokens), card(24)).fits for tokens in (limit, 2 * limit)
     ]
     assert fitting == [True, False]
+
+
+def test_a_refusal_for_very_long_prompts_names_their_limit():
+    wordy = work(QWEN3_8B, longest=65_000, lora_rank=16)
+    most = int(next(remedies(wordy, card(24), 1000)).removeprefix("--set max_prompt_tokens="))
+    assert [plan_memory(replace(wordy, longest=n + 1000), card(24)).fits for n in (most, 2 * most)] == [
+        True,
+        False,
+    ]

@@ -29,6 +29,10 @@ class Longer(Verifier):
         await asyncio.sleep(0)
         return len(reply) > self.than or Grade("wrong", reply, f"Write more than {self.than}.")
 
+class Careful(Longer):
+    def prepare(self, problem, folder):
+        return problem.columns["needed"] and problem
+
 def as_a_reward(prompts, completions, completion_ids):
     return []
 """
@@ -112,6 +116,7 @@ def test_a_class_has_options(own):
         ("OWN", {}, "FILE.py:NAME"),
         ("OWN:mody", {}, "Did you mean 'moody'"),
         ("OWN:as_a_reward", {}, r"function\(reply, row\).*--reward"),
+        ("OWN:Careful", {}, r"prepare\(\) raised KeyError: 'needed'"),
         ("exact", {"verifier.treshold": 1}, "unknown key 'treshold'"),
         ("judge", {}, "a judge needs a model"),
     ],

@@ -58,6 +58,10 @@ class Sandbox:
     memory_bytes: int
     confined: bool = True
 
+    def check(self) -> None:
+        """Raise `SandboxError` unless a small program runs."""
+        _check(self, shutil.which("bwrap"))
+
     @contextmanager
     def start(
         self, role: str, *, stdin: str = "", pipes: Sequence[int] = (), **job: Any
@@ -140,6 +144,13 @@ class Process:
             root = psutil.Process(self._child.pid)
             return sum(process.num_threads() for process in (root, *root.children(recursive=True)))
         return 0
+
+
+@cache
+def _check(sandbox: Sandbox, _bubblewrap: str | None) -> None:
+    with sandbox.start("program", code="print(6 * 7)") as program:
+        if (exit_status := program.wait(program)) or program.output != "42\n":
+            raise SandboxError(program.outcome or f"Python ends there with exit status {exit_status}")
 
 
 def _read(file: IO[bytes], most: int) -> str:

@@ -61,16 +61,14 @@ class PythonVerifier(Verifier):
         if os.name != "posix":
             raise InputError("The python verifier needs Linux or macOS. On Windows, run Tersely in WSL.")
         try:
-            fault = self.model_copy(update={"timeout": 60})._run_program("print(6 * 7)", [("", "42")])
-        except (SandboxError, OSError) as error:
-            fault = str(error)
-        if fault:
+            replace(self._sandbox, seconds=60).check()
+        except (SandboxError, OSError) as fault:
             raise InputError(
                 f"The python verifier has no sandbox for the model's code: {fault}. Install bubblewrap (apt "
                 "install bubblewrap) and let it make user namespaces, which Docker and Ubuntu 24.04 forbid "
                 "by default. In a container that you can lose, --set verifier.sandbox=false runs the code "
                 "without one."
-            )
+            ) from None
 
     def prepare(self, problem: Problem, folder: Path) -> Problem:
         solution = first_cell(problem.columns, *_SOLUTION_COLUMNS) or problem.solution

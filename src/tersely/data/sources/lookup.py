@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
-from tersely.data import word_problems
 from tersely.data.formats.rows import IsHeader, Row, format_of, number_records, read_rows
-from tersely.data.in_memory import held_rows
+from tersely.data.sources import word_problems
+from tersely.data.sources.in_memory import held_rows
 from tersely.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)

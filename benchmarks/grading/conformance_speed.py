@@ -18,7 +18,7 @@ import tersely
 from tersely.algorithms.process_mining.conformance import MOST_EVENTS
 from tersely.algorithms.process_mining.labeller import Labelling
 
-CASES = Path(__file__).parents[1] / "tests" / "cases" / "conformance.jsonl"
+CASES = Path(__file__).parents[2] / "tests" / "cases" / "conformance.jsonl"
 PEER = """
 import json, sys, time
 import pm4py

@@ -1,0 +1,1 @@
+"""Where rows come from: files and folders, the hub, memory, and the demo's generator."""
