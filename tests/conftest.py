@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which transformers does
 
 from chat_server import ChatServer
+from families import build_family
 from hypothesis import settings
 from support import build_model, read_jsonl, write_jsonl
 
@@ -86,6 +87,12 @@ def waits(monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a tiny model, by architecture."""
     return functools.cache(lambda name="llama": build_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The folder of a tiny model that is stored as the real ones of its family are."""
+    return functools.cache(lambda name: build_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from tersely.api.conformance import Conformance, conformance
 from tersely.api.demo import Demo, demo
 from tersely.api.estimate import estimate
 from tersely.api.evaluate import evaluate, evaluate_sets
+from tersely.api.export import Export, export
 from tersely.api.grade import grade
 from tersely.api.label import Labels, label
 from tersely.api.merge import Merge, merge
@@ -28,6 +29,7 @@ __all__ = [
     "Conformance",
     "Demo",
     "Evaluation",
+    "Export",
     "InputError",
     "Labels",
     "Memory",
@@ -44,6 +46,7 @@ __all__ = [
     "estimate",
     "evaluate",
     "evaluate_sets",
+    "export",
     "grade",
     "label",
     "merge",

@@ -27,6 +27,8 @@ from tersely.learner.learner import Learner
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
+from tersely.models.saved.model import SavedModel
+from tersely.models.saved.writer import Weights, write_model
 from tersely.types import Example, Grade, Group, Problem, Rollout
 from tersely.verifiers.math.verifier import MathVerifier
 
@@ -41,7 +43,7 @@ TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
-_SHAPE = {
+SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
@@ -51,11 +53,11 @@ _SHAPE = {
     "initializer_range": 0.1,
 }
 ARCHITECTURES = {
-    "llama": _SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5},
-    "qwen2": _SHAPE,
-    "qwen3": _SHAPE | {"head_dim": 16},
+    "llama": SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5},
+    "qwen2": SHAPE,
+    "qwen3": SHAPE | {"head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
-    "gemma2": _SHAPE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
+    "gemma2": SHAPE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
 }
 
@@ -76,13 +78,17 @@ def build_model(folder, architecture="llama", *, template=TEMPLATE, characters=F
     torch.manual_seed(0)
     ids = {"vocab_size": len(vocab) + 3, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     config = AutoConfig.for_model(architecture, **ARCHITECTURES[architecture] | ids | overrides)
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():  # norms start at one and biases at zero, which would hide a mix-up
-        for weight in model.parameters():
-            if weight.ndim == 1:
-                weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder)
+    randomise_vectors(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return str(folder)
+
+
+@torch.no_grad()
+def randomise_vectors(model):
+    """Norms start at one and biases at zero, which would hide a mix-up."""
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight += 0.1 * torch.randn_like(weight)
+    return model
 
 
 def build_literate_model(folder, **options):
@@ -108,6 +114,12 @@ def load_learner(folder, hardware=CPU, temperature=1.0, reference=False, **setti
     model, chat = load_model(folder, torch.float32), ChatFormat.load(folder)
     options = {"temperature": temperature, "reference": reference, "cuda_path": hardware.engine == "cuda"}
     return Learner(model, chat, LearnerSettings(**settings), hardware, **options)
+
+
+def export(learner, folder):
+    folder.mkdir(exist_ok=True)
+    original = SavedModel(Path(learner.model.name_or_path))
+    write_model(original, Weights.of(learner.weights()), torch.float32, folder)
 
 
 def plain_log_probs(model, prompt_ids, token_ids, vocab_size, temperature=1.0):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tersely.algorithms.merging.settings import KEEP, SCALE, MergeSettings
+from tersely.models.saved.settings import Dtype
 from tersely.storage.files import check_unused
 
 
@@ -30,10 +31,11 @@ def merge(
     keep: float = KEEP,
     scale: float = SCALE,
     per_tensor: bool = False,
+    dtype: Dtype = "auto",
 ) -> Merge:
     """Add the largest part of a training update to its base model, to win back lost accuracy.
 
-    The result is base + scale * update, in fp32.
+    The result is base + scale * update. A run's unrounded weights are used.
 
     Args:
         base: The model that training started from.
@@ -42,12 +44,15 @@ def merge(
         keep: The share of the update's entries to keep, largest first. 1 is plain interpolation.
         scale: The factor on what is kept.
         per_tensor: Take that share within each tensor, and not over the whole model.
+        dtype: The dtype of the weights, which are rounded stochastically. `auto` is the base's.
 
     Example:
         >>> merged = tersely.merge("MODEL", "runs/dler", "runs/merged", keep=0.5)
     """
     from tersely.algorithms.merging.merge import merge_models
 
-    settings = MergeSettings.parse({"keep": keep, "scale": scale, "per_tensor": bool(per_tensor)})
+    settings = MergeSettings.parse(
+        {"keep": keep, "scale": scale, "per_tensor": bool(per_tensor), "dtype": dtype}
+    )
     check_unused(Path(out))
     return Merge(Path(out), *merge_models(str(base), str(trained), Path(out), settings))

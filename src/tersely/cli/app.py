@@ -62,6 +62,7 @@ app.command("eval", rich_help_panel=_STEPS)(
 )
 _add(_STEPS, tersely.compare, verdicts.show_comparison, positional=True)
 app.command("report", rich_help_panel=_STEPS)(as_command(tersely.report, _report, positional=True))
+_add(_STEPS, tersely.export, output.show_export, positional=True)
 app.command("recipes", rich_help_panel=_STEPS)(as_command(tersely.recipes, _recipes, positional=True))
 _add(_SCALE, tersely.estimate, output.show_memory)
 app.command(

@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tersely import Labels, Memory, Merge, Rescue, Run
+from tersely import Export, Labels, Memory, Merge, Rescue, Run
 
 T = TypeVar("T")
 
@@ -75,6 +75,10 @@ def show_merge(result: Merge) -> None:
     print(
         f"Changed {result.changed / result.entries:.1%} of the base's weights. The model is in {result.model}"
     )
+
+
+def show_export(result: Export) -> None:
+    print(f"The export is in {result.model}, in {result.dtype}.")
 
 
 def show_rescue(result: Rescue) -> None:

@@ -29,6 +29,7 @@ from tersely.data.selection import Selection
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.settings import LearnerSettings
+from tersely.models.saved.settings import ExportSettings
 from tersely.options import Options, split_names
 from tersely.prompting import PromptSettings
 from tersely.registry import Part, build_part
@@ -206,6 +207,7 @@ class RunConfig(EvalConfig):
     report: bool = True
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(split_names)] = ()
     learner: LearnerSettings = LearnerSettings()
+    export: ExportSettings = ExportSettings()
 
     @field_validator("endpoint")
     @classmethod

@@ -22,7 +22,7 @@ from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
 from tersely.inference.chat_backends import ServerBackend
 from tersely.inference.vllm.sampler import VllmSampler
-from tersely.inference.vllm.weight_sync import SavedModel
+from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
 from tersely.progress import progress_bar
 from tersely.rollout.grading import OnGraded
@@ -169,7 +169,7 @@ def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
     name = str(model.resolve()) if model else config.model
     chat = ChatFormat.load(name, config.prompt)
     if config.sampler.servers:
-        return TokenPolicy(chat, VllmSampler(config.sampler, chat, SavedModel(name)), open_grader(config))
+        return TokenPolicy(chat, VllmSampler(config.sampler, chat, FixedModel(name)), open_grader(config))
     sampler = open_saved_model(name, chat, config.sampler, Hardware.detect(config.hardware))
     return TokenPolicy(chat, sampler, open_grader(config))
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import is_out_of_memory, release_memory
-from tersely.hardware.meter import Count, metered
+from tersely.hardware.meter import metered
 from tersely.inference.drawing import draw_tokens
+from tersely.inference.padded_batch import PaddedBatch, takes_padding
 from tersely.inference.sampler import Completion, OnDone, Request, watch
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
@@ -19,9 +21,13 @@ from tersely.models.precision import dither_matmuls, rounding_once
 
 log = logging.getLogger(__name__)
 
+Draw = Callable[[Sequence[Completion], Tensor], None]
+
+_THIN_BATCH = 8  # a batch that has shrunk by this factor makes way, and its rest joins a later one
+
 
 class TransformersSampler:
-    """Samples through transformers' `generate`, for architectures that the built-in sampler lacks."""
+    """Samples from the architectures that the built-in sampler lacks."""
 
     def __init__(
         self,
@@ -49,38 +55,8 @@ class TransformersSampler:
     ) -> list[list[Completion]]:
         completions = [Completion.start(request) for request in requests]
         ended = watch(completions, on_done)
-        with rounding_once(self._model), metered("Sampling", sum(map(len, completions))) as count:
-            while batch := self._next_batch(completions):
-                try:
-                    self._complete(batch, sampling, ended, count)
-                    continue
-                except RuntimeError as error:
-                    if not is_out_of_memory(error) or len(batch) == 1:
-                        raise
-                release_memory(self._hardware.device)  # only here, where the error no longer holds the batch
-                self._max_sequences = len(batch) // 2
-                log.warning(
-                    f"Sampling ran out of memory. It goes on with {self._max_sequences} responses at once."
-                )
-        return completions
 
-    def _next_batch(self, completions: Sequence[Sequence[Completion]]) -> list[Completion]:
-        """Choose sequences of one length, since padding corrupts the state of recurrent models."""
-        waiting = [sequence for sequences in completions for sequence in sequences if not sequence.done]
-        lengths = [len(sequence.request.prompt_ids) + len(sequence.token_ids) for sequence in waiting]
-        alike = [sequence for sequence, length in zip(waiting, lengths, strict=True) if length == lengths[0]]
-        return alike[: self._max_sequences]
-
-    def _complete(
-        self,
-        sequences: Sequence[Completion],
-        sampling: Sampling,
-        ended: Callable[[Completion], None],
-        count: Count,
-    ) -> None:
-        stop_id = self._chat.stop_ids[0]
-
-        def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+        def draw(sequences: Sequence[Completion], logits: Tensor) -> None:
             uniforms = [sequence.uniforms(1)[0] for sequence in sequences]
             tokens, log_probs = draw_tokens(logits[:, : self._chat.vocab_size].float(), uniforms, sampling)
             for sequence, token, log_prob in zip(sequences, tokens.tolist(), log_probs.tolist(), strict=True):
@@ -89,15 +65,62 @@ class TransformersSampler:
                     count(sequence.done, 1)
                     if sequence.done:
                         ended(sequence)
-            chosen = tokens.new_tensor(
-                [[stop_id if sequence.done else sequence.token_ids[-1]] for sequence in sequences]
-            )
-            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 
-        texts = [
-            [*sequence.request.prompt_ids, *sequence.token_ids] for sequence in sequences
-        ]  # a retry goes on where it was
-        prompts = torch.tensor(texts, device=self._hardware.device)
+        with rounding_once(self._model), metered("Sampling", sum(map(len, completions))) as count:
+            while waiting := [one for sequences in completions for one in sequences if not one.done]:
+                waiting.sort(key=lambda one: len(one.request.prompt_ids) + len(one.token_ids))
+                self._within_memory(waiting, draw)
+        return completions
+
+    @cached_property
+    def _padded(self) -> bool:
+        if not (padded := takes_padding(self._model, self._chat.vocab_size, self._hardware)):
+            log.warning(
+                f"A {self._model.config.model_type} model cannot be padded, so only prompts of equal length "
+                "are sampled together. For speed, use --set sampler.engine=vllm."
+            )
+        return padded
+
+    def _within_memory(self, waiting: Sequence[Completion], draw: Draw) -> None:
+        """Work on the first of the waiting sequences, or else halve the batch for the next attempt."""
+        batch = waiting[: self._max_sequences]
+        try:
+            if self._padded:
+                self._decode(batch, draw, len(batch) // _THIN_BATCH if len(waiting) > len(batch) else 0)
+            else:
+                self._generate([one for one in batch if len(_text(one)) == len(_text(batch[0]))], draw)
+            return
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or len(batch) == 1:
+                raise
+        release_memory(self._hardware.device)  # only here, where the error no longer holds the batch
+        self._max_sequences = len(batch) // 2
+        log.warning(f"Sampling ran out of memory. It goes on with {self._max_sequences} responses at once.")
+
+    def _decode(self, sequences: Sequence[Completion], draw: Draw, leave: int) -> None:
+        """Decode until no more than `leave` sequences are unfinished."""
+        batch = PaddedBatch(self._model, [_text(sequence) for sequence in sequences], self._hardware)
+        while True:
+            draw(sequences, batch.logits)
+            rows = [row for row, sequence in enumerate(sequences) if not sequence.done]
+            if len(rows) <= leave:
+                return
+            sequences = [sequences[row] for row in rows]
+            batch.keep(rows)
+            batch.advance([sequence.token_ids[-1] for sequence in sequences])
+
+    def _generate(self, sequences: Sequence[Completion], draw: Draw) -> None:
+        """Complete sequences of one length through `generate`, which knows every model's cache."""
+        stop_id = self._chat.stop_ids[0]
+
+        def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+            draw(sequences, logits)
+            chosen = [[stop_id if sequence.done else sequence.token_ids[-1]] for sequence in sequences]
+            return torch.full_like(logits, -torch.inf).scatter_(
+                1, logits.new_tensor(chosen, dtype=torch.long), 0
+            )
+
+        prompts = torch.tensor([_text(sequence) for sequence in sequences], device=self._hardware.device)
         own_config = self._model.generation_config
         # Transformers fills every unset option from the model's config, so that has to step aside.
         self._model.generation_config = GenerationConfig(
@@ -114,3 +137,8 @@ class TransformersSampler:
                 )
         finally:
             self._model.generation_config = own_config
+
+
+def _text(sequence: Completion) -> tuple[int, ...]:
+    """Give the prompt with the response so far, so that a sequence goes on where it was."""
+    return (*sequence.request.prompt_ids, *sequence.token_ids)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tersely.errors import InputError, first_line
-from tersely.models.saved_weights import Entry, list_entries
+from tersely.models.saved.entries import Entry, list_entries
 from tersely.models.shards import own_rows, read_own_rows
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

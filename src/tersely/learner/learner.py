@@ -21,8 +21,7 @@ from tersely.learner.checkpoint import restore_state, save_state
 from tersely.learner.scorer import MicroBatching, Scorer
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
-from tersely.models.export import export_model
-from tersely.models.lora import PlainWeights, adapter_tensors, add_adapters, without_adapters
+from tersely.models.lora import Adapter, PlainWeights, add_adapters, gather_adapters, without_adapters
 from tersely.models.precision import dither_matmuls, narrow_frozen_weights, rounding_once
 from tersely.models.shards import whole
 from tersely.types import Example, TokenScores
@@ -73,13 +72,11 @@ class Trainable(Protocol):
 
     def weights(self) -> Mapping[str, Tensor]: ...
 
-    def adapters(self) -> dict[str, Tensor]: ...
+    def adapters(self) -> dict[str, Adapter]: ...
 
     def save(self, folder: Path) -> None: ...
 
     def restore(self, folder: Path) -> None: ...
-
-    def export(self, folder: Path) -> None: ...
 
 
 class Learner:
@@ -149,17 +146,14 @@ class Learner:
     def weights(self) -> PlainWeights:
         return PlainWeights(self.model)
 
-    def adapters(self) -> dict[str, Tensor]:
-        return adapter_tensors(self.model)
+    def adapters(self) -> dict[str, Adapter]:
+        return gather_adapters(self.model)
 
     def save(self, folder: Path) -> None:
         save_state(self._trainable, self._optimizer, folder, self.rank)
 
     def restore(self, folder: Path) -> None:
         restore_state(self._trainable, self._optimizer, folder)
-
-    def export(self, folder: Path) -> None:
-        export_model(self.model, self.weights(), self._chat, folder)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
         narrow_frozen_weights(model, self.hardware.dtype, under_adapters=bool(self._settings.lora_rank))

@@ -3,38 +3,53 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import logging as transformers_logging
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from tersely.errors import InputError, first_line
+
+# gpt-oss is published only in MXFP4, and several Mistral and Qwen models in FP8.
+DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 _FAST_ARCHITECTURES = {"llama", "qwen2", "qwen3"}
 # The other kinds of rotary embedding change with the longest sequence in the batch.
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 
 
-def load_model(name: str, dtype: torch.dtype, **changes: Any) -> PreTrainedModel:
+def load_model(name: str, dtype: torch.dtype | Literal["auto"], **changes: Any) -> PreTrainedModel:
     """Load the model in evaluation mode: dropout would make the learner's policy differ from the sampler's.
 
     `changes` replace values of its config.
     """
+    config = load_config(name)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if dequantiser := DEQUANTISERS.get(quantisation.get("quant_method", "")):
+        changes["quantization_config"] = dequantiser(dequantize=True)
     with loading(name):
-        result: Any = AutoModelForCausalLM.from_pretrained(
+        model, found = _auto_class(name, config).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **changes
         )
-    model, found = result
     if missing := sorted(found["missing_keys"]):
         raise InputError(
             f"The model '{name}' has no weights for '{missing[0]}' ({len(missing)} tensors are missing). "
             "Give a complete causal language model."
         )
-    loaded: PreTrainedModel = model.eval()
-    return loaded
+    return _freeze_towers(model.eval())
 
 
 def load_first_layers(name: str, count: int) -> PreTrainedModel:
@@ -63,12 +78,42 @@ def frozen_dtype(config: PreTrainedConfig, matmuls: torch.dtype) -> torch.dtype:
 
 def outline_model(name: str) -> PreTrainedModel:
     """Build the model with real buffers, and weights that take no memory and hold nothing."""
+    config = load_config(name)
     with loading(name), init_empty_weights(include_buffers=False):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(load_config(name), dtype=torch.float32)
+        model: PreTrainedModel = _auto_class(name, config).from_config(config, dtype=torch.float32)
     model.tie_weights()
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)
     model.eval()
+    return _freeze_towers(model)
+
+
+def text_decoder(model: PreTrainedModel) -> torch.nn.Module:
+    """Give the part of a model that reads text: all of it but the head, and any vision or audio tower."""
+    has_towers = model.config.get_text_config() is not model.config
+    decoder: torch.nn.Module = model.get_decoder() if has_towers else model.base_model
+    return decoder
+
+
+def _auto_class(name: str, config: PreTrainedConfig) -> Any:
+    """Choose the class that loads the model, or refuse a family that does not write text after a prompt."""
+    if not config.is_encoder_decoder:
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise InputError(
+        f"The model '{name}' is of the family {config.model_type}, which is not a causal language model. "
+        "Give a decoder-only model, such as a Qwen3, Llama or Gemma."
+    )
+
+
+def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
+    """Freeze what text never passes through. It would get no gradient, but an optimiser's memory."""
+    if model.config.get_text_config() is not model.config:
+        trained = {*text_decoder(model).parameters(), *model.get_output_embeddings().parameters()}
+        for weight in model.parameters():
+            weight.requires_grad_(weight in trained)
     return model
 
 

@@ -11,7 +11,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
+from tersely.models.loading import text_decoder
 from tersely.models.shards import whole
 from tersely.seeds import derive_seed
 
@@ -90,9 +92,18 @@ def adapter_of(layer: Any) -> Adapter | None:
     return Adapter(down, up, layer.scaling[_ADAPTER])
 
 
+def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Find the text decoder's linear layers, by name. Fused experts and their routers are none."""
+    inside = set(text_decoder(model).modules()) - {model.get_output_embeddings()}
+    layers = ((name, layer) for name, layer in model.named_modules() if layer in inside)
+    return {name: layer for name, layer in layers if type(layer) in (nn.Linear, Conv1D)}
+
+
 def add_adapters(model: PreTrainedModel, rank: int, alpha: int, seed: int) -> None:
-    """Freeze the model and give each linear layer but the head a LoRA adapter."""
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", lora_dropout=0.0)
+    """Freeze the model and give each of its adaptable layers a LoRA adapter."""
+    # Only whole names will do: given "all-linear" or "up_proj", peft also wraps fused experts.
+    targets = list(adaptable_layers(model))
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, lora_dropout=0.0)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         inject_adapter_in_model(config, model, _ADAPTER)
@@ -110,12 +121,12 @@ def initial_adapter(name: str, shape: Sequence[int], seed: int) -> Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
 
 
-def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Gather the adapters' tensors under the names that a PEFT adapter file gives them."""
+def gather_adapters(model: nn.Module) -> dict[str, Adapter]:
+    """Copy the adapters to the CPU, by the names of their layers."""
+    adapters = {name: adapter for name, layer in model.named_modules() if (adapter := adapter_of(layer))}
     return {
-        f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}": whole(weight.detach()).cpu()
-        for name, weight in model.named_parameters()
-        if ".lora_" in name
+        name: Adapter(whole(down.detach()).cpu(), whole(up.detach()).cpu(), scale)
+        for name, (down, up, scale) in adapters.items()
     }
 
 
@@ -134,10 +145,3 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
 
 def original_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
-
-
-def distinct_names(model: nn.Module) -> list[str]:
-    """List the names of `PlainWeights`, with a tied tensor under its first name only."""
-    every_name = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    tied = every_name - {name for name, _ in model.named_parameters()}
-    return [name for name in PlainWeights(model) if name not in tied]

@@ -49,6 +49,23 @@ def round_matrix(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return _round(weight.float(), *Dither.of(name, weight.shape, weight.device))
 
 
+def round_stochastically(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round any tensor for saving. In bf16, a matrix comes out as its matmul read it in training."""
+    if dtype not in (torch.bfloat16, torch.float16) or weight.dtype == dtype:
+        return weight.to(dtype)
+    exact = torch.atleast_1d(weight.float())
+    rows, columns = Dither.of(name, exact.shape, exact.device)
+    if dtype == torch.bfloat16:
+        return _round(exact, rows, columns).view(weight.shape)
+    # fp16 is no prefix of fp32's bits, but its own bits still count its magnitudes in order.
+    nearest = exact.half()
+    inner = nearest.view(torch.int16) - (nearest.float().abs() > exact.abs()).to(torch.int16)
+    low, high = (bits.view(torch.float16).float() for bits in (inner, inner + 1))
+    outwards = (exact - low) / (high - low) + (rows ^ columns) / (1 << _DROPPED_BITS) >= 1
+    rounded: Tensor = (inner + outwards).view(torch.float16)
+    return rounded.where(nearest.isfinite(), nearest).view(weight.shape)
+
+
 def round_trainable(weight: Tensor, dither: Dither) -> Tensor:
     """Round an fp32 weight to bf16, and pass its gradient straight through."""
     rounded: Tensor = _StraightThrough.apply(weight, *dither)  # type: ignore[no-untyped-call]

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tersely.models.loading import frozen_dtype, has_fast_path, load_config, outline_model
+from tersely.models.lora import adaptable_layers
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class ModelShape:
         embedding: Any = model.get_input_embeddings().weight
         rows, width = embedding.shape
         heads = getattr(config, "num_attention_heads", 1)
-        linears = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear)]
+        adapted = [layer.get_parameter("weight") for layer in adaptable_layers(model).values()]
         return cls(
             weights=model.num_parameters(),
             layers=getattr(config, "num_hidden_layers", 1),
@@ -49,7 +50,7 @@ class ModelShape:
             inner=size if isinstance(size := getattr(config, "intermediate_size", None), int) else 4 * width,
             vocab_rows=rows,
             tied=getattr(model.get_output_embeddings(), "weight", embedding) is embedding,
-            lora_sides=sum(layer.in_features + layer.out_features for layer in linears),
+            lora_sides=sum(sum(weight.shape) for weight in adapted),
             fast=has_fast_path(model.config),
         )
 

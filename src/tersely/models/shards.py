@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tersely.models.saved_weights import Entry
+from tersely.models.saved.entries import LazyTensor
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def own_rows(tensor: Tensor) -> tuple[Tensor, slice]:
     return local, slice(start, start + len(local))
 
 
-def read_own_rows(pieces: Sequence[Entry], target: Tensor) -> Tensor:
+def read_own_rows(pieces: Sequence[LazyTensor], target: Tensor) -> Tensor:
     """Fill this rank's shard from saved pieces that make up the tensor in order. No other rows are read."""
     (local, wanted), start = own_rows(target), 0
     for piece in pieces:

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import logging
-import os
 import uuid
 from pathlib import Path
 
 from tersely.chat import ChatModelSettings, Question, Reply
+from tersely.storage.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ class ReplyCache:
     """Keeps each reply in a file that is named by all that decides it. A damaged file is a miss."""
 
     def __init__(self, settings: ChatModelSettings) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tersely", "replies")
-        self._folder = (Path(settings.cache) if isinstance(settings.cache, str) else home).expanduser()
+        own = settings.cache
+        self._folder = Path(own).expanduser() if isinstance(own, str) else cache_folder("replies")
         local = Path(settings.model or "")
         # A folder can be trained over under the same name.
         stamps = (

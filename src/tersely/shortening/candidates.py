@@ -10,10 +10,12 @@ from tersely.config.schema import ShortenConfig
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.stored import StoredEvaluation
+from tersely.models.saved.model import SavedModel
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.forecast import Forecaster
-from tersely.storage.files import link_folder, write_record
+from tersely.storage.files import write_record
 from tersely.storage.run_folder import RunFolder
+from tersely.trainer.saving import publish
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 def choose_model(
     config: ShortenConfig,
     folder: RunFolder,
+    original: SavedModel,
     state: ControllerState,
     validator: Evaluator,
     forecaster: Forecaster,
@@ -34,7 +37,12 @@ def choose_model(
             merges.append({"step": candidate.step, "prospect": asdict(forecast)})
             if forecast.rank > best.rank:
                 chosen, best, merged = candidate, forecast, True
-    link_folder(folder.candidate("merge" if merged else "model", chosen.step), folder.model)
+    if merged:  # it was validated as it will be served, and the run keeps it unrounded too
+        source, unrounded = str(folder.candidate("model", chosen.step)), MergeSettings(dtype="fp32")
+        merge_models(config.model, source, folder.candidate("merge", chosen.step), unrounded)
+    publish(
+        folder.candidate("merge" if merged else "model", chosen.step), original, config.export.dtype, folder
+    )
     log.info(f"Chose the {'selective merge of the model' if merged else 'model'} after step {chosen.step}.")
     choice = {"step": chosen.step, "merged": merged, "limit": chosen.limit}
     search = {"doubts": forecaster.doubts(), "checks": state.record()["checks"], "merges": merges}
@@ -47,7 +55,12 @@ def _evaluate_merge(
     model, out = folder.candidate("merge", step), folder.evaluation(step).with_name(f"merge-{step:06d}")
     shutil.rmtree(model, ignore_errors=True)
     try:
-        merge_models(config.model, str(folder.candidate("model", step)), model, MergeSettings())
+        merge_models(
+            config.model,
+            str(folder.candidate("model", step)),
+            model,
+            MergeSettings(dtype=config.export.dtype),
+        )
     except InputError as error:
         log.warning("The selective merge is left out. %s", error)
         return None

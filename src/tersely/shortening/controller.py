@@ -9,13 +9,13 @@ from typing import Any
 
 from tersely.config.schema import ShortenConfig
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.learner.learner import Trainable
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.forecast import Forecaster
-from tersely.storage.files import link_folder, whole_folder
-from tersely.storage.run_folder import RunFolder
+from tersely.storage.files import whole_folder
 from tersely.trainer.monitoring.metrics import StepResult
 from tersely.trainer.reinforcement import ReinforcementStep
+from tersely.trainer.run import OpenRun
+from tersely.trainer.saving import publish, save_unrounded
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ class Controller:
     """
 
     config: ShortenConfig
-    folder: RunFolder
-    learner: Trainable
+    run: OpenRun
     step: ReinforcementStep
     forecaster: Forecaster
     decisions: ControllerState = field(init=False)
@@ -52,7 +51,7 @@ class Controller:
 
     def steer(self, step: int, *, last: bool) -> None:
         """Act on the validation after `step`."""
-        evaluation = StoredEvaluation(self.folder.evaluation(step))
+        evaluation = StoredEvaluation(self.run.folder.evaluation(step))
         lengths = evaluation.lengths
         if step == 0:
             self.decisions = ControllerState.begin(
@@ -67,25 +66,26 @@ class Controller:
         candidate = self.decisions.advance(step, self.forecaster.forecast(evaluation), lengths, last=last)
         log.info(f"Against the original: {candidate.forecast}; {candidate.action}.")
         if candidate in self.decisions.kept:
-            with whole_folder(self.folder.candidate("model", step)) as draft:
-                self.learner.export(draft)
-            link_folder(self.folder.candidate("model", self.decisions.best.step), self.folder.model)
+            prepared, model = self.run.prepared, self.run.folder.candidate("model", step)
+            save_unrounded(self.run.learner, prepared.original, prepared.chat, model)
+            if candidate == self.decisions.best:
+                publish(model, prepared.original, self.config.export.dtype, self.run.folder)
         if candidate.forecast.fell:
-            self.learner.restore(self._safe_state)
+            self.run.learner.restore(self._safe_state)
             self.step.sync_weights()
         elif not self.finished:
             self._save_safe_state()
 
     @property
     def _safe_state(self) -> Path:
-        return self.folder.candidate("state", self.decisions.safe_step)
+        return self.run.folder.candidate("state", self.decisions.safe_step)
 
     def _save_safe_state(self) -> None:
         with whole_folder(self._safe_state) as draft:
-            self.learner.save(draft)
+            self.run.learner.save(draft)
 
     def _discard_candidates(self) -> None:
         """Delete what is no longer needed. Only at a step's start is the last checkpoint sure to agree."""
-        models = [self.folder.candidate("model", candidate.step) for candidate in self.decisions.kept]
-        for path in set(self.folder.candidates.iterdir()) - {self._safe_state, *models}:
+        models = [self.run.folder.candidate("model", candidate.step) for candidate in self.decisions.kept]
+        for path in set(self.run.folder.candidates.iterdir()) - {self._safe_state, *models}:
             shutil.rmtree(path)

@@ -15,6 +15,7 @@ from tersely.evaluation.stored import SUMMARY, StoredEvaluation, compare_stored
 from tersely.reporting.page import write_report
 from tersely.storage.files import write_record
 from tersely.storage.run_folder import RunFolder
+from tersely.trainer.saving import write_run_card
 from tersely.types import Control
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def final_test(
         report=folder.report,
     )
     write_record(folder.verdict, {k: v for k, v in asdict(proof).items() if not isinstance(v, Path)})
+    write_run_card(folder, folder.model, folder.model)
     write_report([folder.path], folder.report, goal)
     return proof
 

@@ -54,7 +54,7 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
             gc.collect()  # the merges and the test need the learner's memory
             if ranks:
                 ranks.unload()
-            choose_model(config, folder, state, validator, forecaster)
+            choose_model(config, folder, run.original, state, validator, forecaster)
         shutil.rmtree(folder.candidates, ignore_errors=True)
         search = read_record(folder.search)
         return final_test(
@@ -84,6 +84,6 @@ def _train(
         write_record(folder.split, split.ids)
         loop = reinforcement_loop(run, config)
         assert isinstance(loop.step, ReinforcementStep)
-        controller = Controller(config, folder, run.learner, loop.step, forecaster)
+        controller = Controller(config, run, loop.step, forecaster)
         replace(loop, step=controller, controller=controller).run(run.checkpoint)
     return controller.decisions

@@ -20,6 +20,10 @@ def versions() -> dict[str, str]:
     return {package: version(package) for package in ("tersely", "torch", "transformers")}
 
 
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tersely", kind).expanduser()
+
+
 def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n"
 

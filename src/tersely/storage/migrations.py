@@ -18,18 +18,23 @@ _VERSION_1_MEMORY = {
 }
 
 
-def _leave_memory_to_the_plan(record: Record) -> None:
-    """Unset the memory settings that version 1 copied from its profile, so that they become automatic."""
+def _from_version_1(record: Record) -> None:
+    """Unset the memory settings that were copied from the profile, so that they become automatic.
+
+    A run keeps exporting in fp32, as it did when it began.
+    """
     outer = record.get("config", {})
     keys = ("sampler", "cache_gb"), ("learner", "micro_batch_tokens"), ("learner", "gradient_checkpointing")
     for config in outer.get("stages", {"": outer}).values():
         for (table, key), preset in zip(keys, _VERSION_1_MEMORY.get(config.get("profile"), ()), strict=False):
             if config.get(table, {}).get(key) == preset:
                 config[table][key] = None
+        if "learner" in config:
+            config["export"] = {"dtype": "fp32"}
 
 
 # The first entry turns version 1 into version 2, and so on.
-_MIGRATIONS: list[Callable[[Record], None]] = [_leave_memory_to_the_plan]
+_MIGRATIONS: list[Callable[[Record], None]] = [_from_version_1]
 
 FORMAT_VERSION = 1 + len(_MIGRATIONS)
 

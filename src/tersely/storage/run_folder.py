@@ -38,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.master = path / "master"
         self.selection = path / "selection.json"
         self.candidates = path / "candidates"
         self.search = path / "search.json"
@@ -47,6 +48,19 @@ class RunFolder:
         self.report = path / "report.html"
         self._record = path / "run.json"
         self._checkpoints = path / "checkpoints"
+
+    @property
+    def unrounded(self) -> Path:
+        """The trained model in fp32. A run of format version 1 has only `model`, which is that."""
+        return self.master if self.master.exists() else self.model
+
+    def exists(self) -> bool:
+        return self._record.exists()
+
+    def configs(self) -> list[dict[str, Any]]:
+        """List the stored config of each stage, or the run's only one."""
+        config = read_record(self._record)["config"]
+        return list(config.get("stages", {"": config}).values())
 
     def earlier_record(self, *, resume: bool) -> dict[str, Any] | None:
         """Return the record of the run to continue, if any. Refuse a folder that would be overwritten."""
@@ -67,7 +81,7 @@ class RunFolder:
         return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
 
     def record(self) -> dict[str, Any] | None:
-        return read_record(self._record) if self._record.exists() else None
+        return read_record(self._record) if self.exists() else None
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_record(self._record, record)

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import Pipeline, TrainConfig
@@ -15,6 +14,7 @@ from tersely.hardware.ranks import Ranks
 from tersely.storage.files import json_line, link_folder, versions, whole_file
 from tersely.storage.run_folder import METRICS, ROLLOUTS, RunFolder
 from tersely.trainer.run import train_run
+from tersely.trainer.saving import write_run_card
 from tersely.trainer.setup.preparation import PreparedRun, prepare_run, read_data
 from tersely.trainer.setup.run_record import check_same_run
 
@@ -41,14 +41,16 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
             last = _run_stages(runs, stages, ranks)
         finally:
             _gather(stages, folder)
-        link_folder(last, folder.model)
+        link_folder(last.unrounded, folder.master)
+        link_folder(last.model, folder.model)
+        write_run_card(folder, folder.model, next(iter(runs.values())).original.folder)
 
 
 def _run_stages(
     runs: Mapping[str, PreparedRun], stages: Mapping[str, RunFolder], ranks: Ranks | None
-) -> Path:
-    """Run the stages and return the last model. A stage that a later one has built on is final."""
-    model: Path | None = None
+) -> RunFolder:
+    """Run the stages and return the last that ran. A stage that a later one has built on is final."""
+    last: RunFolder | None = None
     sampled = 0
     for number, (name, run) in enumerate(runs.items(), 1):
         stage, later = stages[name], list(stages.values())[number:]
@@ -61,14 +63,16 @@ def _run_stages(
             log.info("Stage %d of %d: %s", number, len(runs), name)
             steps = len(stage.metrics())
             with about_stage(name):
-                train_run(run, stage, ranks, resume=stage.has_trained(), start=model)
+                train_run(
+                    run, stage, ranks, resume=stage.has_trained(), start=last.unrounded if last else None
+                )
             if len(stage.metrics()) != steps:  # solve rates measured on the old model no longer hold
                 for other in later:
                     other.selection.unlink(missing_ok=True)
-        model = stage.model
+        last = stage
         sampled += sum(row["sampled_tokens"] for row in stage.metrics())
-    assert model
-    return model
+    assert last
+    return last
 
 
 def _describe(pipeline: Pipeline, runs: Mapping[str, PreparedRun]) -> dict[str, Any]:

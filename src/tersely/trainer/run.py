@@ -15,11 +15,12 @@ from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
 from tersely.learner.learner import Trainable
 from tersely.rollout.policy import TokenPolicy
-from tersely.storage.files import scratch_folder, whole_folder
+from tersely.storage.files import scratch_folder
 from tersely.storage.run_folder import Checkpoint, RunFolder
 from tersely.trainer.loop import Loop
 from tersely.trainer.monitoring.diagnosis import diagnose
 from tersely.trainer.reinforcement import ReinforcementStep
+from tersely.trainer.saving import publish, save_unrounded
 from tersely.trainer.setup.engines import Engines
 from tersely.trainer.setup.preparation import PreparedRun
 from tersely.trainer.setup.run_record import check_same_run
@@ -50,8 +51,8 @@ def train_run(
             supervised_loop(run, config) if isinstance(config, SftConfig) else reinforcement_loop(run, config)
         )
         loop.run(run.checkpoint, evaluate_first=start is None)  # the stage before has evaluated its model
-        with whole_folder(folder.model) as draft:
-            run.learner.export(draft)
+        save_unrounded(run.learner, prepared.original, prepared.chat, folder.master)
+        publish(folder.master, prepared.original, config.export.dtype, folder)
 
 
 @contextmanager

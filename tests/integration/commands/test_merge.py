@@ -9,15 +9,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tersely
 from tersely import InputError
-from tersely.algorithms.merging import writer
+from tersely.algorithms.merging import merge
 from tersely.algorithms.merging.selective import Cutoff
-from tersely.models import saved_weights
+from tersely.models.saved import entries
 
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(saved_weights, "_PIECE_ENTRIES", 500)
-    monkeypatch.setattr(writer, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(entries, "_PIECE_ENTRIES", 500)
+    monkeypatch.setattr(merge, "_SHARD_BYTES", 20_000)
 
 
 def load(folder):
@@ -74,7 +74,7 @@ def test_a_bf16_base_with_a_stored_tied_head_loses_no_update(tiny, tmp_path):
     save_file(
         tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, base / "model.safetensors"
     )
-    out = tersely.merge(base, perturbed(base, tmp_path / "trained"), tmp_path / "out").model
+    out = tersely.merge(base, perturbed(base, tmp_path / "trained"), tmp_path / "out", dtype="fp32").model
     assert_merged(out, load(base), load(tmp_path / "trained"))
     assert json.loads((out / "config.json").read_text())["dtype"] == "float32"
 

@@ -103,7 +103,7 @@ def test_a_fall_restores_the_weights_and_the_best_is_kept_not_the_last(shorten, 
 
     def watched(self, step, **options):
         steer(self, step, **options)
-        after[step] = {name: tensor.clone() for name, tensor in self.learner.weights().items()}
+        after[step] = {name: tensor.clone() for name, tensor in self.run.learner.weights().items()}
 
     monkeypatch.setattr(Controller, "steer", watched)
     proof = shorten()

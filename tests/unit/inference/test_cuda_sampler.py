@@ -8,6 +8,7 @@ from support import (
     BOS,
     assert_log_probs_match,
     build_model,
+    export,
     load_learner,
     load_sampler,
     tokens_of,
@@ -95,7 +96,7 @@ def test_captured_graphs_read_new_weights_and_a_new_cache(tiny, tmp_path, archit
     groups = sampler.generate(asked, Sampling())
     assert sampler.runner._graphs == graphs != {}
     assert not hasattr(sampler.runner._cache, "memory")
-    learner.export(tmp_path)
+    export(learner, tmp_path)
     assert_log_probs_match(str(tmp_path), groups, tolerance=TOLERANCE)
 
 
@@ -110,7 +111,7 @@ def test_in_bf16_the_sampler_agrees_with_the_learner_and_with_fp32(tiny, tmp_pat
     scored = learner.log_probs([Example(r.request.prompt_ids, tuple(r.token_ids)) for r in responses])
     sampled = [log_prob for response in responses for log_prob in response.log_probs]
     assert sampled == pytest.approx(torch.cat(scored).tolist(), abs=0.03)
-    learner.export(tmp_path)
+    export(learner, tmp_path)
     assert_log_probs_match(str(tmp_path), groups, tolerance=0.1)
 
 

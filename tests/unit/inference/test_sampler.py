@@ -15,6 +15,7 @@ from support import (
     EOS,
     assert_log_probs_match,
     build_model,
+    export,
     load_learner,
     load_sampler,
     tokens_of,
@@ -147,7 +148,7 @@ def test_after_a_sync_the_sampler_has_the_learners_weights(tiny, tmp_path, lora_
     sampler.load_weights(learner.weights())
     after = sampler.generate(requests(), Sampling())
     assert tokens_of(after) != tokens_of(before)
-    learner.export(tmp_path)
+    export(learner, tmp_path)
     assert_log_probs_match(str(tmp_path), after)
 
 

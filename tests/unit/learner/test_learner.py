@@ -10,6 +10,7 @@ from support import (
     BOS,
     CPU,
     EOS,
+    export,
     gradients,
     load_learner,
     plain_gradients,
@@ -105,7 +106,7 @@ def test_the_reference_stays_put_and_the_export_keeps_tiny_updates(tiny, tmp_pat
     assert (after - before).abs().max() > 1e-4
     torch.testing.assert_close(torch.cat(learner.log_probs(examples, reference=True)), before)
 
-    learner.export(tmp_path / "export")
+    export(learner, tmp_path / "export")
     model, found = AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(found.values())
     size = ChatFormat.load(str(tmp_path / "export")).vocab_size

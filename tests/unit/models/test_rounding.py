@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import BOS, CPU, load_learner, store_in_bf16, uneven_examples
+from support import BOS, CPU, export, load_learner, store_in_bf16, uneven_examples
 
 from tersely.algorithms.losses import Clipped
 from tersely.hardware.device import Hardware
@@ -74,13 +74,13 @@ def test_the_offsets_stay_out_of_the_weights_and_the_export(checkpoint, tmp_path
     folder = checkpoint("qwen2")
     learner = load_learner(folder, BF16)
     learner.update(uneven_examples(), Clipped(), lr=0)
-    learner.export(tmp_path / "export")
+    export(learner, tmp_path / "export")
     original = {name: weight.float() for name, weight in load_file(f"{folder}/model.safetensors").items()}
     torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), original, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2"])
 def test_lora_in_bf16_exports_an_fp32_model_unrounded(tiny, tmp_path, architecture):
-    load_learner(tiny(architecture), BF16, lora_rank=2).export(tmp_path)
+    export(load_learner(tiny(architecture), BF16, lora_rank=2), tmp_path)
     weights = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path, tiny(architecture)))
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -1,12 +1,13 @@
 """Update-selective merging (DLER, arXiv 2510.15110): base + scale * the largest entries of the update."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from tersely.algorithms.merging.settings import MergeSettings
 from tersely.errors import InputError
-from tersely.models.saved_weights import Weights
+from tersely.models.saved.entries import LazyTensor, pieces
 
 _DIGIT_BITS = 16
 
@@ -17,14 +18,14 @@ class Cutoff:
     Magnitudes order as their bits do, so two passes that count 16 bits each find the cutoff without sorting.
     """
 
-    def __init__(self, pieces: Callable[[], Iterable[Tensor]], keep: float) -> None:
+    def __init__(self, read: Callable[[], Iterable[Tensor]], keep: float) -> None:
         self._bits, self._ties = -1, 0
         if keep == 1:
             return
-        counts = _count(_magnitude_bits(piece) >> _DIGIT_BITS for piece in pieces())
+        counts = _count(_magnitude_bits(piece) >> _DIGIT_BITS for piece in read())
         high, wanted = _descend(counts, round(keep * int(counts.sum())))
         high = min(high, (1 << _DIGIT_BITS - 1) - 1)  # above that is the sign bit
-        matching = (bits[bits >> _DIGIT_BITS == high] for bits in map(_magnitude_bits, pieces()))
+        matching = (bits[bits >> _DIGIT_BITS == high] for bits in map(_magnitude_bits, read()))
         low, self._ties = _descend(_count(bits - (high << _DIGIT_BITS) for bits in matching), wanted)
         self._bits = high << _DIGIT_BITS | low
 
@@ -42,15 +43,17 @@ class Cutoff:
 class SelectiveMerge:
     """Computes a merged model one tensor at a time. `changed` counts the entries taken from the update."""
 
-    def __init__(self, base: Weights, trained: Weights, keep: float, scale: float, per_tensor: bool) -> None:
+    def __init__(
+        self, base: Mapping[str, LazyTensor], trained: Mapping[str, LazyTensor], settings: MergeSettings
+    ) -> None:
         self.changed = 0
         self._base, self._trained = base, trained
-        self._keep, self._scale = keep, scale
-        self._shared = None if per_tensor else self._cutoff(sorted(trained.entries))
+        self._keep, self._scale = settings.keep, settings.scale
+        self._shared = None if settings.per_tensor else self._cutoff(list(trained))
 
     def tensor(self, key: str) -> Tensor:
-        """Compute one merged tensor. Call it once for each key, in sorted order."""
-        entry = self._trained.entries[key]
+        """Compute one merged tensor. Call it once for each key."""
+        entry = self._trained[key]
         if not entry.floating:
             return entry.read()
         cutoff = self._shared or self._cutoff([key])
@@ -62,16 +65,15 @@ class SelectiveMerge:
         return merged.view(entry.shape)
 
     def _cutoff(self, keys: list[str]) -> Cutoff:
-        floating = [key for key in keys if self._trained.entries[key].floating]
+        floating = [key for key in keys if self._trained[key].floating]
         return Cutoff(lambda: (update for key in floating for *_, update in self._pieces(key)), self._keep)
 
     def _pieces(self, key: str) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        entry = self._trained.entries[key]
-        for rows in entry.pieces():
-            start = self._base.read(key, rows).float()
-            update = self._trained.read(key, rows).float() - start
+        for rows in pieces(self._trained[key].shape):
+            start = self._base[key].read(rows).float()
+            update = self._trained[key].read(rows).float() - start
             if not update.isfinite().all():
-                raise InputError(f"The tensor '{entry.name}' is not finite. Merge an earlier checkpoint.")
+                raise InputError(f"The tensor '{key}' is not finite. Merge an earlier checkpoint.")
             yield rows, start, update
 
 

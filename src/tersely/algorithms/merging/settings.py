@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tersely.models.saved.settings import Dtype
 from tersely.options import Options
 
 KEEP, SCALE = 0.25, 0.7
@@ -13,3 +14,4 @@ class MergeSettings(Options):
     keep: Annotated[float, Field(gt=0, le=1)] = KEEP
     scale: float = SCALE
     per_tensor: bool = False
+    dtype: Dtype = "auto"

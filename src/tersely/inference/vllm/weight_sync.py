@@ -1,6 +1,5 @@
 """The ways in which weights reach a server. What is published is kept, so a restarted server can get it."""
 
-import json
 import shutil
 import socket
 import threading
@@ -11,16 +10,15 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import torch
-from huggingface_hub import save_torch_state_dict
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tersely.errors import InputError
 from tersely.inference.http import RequestError
 from tersely.inference.vllm.server import Server
 from tersely.learner.learner import Trainable
-from tersely.learner.settings import LearnerSettings
-from tersely.models.export import gather_weights
+from tersely.models.saved.adapter import write_adapter
+from tersely.models.saved.model import SavedModel
+from tersely.models.saved.writer import Weights, saved_tensors, write_weights
 
 TAG = "tersely-"
 
@@ -35,7 +33,7 @@ class WeightSync(Protocol):
         """Send the published weights. A `fresh` server has had nothing from this sync since it started."""
 
 
-class SavedModel:
+class FixedModel:
     """Has a server load a model as it lies in a folder or on the hub."""
 
     def __init__(self, model: str) -> None:
@@ -54,8 +52,9 @@ class SavedModel:
 class FolderSync:
     """Writes all weights to a folder that the servers reload."""
 
-    def __init__(self, learner: Trainable, folder: Path) -> None:
+    def __init__(self, learner: Trainable, original: SavedModel, folder: Path) -> None:
         self._learner = learner
+        self._original = original
         self._parent = folder
         self._folder = folder
 
@@ -72,18 +71,15 @@ class FolderSync:
 
     def _write(self) -> None:
         learner = self._learner
-        save_torch_state_dict(
-            gather_weights(learner.model, learner.weights(), learner.hardware.dtype), self._folder
-        )
+        write_weights(self._original, Weights.of(learner.weights()), learner.hardware.dtype, self._folder)
 
 
 class LoraSync(FolderSync):
     """Writes only the LoRA adapter, which the servers load beside the base model."""
 
-    def __init__(self, learner: Trainable, folder: Path, base: str, settings: LearnerSettings) -> None:
-        super().__init__(learner, folder)
-        self._base = SavedModel(base)
-        self._settings = settings
+    def __init__(self, learner: Trainable, original: SavedModel, folder: Path, base: str) -> None:
+        super().__init__(learner, original, folder)
+        self._base = FixedModel(base)
 
     def deliver(self, server: Server, *, fresh: bool) -> None:
         self._base.deliver(server, fresh=fresh)
@@ -95,21 +91,14 @@ class LoraSync(FolderSync):
         server.model = name
 
     def _write(self) -> None:
-        tensors = self._learner.adapters()
-        save_file(tensors, self._folder / "adapter_model.safetensors")
-        config = {
-            "peft_type": "LORA",
-            "r": self._settings.lora_rank,
-            "lora_alpha": self._settings.lora_alpha,
-            "target_modules": sorted({name.split(".")[-3] for name in tensors}),
-        }
-        (self._folder / "adapter_config.json").write_text(json.dumps(config))
+        adapters = {self._original.saved_layer(name): one for name, one in self._learner.adapters().items()}
+        write_adapter(adapters, self._folder, str(self._original.folder))
 
 
 class NcclSync:
     """Broadcasts from rank 0's GPU, over one communicator for each server. It needs vLLM importable here."""
 
-    def __init__(self, learner: Trainable) -> None:
+    def __init__(self, learner: Trainable, original: SavedModel) -> None:
         try:
             from vllm.distributed.weight_transfer.nccl_common import trainer_init
         except ImportError as error:
@@ -119,13 +108,16 @@ class NcclSync:
             ) from error
         self._open = trainer_init
         self._learner = learner
+        self._original = original
         self._tensors: dict[str, Tensor] = {}
         self._communicators: dict[Server, Any] = {}
 
     def publish(self, tag: str) -> None:
         learner = self._learner
         self._tensors.clear()
-        self._tensors = gather_weights(learner.model, learner.weights(), learner.hardware.dtype)
+        self._tensors = dict(
+            saved_tensors(self._original, Weights.of(learner.weights()), learner.hardware.dtype)
+        )
 
     def deliver(self, server: Server, *, fresh: bool) -> None:
         device = self._learner.hardware.device

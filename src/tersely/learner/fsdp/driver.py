@@ -13,8 +13,8 @@ from tersely.learner.fsdp.shard import ShardLearner
 from tersely.learner.learner import Objective, Update
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
-from tersely.models.export import export_model
-from tersely.models.saved_weights import find_folder
+from tersely.models.lora import Adapter
+from tersely.models.saved.original import open_original
 from tersely.types import Example
 
 
@@ -28,7 +28,6 @@ class MultiRankLearner:
         self.ranks = ranks.count
         self.updates = 0
         self._ranks = ranks
-        self._chat = chat
         ranks.all(_open_learner, model, chat, settings, options)
         self.model = ranks.state.learner.model
 
@@ -53,18 +52,15 @@ class MultiRankLearner:
     def weights(self) -> Mapping[str, Tensor]:
         return _GatheredWeights(self._ranks)
 
-    def adapters(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = self._ranks.all(_gather_adapters)[0]
-        return tensors
+    def adapters(self) -> dict[str, Adapter]:
+        adapters: dict[str, Adapter] = self._ranks.all(_gather_adapters)[0]
+        return adapters
 
     def save(self, folder: Path) -> None:
         self._ranks.all(_call_learner, "save", (folder.resolve(),), {})
 
     def restore(self, folder: Path) -> None:
         self._ranks.all(_call_learner, "restore", (folder.resolve(),), {})
-
-    def export(self, folder: Path) -> None:
-        export_model(self.model, self.weights(), self._chat, folder)
 
 
 def divide(examples: Sequence[Example], ranks: int) -> list[list[int]]:
@@ -108,7 +104,7 @@ def _open_learner(
     options: dict[str, Any],
 ) -> None:
     unload(state)  # the stage before must be gone before this one takes its memory
-    state.learner = ShardLearner(find_folder(model), chat, settings, state.hardware, **options)
+    state.learner = ShardLearner(open_original(model), chat, settings, state.hardware, **options)
 
 
 def _call_learner(state: RankState, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

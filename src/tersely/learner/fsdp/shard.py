@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from tersely.learner.scorer import Scorer
 from tersely.models.loading import frozen_dtype, load_config, outline_model
 from tersely.models.lora import initial_adapter, original_name
 from tersely.models.precision import narrow_frozen_weights
-from tersely.models.saved_weights import SavedWeights, plain_name
+from tersely.models.saved.model import SavedModel
 from tersely.models.shards import own_rows, read_own_rows
 from tersely.types import Example, TokenScores
 
@@ -43,13 +42,13 @@ class _Root(nn.Module):
 class ShardLearner(Learner):
     """One rank's shard of the learner. Every rank must make the same calls, even with no examples."""
 
-    def __init__(self, folder: Path, *arguments: Any, **options: Any) -> None:
+    def __init__(self, saved: SavedModel, *arguments: Any, **options: Any) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self._saved = SavedWeights(folder)
+        self._saved = saved
         self._roots: dict[Scorer, Any] = {}
         self._collectives = Collectives()
         self._rounds = 0  # the passes of the present attempt, on the rank that has most
-        super().__init__(outline_model(str(folder)), *arguments, **options)
+        super().__init__(outline_model(str(saved.folder)), *arguments, **options)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
         dtype = frozen_dtype(load_config(str(self._saved.folder)), self.hardware.dtype)
@@ -64,7 +63,7 @@ class ShardLearner(Learner):
         root.to_empty(device=self.hardware.device)
         with torch.no_grad():
             for name, buffer in model.named_buffers():
-                saved = self._saved.entries.get(plain_name(name))
+                saved = self._saved.tensors.get(name)
                 buffer.copy_(saved.read() if saved else buffers[name])
             for name, weight in model.named_parameters():
                 self._fill(name, weight)
@@ -72,7 +71,7 @@ class ShardLearner(Learner):
 
     def _fill(self, name: str, weight: Tensor) -> None:
         """Load this rank's rows of one weight."""
-        saved = self._saved.entries.get(plain_name(original_name(name)))
+        saved = self._saved.tensors.get(original_name(name))
         if ".lora_" in name:
             local, rows = own_rows(weight)
             local.copy_(initial_adapter(name, weight.shape, self._seed)[rows])

@@ -24,6 +24,7 @@ from tersely.learner.fsdp.driver import MultiRankLearner
 from tersely.learner.learner import Learner, Trainable
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import frozen_dtype, load_config, load_model
+from tersely.models.saved.original import open_original
 from tersely.startup.memory_plan import Device, MemoryPlan, Workload
 from tersely.startup.paths import Part, Paths, choose_paths
 from tersely.trainer.setup.memory import plan_run
@@ -108,12 +109,12 @@ class Engines:
         return build_sampler(learner.model, chat, settings, self.hardware, cuda_path=cuda_path)
 
     def _weight_sync(self, learner: Trainable, scratch: Path) -> WeightSync:
-        sync = self.config.sampler.sync
+        sync, original = self.config.sampler.sync, open_original(self.config.model)
         if sync == "nccl":
-            return NcclSync(learner)
+            return NcclSync(learner, original)
         if sync != "folder" and self.config.learner.lora_rank:
-            return LoraSync(learner, scratch, self.model, self.config.learner)
-        return FolderSync(learner, scratch)
+            return LoraSync(learner, original, scratch, self.model)
+        return FolderSync(learner, original, scratch)
 
 
 def _survey(

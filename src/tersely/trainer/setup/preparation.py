@@ -14,6 +14,8 @@ from tersely.hardware.device import rank_counts
 from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import has_fast_path, outline_model
+from tersely.models.saved.model import SavedModel
+from tersely.models.saved.original import open_original
 from tersely.rollout.chat_models import check_chat_model
 from tersely.rollout.prompt_length import fitting_problems, prompt_room
 from tersely.startup.memory_plan import Workload
@@ -46,6 +48,7 @@ class PreparedRun:
     examples: Sequence[Example]
     evaluator: Evaluator | None
     workload: Workload
+    original: SavedModel
 
 
 def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None = None) -> RunData:
@@ -87,7 +90,7 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
         Server(url, config.sampler)
     work = workload(config, longest, evaluator.longest if evaluator else 0)
     check_memory(config, work)
-    return PreparedRun(config, record, chat, problems, examples, evaluator, work)
+    return PreparedRun(config, record, chat, problems, examples, evaluator, work, open_original(config.model))
 
 
 def _check_parts(config: TrainConfig, problems: Sequence[Problem]) -> None:

@@ -34,6 +34,7 @@ _FREE_ON_RESUME = (
     "eval_data",
     "eval_every",
     "split.validation_data",
+    "export",
     "hardware",
     "sampler",
     "verifier.isolation",
@@ -104,7 +105,7 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: 
 
 
 def _is_free(key: str, *, tested: bool) -> bool:
-    if tested and key.startswith("eval."):  # every candidate must meet the same measure
+    if tested and key.startswith(("eval.", "export.")):  # the verdict must hold for the model as it is
         return False
     how_a_model_is_called = key.rpartition(".")[2] in (*Endpoint.model_fields, "max_failures", "cache")
     return how_a_model_is_called or key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME

@@ -1,0 +1,63 @@
+"""Finding a model's folder, and reading the files in it that are not weights."""
+
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from tersely.errors import InputError, first_line
+from tersely.storage.run_folder import RunFolder
+
+CONFIG, CARD = "config.json", "README.md"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_TEMPLATES = "additional_chat_templates/*"
+# Mistral's own format holds the weights a second time, and vLLM prefers it where it finds params.json.
+_OTHER_FORMATS = (
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite"),
+    *("consolidated*", "params.json"),
+)
+# These describe the original's weights or its training, and not the model's way of working.
+_STALE = ("*.safetensors", "*.index.json", "adapter_*", "trainer_state.json", "*_results.json", CARD, ".*")
+
+
+def find_folder(source: str) -> Path:
+    """Find the folder of a model or of a download from the hub. Of a run, find the unrounded weights."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        run = run_of(path)
+        return run.unrounded if run else path
+    if source.startswith((".", "/", "~")) or source.count("/") > 1 or path.exists():
+        raise InputError(f"There is no model folder '{source}'. Give a folder or a Hugging Face model name.")
+    try:
+        snapshot_download(source, allow_patterns=_TEMPLATES)
+        return Path(snapshot_download(source, ignore_patterns=["*/*", *_OTHER_FORMATS]))
+    except Exception as error:  # the hub's clients raise many unrelated types
+        raise InputError(
+            f"Cannot load the model '{source}': {first_line(error)}. Give a folder or a Hugging Face name."
+        ) from error
+
+
+def run_of(path: Path) -> RunFolder | None:
+    """Find the run that a folder is, or is the model of."""
+    own, outer = RunFolder(path), RunFolder(path.resolve().parent)
+    if own.exists():
+        return own
+    return outer if outer.exists() and path.resolve() in (outer.model, outer.master) else None
+
+
+def side_files(folder: Path) -> list[Path]:
+    """List what belongs with a model beside its weights: configs, tokenizer, processor, licence and so on."""
+    files = (file for file in [*folder.iterdir(), *folder.glob(_TEMPLATES)] if file.is_file())
+    return [file for file in files if not any(fnmatch(file.name, name) for name in _OTHER_FORMATS + _STALE)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot read '{path}': {first_line(error)}. Give a folder written by save_pretrained."
+        ) from error

@@ -1,0 +1,53 @@
+"""The model that a run starts from, as plain safetensors that an export can be written like."""
+
+import json
+import logging
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from tersely.errors import InputError
+from tersely.models.loading import DEQUANTISERS, load_model, outline_model, without_progress_bars
+from tersely.models.saved.folders import CARD, CONFIG, INDEX, WEIGHTS, find_folder, read_json
+from tersely.models.saved.model import SavedModel
+from tersely.models.saved.writer import copy_side_files
+from tersely.seeds import derive_seed
+from tersely.storage.files import cache_folder, whole_folder
+
+log = logging.getLogger(__name__)
+
+
+def open_original(name: str) -> SavedModel:
+    """Open a model by its name or folder. One in another format is first copied to the cache as plain."""
+    folder = Path(name) if Path(name).is_dir() else find_folder(name)
+    quantisation = read_json(folder / CONFIG).get("quantization_config")
+    if quantisation and (method := quantisation.get("quant_method", "bitsandbytes")) not in DEQUANTISERS:
+        raise InputError(
+            f"The model '{name}' is quantised with {method}, and such weights cannot be trained. Give the "
+            "model that it was made from."
+        )
+    if not quantisation and any((folder / file).exists() for file in (WEIGHTS, INDEX)):
+        return SavedModel(folder)
+    stamps = [] if folder != Path(name) else sorted(file.stat().st_mtime_ns for file in folder.iterdir())
+    copy = cache_folder("models") / f"{derive_seed(str(folder.resolve()), *stamps):x}"
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.with_suffix(".lock")):  # every rank asks
+        if not copy.exists():
+            log.info(f"Writing a copy of '{name}' in plain safetensors to '{copy}'.")
+            with whole_folder(copy) as draft:
+                _write_plain_copy(name, folder, draft, quantised=bool(quantisation))
+    return SavedModel(copy)
+
+
+def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -> None:
+    model = load_model(name, torch.bfloat16 if quantised else "auto")
+    with without_progress_bars():  # the loaded model would try to quantise its weights again
+        outline_model(name).save_pretrained(copy, state_dict=model.state_dict())
+    copy_side_files([folder], copy, model.dtype)
+    if (folder / CARD).exists():
+        (copy / CARD).write_bytes((folder / CARD).read_bytes())
+    if quantised:
+        config = read_json(copy / CONFIG)
+        del config["quantization_config"]
+        (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,150 @@
+"""Writing trained weights as a model that differs from its original in nothing but their values and dtype.
+
+Whatever could load the original can then load the result. `save_pretrained` would not do: it rewrites the
+configs in a form that older releases misread, and drops what the loaded model does not use.
+"""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tersely.errors import InputError, first_line
+from tersely.models.rounding import round_stochastically
+from tersely.models.saved.entries import Entry
+from tersely.models.saved.folders import CONFIG, INDEX, WEIGHTS, read_json, side_files
+from tersely.models.saved.model import SavedModel
+from tersely.models.saved.settings import Dtype
+
+SHARD_BYTES = 5_000_000_000
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPE_VALUE = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float\d+')
+_GENERATION = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Trained weights, by their modules' `names`. `read` is called at most once for each."""
+
+    names: Collection[str]
+    read: Callable[[str], Tensor]
+
+    @classmethod
+    def of(cls, source: Mapping[str, Tensor] | SavedModel) -> "Weights":
+        if isinstance(source, SavedModel):
+            return cls(source.tensors, lambda name: source.tensors[name].read())
+        return cls(set(source), source.__getitem__)
+
+
+def choose_dtype(asked: Dtype, original: SavedModel) -> torch.dtype:
+    return original.dtype if asked == "auto" else _DTYPES[asked]
+
+
+def write_model(
+    original: SavedModel, weights: Weights, dtype: torch.dtype, folder: Path, stop_ids: Sequence[int] = ()
+) -> None:
+    write_weights(original, weights, dtype, folder)
+    copy_side_files([original.folder], folder, dtype, stop_ids)
+
+
+def saved_tensors(original: SavedModel, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Give the original's tensors one by one, with the values of `weights` where it has them.
+
+    A matrix is rounded with the offsets that it has in training, where a tied one is the head.
+    """
+    rounded_as = {first: name for name, first in original.tied.items()}
+    shared: dict[str, Tensor] = {}
+    mixed = original.file_dtype != torch.float32
+
+    def value(name: str) -> Tensor:
+        name = name if name in weights.names else original.tied.get(name, name)
+        if name in shared:
+            return shared[name].clone()
+        tensor = weights.read(name) if name in weights.names else original.tensors[name].read()
+        if name in rounded_as:
+            shared[name] = tensor
+        return tensor
+
+    for group in original.groups:
+        tensors = {name: value(name).cpu() for name in group.names}
+        # Some models keep a few tensors in fp32 on purpose, such as a router's bias.
+        own_dtype = torch.float32 if mixed and group.entries[0].dtype == "F32" else dtype
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point():
+                tensors[name] = round_stochastically(rounded_as.get(name, name), tensor, own_dtype)
+                if own_dtype == torch.float16 and tensors[name].isinf().sum() > tensor.isinf().sum():
+                    raise InputError(f"The tensor '{name}' holds values too large for fp16. Use bf16.")
+        for name, tensor in group.to_saved(tensors).items():
+            yield name, tensor.clone(memory_format=torch.contiguous_format)  # experts are views of one tensor
+
+
+def write_weights(
+    original: SavedModel, weights: Weights, dtype: torch.dtype, folder: Path, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Write `saved_tensors` as safetensors, with one shard in memory at a time."""
+    shards = list(
+        _shards((entry for group in original.groups for entry in group.entries), dtype, shard_bytes)
+    )
+    tensors, total = saved_tensors(original, weights, dtype), 0
+    files: dict[str, str] = {}
+    for number, count in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHTS
+        shard = dict(next(tensors) for _ in range(count))
+        try:
+            save_file(shard, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write the model to '{folder.parent}': {first_line(error)}.") from error
+        files |= dict.fromkeys(shard, file)
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def copy_side_files(
+    sources: Iterable[Path], folder: Path, dtype: torch.dtype, stop_ids: Sequence[int] = ()
+) -> None:
+    """Copy all but the weights byte for byte, a later source's files over an earlier one's.
+
+    Only the config's dtype changes, and the stop tokens if the model did not declare them all, so that a
+    server ends a response where training did.
+    """
+    for source in sources:
+        for file in side_files(source):
+            (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    config, name = folder / CONFIG, str(dtype).removeprefix("torch.").encode()
+    config.write_bytes(_DTYPE_VALUE.sub(rb"\1" + name, config.read_bytes()))
+    declared = declared_stop_ids(folder)
+    if missing := [token for token in stop_ids if token not in declared]:
+        generation = read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else {}
+        generation["eos_token_id"] = [*missing, *declared]
+        (folder / _GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def declared_stop_ids(folder: Path) -> list[int]:
+    declared = read_json(folder / (_GENERATION if (folder / _GENERATION).exists() else CONFIG))
+    stop_ids = declared.get("eos_token_id")
+    return [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
+
+
+def _shards(entries: Iterable[Entry], dtype: torch.dtype, shard_bytes: int) -> Iterator[int]:
+    """Count the entries of each shard."""
+    count = used = 0
+    for entry in entries:
+        size = math.prod(entry.shape) * dtype.itemsize
+        if count and used + size > shard_bytes:
+            yield count
+            count = used = 0
+        count, used = count + 1, used + size
+    yield count

@@ -1,0 +1,70 @@
+"""What a model card says of a run: its training, its prompts and its verdict."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tersely.markdown import code
+from tersely.storage.files import read_record
+from tersely.storage.run_folder import RunFolder
+
+_UNTESTED = "This model has no verdict. `tersely eval` and `tersely compare` test it beside its original."
+_SERVING = (
+    "Serve the weights as they are. Casting or quantising them can undo the training, so check a changed "
+    "model with `tersely eval --url` and `tersely compare`."
+)
+
+
+def describe_model(run: RunFolder) -> dict[str, str]:
+    """Write the card's sections in Markdown, by their titles. They name no path and no data."""
+    configs = run.configs()
+    return {
+        "Verdict": _verdict(read_record(run.verdict)) if run.verdict.exists() else _UNTESTED,
+        "Prompts": _prompts(configs[-1].get("prompt", {})),
+        "Training": _training(run, configs),
+        "Serving": _SERVING,
+    }
+
+
+def _verdict(proof: Mapping[str, Any]) -> str:
+    (least, most), (low, high) = proof["accuracy_change_ci"], proof["token_cut_ci"]
+    return (
+        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {proof['reason']}\n\n"
+        "| | Original | This model | Change (95% interval) |\n|---|---|---|---|\n"
+        f"| Accuracy | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
+        f"{100 * proof['accuracy_change']:+.1f} points ({100 * least:+.1f} to {100 * most:+.1f}) |\n"
+        f"| Tokens | {proof['tokens_before']:,.1f} | {proof['tokens_after']:,.1f} | "
+        f"{-proof['token_cut']:+.1%} ({-high:+.1%} to {-low:+.1%}) |"
+    )
+
+
+def _prompts(prompt: Mapping[str, Any]) -> str:
+    variables = prompt.get("template_kwargs")
+    given = {
+        "The system message": prompt.get("system"),
+        "The instruction after the last user message": prompt.get("instruction"),
+        "The chat template's variables": variables and json.dumps(variables, ensure_ascii=False),
+    }
+    blocks = [f"{label}:\n\n{code(text, block=True)}" for label, text in given.items() if text]
+    if not blocks:
+        return "It was trained with the original's chat template, and with nothing added to the prompts."
+    return "\n\n".join(
+        ["It was trained with these prompt settings. Use the same when you serve it.", *blocks]
+    )
+
+
+def _training(run: RunFolder, configs: list[dict[str, Any]]) -> str:
+    record = run.record() or {}
+    steps = read_record(run.search)["chosen"]["step"] if run.search.exists() else len(run.metrics())
+    last = configs[-1]
+    rank, verifier = last["learner"]["lora_rank"], last.get("verifier", {}).get("kind", "math")
+    facts = {
+        "Recipe": code(Path(record["config"]["recipe"]).name),
+        "Steps": f"{steps:,}",
+        "Learning rate": f"{last['lr']:g}",
+        "Trained weights": f"LoRA of rank {rank}" if rank else "all",
+        "Verifier": code(Path(verifier).name),
+        "Tersely": record["versions"]["tersely"],
+    }
+    return "\n".join(f"- {label}: {value}" for label, value in facts.items())
