@@ -134,6 +134,7 @@ class Reply:
         fault: Why there is no text: the call `failed` or was empty, the asker `refused` every reply, or the
             question was `too_long` for the model's context.
         cause: The fault in words.
+        thinking_tokens: The number of `tokens` that were thinking, if a server has said.
     """
 
     text: str = ""
@@ -141,3 +142,4 @@ class Reply:
     finished: bool = True
     fault: Literal["failed", "refused", "too_long"] | None = None
     cause: str = ""
+    thinking_tokens: int | None = None

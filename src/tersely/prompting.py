@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import JsonValue, field_validator
 
 from tersely.options import Options
+from tersely.thinking import ThinkingFormat
 from tersely.types import Message
 
 _SET_BY_TERSELY = {
@@ -23,11 +24,21 @@ class PromptSettings(Options):
         instruction: Text that is added to the last user message.
         template_kwargs: Variables for the model's chat template, such as `enable_thinking` or
             `reasoning_effort`.
+        thinking_tags: The texts that open and close the model's thinking, as in ["<think>", "</think>"].
+            Unless you set them, they are taken from its chat template and tokenizer.
     """
 
     system: str | None = None
     instruction: str | None = None
     template_kwargs: dict[str, JsonValue] = {}  # noqa: RUF012
+    thinking_tags: tuple[str, str] | None = None
+
+    @field_validator("thinking_tags")
+    @classmethod
+    def _check_tags(cls, tags: tuple[str, str] | None) -> tuple[str, str] | None:
+        if tags and (not all(map(str.strip, tags)) or tags[1] in tags[0]):
+            raise ValueError("the closing tag cannot be told from the opening one. Give two that differ.")
+        return tags
 
     @field_validator("template_kwargs")
     @classmethod
@@ -35,6 +46,10 @@ class PromptSettings(Options):
         if taken := _SET_BY_TERSELY & variables.keys():
             raise ValueError(f"Tersely sets '{min(taken)}' itself. Remove it.")
         return variables
+
+    @property
+    def thinking(self) -> ThinkingFormat | None:
+        return ThinkingFormat.of_tags(*self.thinking_tags) if self.thinking_tags else None
 
     def apply(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         return with_instruction(with_system(messages, self.system), self.instruction)

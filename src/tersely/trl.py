@@ -13,12 +13,12 @@ from tersely.config.layers import given, merge, nest
 from tersely.config.schema import GradingSettings
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.models.thinking import CLOSE, OPEN
 from tersely.prompting import PromptSettings, reply_text
 from tersely.registry import build_part
 from tersely.rollout.asker import Asker
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_groups
+from tersely.thinking import CLOSE, KNOWN_FORMATS, OPEN
 from tersely.types import ExtractMode, Problem
 from tersely.verifiers.catalogue import VerifierSource, verifier_table
 
@@ -145,17 +145,18 @@ class RewardFunction:
     def _chat(self) -> "ChatFormat | None":
         from tersely.models.chat_format import ChatFormat
 
-        variables = PromptSettings(template_kwargs=self.chat_template_kwargs)
+        variables = self._settings.prompt.model_copy(update={"system": None, "instruction": None})
         return ChatFormat.load(self._settings.model, variables) if self._settings.model else None
 
     def _group(self, responses: Sequence[tuple[Problem, Any, Sequence[int]]]) -> UngradedGroup:
         problem, limit = responses[0][0], self._settings.max_tokens or sys.maxsize
         # TRL applies the chat template only to messages.
-        prefix = OPEN * problem.question.endswith(OPEN)
+        prefix = "".join(form.open for form in KNOWN_FORMATS if problem.question.endswith(form.open))
         if self._chat and problem.conversational:
             prefix = self._chat.prompt(problem.messages).reply_prefix
+        form = self._chat.thinking if self._chat else self._settings.prompt.thinking
         ungraded = [self._response(completion, tuple(ids), limit) for _, completion, ids in responses]
-        return UngradedGroup(problem, ungraded, limit, reply_prefix=prefix)
+        return UngradedGroup(problem, ungraded, limit, reply_prefix=prefix, thinking=form)
 
     def _response(self, completion: Any, ids: tuple[int, ...], token_limit: int) -> Response:
         if chat := self._chat:

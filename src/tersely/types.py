@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from tersely.thinking import ThinkingFormat
+
 ExtractMode = Literal["committed", "last-number"]
 Control = Literal["brief", "cut", "forced"]
 Origin = Literal["sampled", "refined"]
@@ -119,6 +121,8 @@ class Rollout:
         log_probs: The sampler's log-prob of each token. A refinement has none.
         origin: `sampled`, or `refined` for a refinement.
         notes: Further fields for its row of rollouts.jsonl.
+        thinking_tokens: The number of its tokens that come before the reply, the markers included. It is None
+            if a server did not say.
     """
 
     token_ids: tuple[int, ...]
@@ -127,6 +131,7 @@ class Rollout:
     log_probs: tuple[float, ...] | None = None
     origin: Origin = "sampled"
     notes: Mapping[str, Any] = field(default_factory=dict)
+    thinking_tokens: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "notes", dict(self.notes))  # its own, since `Workbench.note` adds to them
@@ -158,6 +163,8 @@ class Group:
         seed: The seed that they were sampled with.
         reply_prefix: What the chat template writes after the last message, such as an opening think tag.
         terms: Each named reward, times its weight, with one value for each response.
+        thinking: How the model marks its thinking, with the tags as `open` and `close`. It is None where the
+            model is not at hand.
     """
 
     problem: Problem
@@ -168,6 +175,7 @@ class Group:
     seed: int = 0
     reply_prefix: str = ""
     terms: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    thinking: ThinkingFormat | None = None
 
     @property
     def rewards(self) -> list[float]:
@@ -236,6 +244,14 @@ def solve_rate(rollouts: Sequence[Rollout]) -> float:
     return sum(rollout.correct for rollout in rollouts) / len(rollouts)
 
 
+def token_split(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    """Return the mean tokens of the thinking and of the reply, or None unless all were counted."""
+    counts = [rollout.thinking_tokens for rollout in rollouts if rollout.thinking_tokens is not None]
+    thinking = sum(counts) / len(counts) if len(counts) == len(rollouts) else None
+    reply = None if thinking is None else (sum(r.tokens for r in rollouts) - sum(counts)) / len(counts)
+    return {"mean_thinking_tokens": thinking, "mean_reply_tokens": reply}
+
+
 def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
     """Return the fields that rollouts.jsonl and samples.jsonl share."""
     return {
@@ -244,6 +260,7 @@ def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         "gold": problem.gold,
         "response": rollout.text,
         "tokens": rollout.tokens,
+        "thinking_tokens": rollout.thinking_tokens,
         "correct": rollout.correct,
         "status": rollout.grade.status,
         "answer": rollout.grade.answer,

@@ -8,9 +8,9 @@ from tersely.algorithms.rewards import Correct, Reward
 from tersely.data.columns import Columns
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.models.thinking import OPEN
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.thinking import OPEN
 from tersely.types import ExtractMode
 from tersely.verifiers.math.verifier import MathVerifier
 

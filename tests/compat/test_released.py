@@ -6,8 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 from make_fixtures import commands, evaluate
 from released import PLACEHOLDER, ending, fix_model_times, public_surface
+from safetensors.torch import load_file
+from support import read_jsonl
 
 import tersely
 from tersely.config import resolve
@@ -81,7 +84,18 @@ def test_evaluations_compare_as_they_did_and_with_new_ones(home):
 def test_an_interrupted_evaluation_goes_on(home, caplog):
     evaluate(home, "interrupted", seed=0)
     assert "after 4 of 16 problems" in caplog.text
-    assert (home / "interrupted/samples.jsonl").read_text() == (home / "before/samples.jsonl").read_text()
+    found, stored = (read_jsonl(home / name / "samples.jsonl") for name in ("interrupted", "before"))
+    assert all(row.items() >= old.items() for row, old in zip(found, stored, strict=True))
+
+
+@pytest.mark.parametrize("name", ["shorten", "pipeline/stages/1-sft"])
+def test_a_stored_runs_model_is_exported_like_its_original(home, name):
+    out = tersely.export(home / name, home / "out", dtype="bf16").model
+    assert (out / "tokenizer_config.json").read_bytes() == (home / "model/tokenizer_config.json").read_bytes()
+    exported, trained = (load_file(folder / "model.safetensors") for folder in (out, home / name / "model"))
+    assert {tensor.dtype for tensor in exported.values()} == {torch.bfloat16}
+    torch.testing.assert_close(exported, trained, check_dtype=False, rtol=2**-7, atol=0)
+    assert "## Training" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize("names", [["train"], ["shorten"], ["pipeline"], ["before", "after"]], ids="-".join)

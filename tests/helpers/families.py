@@ -43,6 +43,13 @@ SIDE_FILES = {"LICENSE": "The licence.\n", "preprocessor_config.json": '{ "size"
 CARD = "---\nlicense: other\nlicense_name: tiny\ndatasets: [theirs]\n---\n# The original\n"
 
 
+def brevity(completions, **_):
+    return [-len(text) for text in completions]
+
+
+ONE_STEP = {"recipe": "grpo", "steps": 1, "rewards": [brevity]}  # a random model may get no answer right
+
+
 def build_family(folder, family, sizes=None):
     folder, (text, tower) = Path(folder), sizes or FAMILIES[family]
     rows = AutoConfig.from_pretrained(build_model(folder)).vocab_size

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from families import ONE_STEP
 from support import uneven_examples
 
 import tersely
@@ -30,6 +31,7 @@ MODELS = {
     "qwen2": {"lora_rank": 3, "gradient_checkpointing": True},
     "gpt2": {"micro_batch_tokens": 16},
 }
+SHARDED_FAMILIES = {"qwen3_moe": 0, "gemma3": 0, "qwen3_5": 2}  # with their LoRA ranks
 MOMENTS = ["forward", "backward"]
 SHORTENING = {"eval.max_tokens": 8, "eval_every": 1, "goal.max_loss": -90}  # so that accuracy falls short
 TRAINING = {"prompts": 4, "max_tokens": 8, "lr": 3e-3, "extract": "last-number", "profile": "cpu"}
@@ -124,6 +126,11 @@ if __name__ == "__main__":
     tersely.train(
         home / "gpt2", data, home / "pipeline", recipe="lead-pipeline", steps=1, settings=settings, **TRAINING
     )
+    for name, rank in SHARDED_FAMILIES.items():
+        lora = {"learner.lora_rank": rank}
+        tersely.train(
+            home / name, data, home / f"{name}-two", settings=settings | lora, **ONE_STEP | TRAINING
+        )
     tersely.shorten(
         home / "llama", data, home / "short-two", steps=2, settings=settings | SHORTENING, **TRAINING
     )

@@ -58,6 +58,7 @@ ARCHITECTURES = {
     "qwen3": SHAPE | {"head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "gemma2": SHAPE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
+    "rwkv": {"hidden_size": 16, "num_hidden_layers": 2, "rescale_every": 0},  # its cache is of its own kind
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
 }
 

@@ -49,7 +49,7 @@ class VllmServer(ThreadingHTTPServer):
         self.original = load_model(folder, torch.float32)
         self.routes, self.wire, self.lock = [], queue.Queue(), threading.Lock()
         self.on_route = lambda route: None
-        self.raw_log_probs = False
+        self.raw_log_probs = self.asleep = False
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -66,6 +66,7 @@ class VllmServer(ThreadingHTTPServer):
         return build_sampler(model, self.chat, SamplerSettings(), CPU)
 
     def answer(self, route, body):
+        assert not self.asleep or route == "/wake_up"
         match route:
             case "/v1/models":
                 return {
@@ -73,6 +74,9 @@ class VllmServer(ThreadingHTTPServer):
                 }
             case "/weight_info":
                 return {"weight_version": self.version}
+            case "/sleep?level=1" | "/wake_up":
+                assert self.asleep == (route == "/wake_up")
+                self.asleep = not self.asleep
             case "/update_weight_version":
                 self.version = body["new_version"]
             case "/collective_rpc":
@@ -119,7 +123,7 @@ class VllmServer(ThreadingHTTPServer):
         assert set(body) == _REQUIRED
         assert all(isinstance(token, int) for token in body["prompt"])
         assert body["stop_token_ids"] == list(self.chat.stop_ids)
-        assert len(body["logit_bias"]) == self.chat.output_rows - self.chat.vocab_size
+        assert len(body["logit_bias"]) == min(self.chat.output_rows - self.chat.vocab_size, 1024)
         sampler = self.cached if body["model"] == "base" else self.adapters[body["model"]]
         sampling = Sampling(**{name: body[name] for name in Sampling.model_fields})
         request = Request(tuple(body["prompt"]), body["n"], body["max_tokens"], body["seed"])

@@ -9,8 +9,8 @@ from tersely.algorithms.process_mining.labeller import Ask, Labelling, Tag
 from tersely.algorithms.rewards import Reward
 from tersely.algorithms.workbench import Workbench
 from tersely.errors import InputError
-from tersely.models.thinking import CLOSE, OPEN
-from tersely.types import Group, Plan, Problem, Rollout
+from tersely.thinking import CLOSE, OPEN, ThinkingFormat, format_in
+from tersely.types import Group, Plan, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +19,24 @@ class Format(Reward):
     """PM4GRPO's format reward is 1 if the response closes the thinking that it, or its prompt, opened.
 
     Attributes:
-        tags: The opening and closing tags of the thinking.
+        tags: The opening and closing tags of the thinking. Left as they are, they stand for the model's own.
     """
 
     kind: ClassVar[str] = "format"
-    advice_if_constant: ClassVar[str] = "If the model has no think tags, set its `tags` or switch it off."
+    advice_if_constant: ClassVar[str] = (
+        "If the model has no think tags, set prompt.thinking_tags or switch it off."
+    )
     tags: tuple[Tag, Tag] = (OPEN, CLOSE)
 
     def score(self, group: Group) -> list[float]:
-        opening, closing = self.tags
-        opened = group.reply_prefix.rfind(opening) > group.reply_prefix.rfind(closing)
-        texts = [opening * opened + rollout.text for rollout in group.rollouts]
-        return [float(0 <= text.rfind(opening) < text.rfind(closing)) for text in texts]
+        given = group.thinking if self.tags == (OPEN, CLOSE) else ThinkingFormat.of_tags(*self.tags)
+        opened = (given or format_in(group.reply_prefix)).is_thinking(group.reply_prefix)
+
+        def closes(text: str) -> bool:
+            form = given or format_in(text)
+            return (opened or form.open in text) and form.reply(text, opened=opened) is not None
+
+        return [float(closes(rollout.text)) for rollout in group.rollouts]
 
 
 class Conformance(Reward, Labelling):
@@ -93,7 +99,12 @@ class Conformance(Reward, Labelling):
         self, groups: Sequence[Group], ask: Ask, workbench: Workbench | None
     ) -> list[list[float | None]]:
         taught = [group for group in groups if group.problem.teacher_trace or group.problem.solution]
-        texts = [r.text for group in taught for r in group.rollouts if r.correct or not self.correct_only]
+        texts = [
+            self._text(group, r)
+            for group in taught
+            for r in group.rollouts
+            if r.correct or not self.correct_only
+        ]
         texts += [group.problem.solution or "" for group in taught if not group.problem.teacher_trace]
         traces = dict(zip(texts, self.traces(texts, ask), strict=True))
 
@@ -101,12 +112,14 @@ class Conformance(Reward, Labelling):
             if workbench:
                 workbench.count(f"conformance_{metric}", happened)
 
-        def score(problem: Problem, rollout: Rollout) -> float | None:
+        def score(group: Group, rollout: Rollout) -> float | None:
+            problem = group.problem
             if not (problem.teacher_trace or problem.solution):
                 return None
             if self.correct_only and not rollout.correct:
                 return 0.0
-            student, teacher = traces[rollout.text], problem.teacher_trace or traces[problem.solution or ""]
+            student = traces[self._text(group, rollout)]
+            teacher = problem.teacher_trace or traces[problem.solution or ""]
             if student is None or teacher is None:
                 count("failures", True)
                 return None
@@ -118,4 +131,8 @@ class Conformance(Reward, Labelling):
             count("zeros", value == 0)
             return value
 
-        return [[score(group.problem, rollout) for rollout in group.rollouts] for group in groups]
+        return [[score(group, rollout) for rollout in group.rollouts] for group in groups]
+
+    def _text(self, group: Group, rollout: Rollout) -> str:
+        own = group.thinking if self.tags == (OPEN, CLOSE) else None
+        return own.in_think_tags(rollout.text) if own else rollout.text

@@ -15,6 +15,8 @@ def show(result: Evaluation) -> None:
     if result.samples > 1:
         figures.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
     figures.add_row("Mean tokens", _tokens(result))
+    if thinking := result.mean_thinking_tokens:
+        figures.add_row("", f"{thinking:.1f} of thinking, and {result.mean_reply_tokens:.1f} of reply")
     figures.add_row("Cut off", f"{result.truncated:.1%}, under a limit of {result.max_tokens} tokens")
     if result.grader_failures:
         figures.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")

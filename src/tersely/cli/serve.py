@@ -1,16 +1,13 @@
 """`tersely serve`, which replaces this process with a vLLM server."""
 
 import os
-import shutil
-import subprocess
 import sys
 from typing import Annotated
 
 from typer import Context, Option
 
 from tersely.api.arguments import locate
-from tersely.errors import InputError
-from tersely.inference.vllm.launch import is_loopback, server_command
+from tersely.inference.vllm.launch import find_interpreter, is_loopback, server_command
 
 
 def serve(
@@ -25,12 +22,7 @@ def serve(
     python: Annotated[str | None, Option(help="A Python that has vLLM, if this one does not.")] = None,
 ) -> None:
     """Start a vLLM server that `train` and `eval` can sample from. Other flags go to vLLM."""
-    interpreter = shutil.which(python or sys.executable)
-    finder = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
-    if interpreter is None or subprocess.run([interpreter, "-c", finder]).returncode:
-        raise InputError(
-            f"'{python or sys.executable}' has no vLLM. Install it, or name a Python with --python."
-        )
+    interpreter = find_interpreter(python, "--python")
     command, environment = server_command(
         interpreter, locate(model), host, port, lora_rank, nccl, context.args
     )

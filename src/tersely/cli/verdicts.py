@@ -37,11 +37,20 @@ def show_comparison(result: Comparison) -> None:
         f"{-result.token_cut:+.1%}",
         " to ".join(f"{-bound:+.1%}" for bound in reversed(result.token_cut_ci)),
     )
+    if result.thinking_tokens_before or result.thinking_tokens_after:
+        rows.add_row(
+            "  thinking", *map(_tokens, (result.thinking_tokens_before, result.thinking_tokens_after))
+        )
+        rows.add_row("  reply", *map(_tokens, (result.reply_tokens_before, result.reply_tokens_after)))
     console.print(rows)
     console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
     console.print(result.reason)
     for entry in result.left_out:
         console.print(describe_left_out(entry))
+
+
+def _tokens(mean: float | None) -> str:
+    return "not counted" if mean is None else f"{mean:.1f}"
 
 
 def show_proof(proof: Proof) -> None:

@@ -133,7 +133,8 @@ def _inherited(stored: Layer) -> Layer:
     if "loss" not in stored:
         return stored
     loss = {"correction_cap": None} | stored["loss"]  # a user's own loss may have been stored without it
-    if loss["correction_cap"] is None and not (stored["sampler"]["servers"] or stored["overlap"]):
+    used_vllm = stored["sampler"]["servers"] or stored["sampler"].get("engine") == "vllm"
+    if loss["correction_cap"] is None and not (used_vllm or stored["overlap"]):
         del loss["correction_cap"]
     return stored | {"loss": loss}
 

@@ -220,6 +220,8 @@ class RunConfig(EvalConfig):
     def _check_sync(self) -> Self:
         if self.sampler.sync == "lora" and not self.learner.lora_rank:
             raise ValueError("sampler.sync=lora needs adapters. Set learner.lora_rank, or use `folder`.")
+        if self.sampler.sync == "nccl" and self.sampler.starts_vllm:
+            raise ValueError("sampler.sync=nccl needs a server on another GPU. Remove it, or name one.")
         return self
 
 
@@ -304,7 +306,7 @@ class TrainConfig(RunConfig):
     @property
     def samples_elsewhere(self) -> bool:
         """Whether responses come from another engine, or from older weights, than the learner's."""
-        return bool(self.sampler.servers) or self.overlap
+        return self.sampler.uses_vllm or self.overlap
 
     @property
     def parts(self) -> list[Part]:
@@ -331,6 +333,10 @@ class TrainConfig(RunConfig):
         if self.sampling.temperature == 0:
             raise ValueError(
                 "at temperature 0 a group's responses are all alike. Raise sampling.temperature."
+            )
+        if self.overlap and self.sampler.starts_vllm:
+            raise ValueError(
+                "with sampler.engine=vllm, sampling and updates take turns. Switch `overlap` off."
             )
         if self.sampling.truncates and (self.loss.correction_cap or self.loss.corrects_sampler):
             raise ValueError(

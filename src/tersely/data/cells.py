@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from tersely.models import thinking
+from tersely import thinking
 from tersely.rows import UnusableRowError, encodable
 from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.latex import closing_brace, normalise
@@ -54,7 +54,7 @@ def read_gold(value: Any) -> tuple[str, str | None]:
 
 def with_thinking(thoughts: Any, reply: str) -> str:
     """Join a thinking and a reply that the data holds apart into one text."""
-    if not isinstance(thoughts, str) or not thoughts.strip() or thinking.CLOSE in reply:
+    if not isinstance(thoughts, str) or not thoughts.strip() or thinking.format_in(reply).close in reply:
         return reply
     thoughts = thoughts.strip().removeprefix(thinking.OPEN).removesuffix(thinking.CLOSE).strip()
     return f"{thinking.OPEN}\n{thoughts}\n{thinking.CLOSE}\n\n{reply}"

@@ -1,7 +1,7 @@
 """Whether a change of model meets a goal, judged on the same problems."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +43,11 @@ class Comparison:
         problems: The number of distinct problems.
         problems_needed: For an inconclusive verdict, the number of problems that would settle it four times
             in five, if the measured figures are true. It is None if they lie on the goal itself.
+        thinking_tokens_before: The part of `tokens_before` that comes before the reply, or None if that was
+            not counted.
+        thinking_tokens_after: The same part of `tokens_after`.
+        reply_tokens_before: The rest of `tokens_before`.
+        reply_tokens_after: The rest of `tokens_after`.
         left_out: The rows that the verdict does not cover, or that training did not see. Each entry has the
             `part` that they are missing from, the `reason`, their number as `problems`, and the first `ids`.
     """
@@ -61,7 +66,12 @@ class Comparison:
     goal_max_loss: float
     problems: int
     problems_needed: int | None
-    left_out: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
+    _: KW_ONLY
+    thinking_tokens_before: float | None = None
+    thinking_tokens_after: float | None = None
+    reply_tokens_before: float | None = None
+    reply_tokens_after: float | None = None
+    left_out: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

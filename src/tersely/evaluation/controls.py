@@ -7,7 +7,6 @@ from itertools import islice
 from tersely.config.schema import EvalSettings
 from tersely.errors import InputError
 from tersely.inference.sampler import Completion, Request
-from tersely.models.thinking import CLOSE, is_thinking
 from tersely.prompting import with_instruction
 from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
 from tersely.rollout.policy import Policy, Task, TokenPolicy
@@ -64,13 +63,12 @@ def _force_answers(
     In maths the answer is begun for it, and gets one line. Elsewhere the whole reply is the answer, so it
     gets the rest of the token limit.
     """
-    requests, lead_in = {}, policy.grader.verifier.lead_in
+    requests, lead_in, form = {}, policy.grader.verifier.lead_in, policy.chat.thinking
     for place, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
-            closing = f"\n{CLOSE}" * is_thinking(group.reply_prefix + rollout.text)
-            begun = rollout.token_ids + policy.chat.encode(
-                f"{closing}\n\n{lead_in or ''}" if closing or lead_in else ""
-            )
+            thinks = form.is_thinking(group.reply_prefix + rollout.text)
+            closing = form.end if thinks else "\n\n" * bool(lead_in)
+            begun = rollout.token_ids + policy.chat.encode(closing + (lead_in or ""))
             room = min(_ANSWER_TOKENS if lead_in else token_limit, token_limit - len(begun))
             if rollout.cut_off and room > 0:
                 seed = derive_seed(group.seed, "forced", sample)
@@ -91,6 +89,8 @@ def _forced_response(policy: TokenPolicy, group: Group, completion: Completion) 
     """Join the response so far, what was put in, and the answer. All their tokens count."""
     answer, begun = completion.token_ids, completion.request.prompt_ids[len(group.prompt_ids) :]
     if policy.grader.verifier.lead_in is None:
-        return policy.response((*begun, *answer), completion.stopped)
+        return policy.response(group.reply_prefix, (*begun, *answer), completion.stopped)
     line_ends = (n for n in range(1, len(answer)) if "\n" in policy.chat.decode(answer[:n]).lstrip(": \n"))
-    return policy.response((*begun, *islice(answer, next(line_ends, None))), finished=True)
+    return policy.response(
+        group.reply_prefix, (*begun, *islice(answer, next(line_ends, None))), finished=True
+    )

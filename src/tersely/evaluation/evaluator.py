@@ -20,8 +20,10 @@ from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
-from tersely.inference.chat_backends import ServerBackend
+from tersely.inference.server_backend import ServerBackend
+from tersely.inference.vllm.managed import ManagedServer
 from tersely.inference.vllm.sampler import VllmSampler
+from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
 from tersely.progress import progress_bar
@@ -131,6 +133,7 @@ class Evaluator:
             log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
         config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
         about = {"config": config, "verifier": self._config.verifier.record(), "left_out": self.left_out}
+        about |= {"refused": policy.refused} if policy.refused else {}
         write_evaluation(out, evaluation, groups, plan | about | {"versions": versions()})
         return evaluation
 
@@ -158,7 +161,7 @@ class Evaluator:
 def open_policy(config: EvalConfig) -> Policy:
     """Open the config's model to be evaluated, on its chat server if it has one."""
     if config.endpoint.url:
-        backend = ServerBackend(config.model, config.endpoint, config.prompt.template_kwargs)
+        backend = ServerBackend(config.model, config.endpoint, config.prompt)
         return ServedPolicy(backend, open_grader(config), config.prompt)
     return load_policy(config)
 
@@ -168,10 +171,11 @@ def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
     gc.collect()  # the model before must be gone before this one takes its memory
     name = str(model.resolve()) if model else config.model
     chat = ChatFormat.load(name, config.prompt)
-    if config.sampler.servers:
-        return TokenPolicy(chat, VllmSampler(config.sampler, chat, FixedModel(name)), open_grader(config))
-    sampler = open_saved_model(name, chat, config.sampler, Hardware.detect(config.hardware))
-    return TokenPolicy(chat, sampler, open_grader(config))
+    settings, hardware = config.sampler, Hardware.detect(config.hardware)
+    if not settings.uses_vllm:
+        return TokenPolicy(chat, open_saved_model(name, chat, settings, hardware), open_grader(config))
+    servers = [Server(url, settings) for url in settings.servers] or [ManagedServer(name, settings, hardware)]
+    return TokenPolicy(chat, VllmSampler(servers, settings, chat, FixedModel(name)), open_grader(config))
 
 
 def _files_of(model: str) -> str:

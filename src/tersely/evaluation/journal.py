@@ -93,6 +93,7 @@ def _group(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
             (UNKNOWN_TOKEN,) * row["tokens"],
             row["response"],
             Grade(row["status"], row["answer"], row.get("reason", "")),
+            thinking_tokens=row.get("thinking_tokens"),
         )
         for row in rows
     )

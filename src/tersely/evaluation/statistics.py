@@ -10,7 +10,7 @@ import numpy as np
 
 from tersely.evaluation import breakdowns, intervals
 from tersely.evaluation.breakdowns import Table
-from tersely.types import Group, Rollout
+from tersely.types import Group, Rollout, token_split
 from tersely.verifiers.verifier import Verifier
 
 
@@ -39,6 +39,9 @@ class Evaluation:
         traces: The steps, split at blank lines, and words of doubt such as "wait", in correct and wrong
             responses.
         parallel: If asked for, Pass@K and the majority vote beside the measured wait for K samples at once.
+        mean_thinking_tokens: The part of `mean_tokens` that comes before the reply. It is None if a server
+            did not count it, or an earlier release made the evaluation.
+        mean_reply_tokens: The rest of `mean_tokens`.
     """
 
     problems: int
@@ -57,6 +60,8 @@ class Evaluation:
     by_difficulty: Table
     traces: Table
     parallel: Table
+    mean_thinking_tokens: float | None = None
+    mean_reply_tokens: float | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,7 @@ def summarise(
         by_difficulty=breakdowns.by_difficulty(groups, difficulty_columns),
         traces=breakdowns.traces(rollouts),
         parallel=[],
+        **token_split(rollouts),
     )
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import MISSING, asdict, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -56,7 +56,11 @@ class StoredEvaluation:
         if "sets" in self.record:
             raise InputError(f"'{folder}' holds several sets. {_way_to_one(folder)}")
         try:
-            values = {field.name: self.record[field.name] for field in fields(Evaluation)}
+            values = {
+                f.name: self.record[f.name]
+                for f in fields(Evaluation)
+                if f.default is MISSING or f.name in self.record
+            }
             values["pass_at_k"] = {int(k): share for k, share in values["pass_at_k"].items()}
             values |= {name: tuple(values[name]) for name in values if name.endswith("_ci")}
             self.result = Evaluation(**values)
@@ -98,6 +102,17 @@ class StoredEvaluation:
     def lengths(self) -> list[tuple[int, bool]]:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
+
+    def token_split(self) -> tuple[float | None, float | None]:
+        """Return the mean tokens of the thinking and of the reply. Repeats count as one problem."""
+        if self.result.mean_thinking_tokens is None:
+            return None, None
+        repeats: dict[tuple[str, str, str], list[tuple[int, int]]] = {}
+        for key, rows in self.keyed_groups():
+            counts = [(row.get("thinking_tokens") or 0, row["tokens"]) for row in rows]
+            repeats.setdefault(key[:3], []).extend(counts)
+        thinking, total = np.mean([np.mean(counts, axis=0) for counts in repeats.values()], axis=0).tolist()
+        return thinking, total - thinking
 
     def _rows(self) -> Iterator[Row]:
         try:
@@ -152,9 +167,18 @@ def compare_stored(before: StoredEvaluation, after: StoredEvaluation, goal: Goal
         for n in PromptSettings.model_fields
         if (prompts[0].get(n) or None) != (prompts[1].get(n) or None)
     ]
+    names += sorted({*before.record.get("refused", ())} ^ {*after.record.get("refused", ())} - {*names})
     if names:
         log.warning("The evaluations differ in %s, which may explain part of the change.", ", ".join(names))
-    return replace(judge(*outcomes, goal), left_out=before.record.get("left_out", []))
+    (thinking_before, reply_before), (thinking_after, reply_after) = before.token_split(), after.token_split()
+    return replace(
+        judge(*outcomes, goal),
+        thinking_tokens_before=thinking_before,
+        thinking_tokens_after=thinking_after,
+        reply_tokens_before=reply_before,
+        reply_tokens_after=reply_after,
+        left_out=before.record.get("left_out", []),
+    )
 
 
 def _verifier_difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:

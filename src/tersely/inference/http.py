@@ -18,11 +18,12 @@ _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 300.0
 
 
 class RequestError(Exception):
-    """One request failed for good. `status` is None if no answer came."""
+    """One request failed for good. `status` is None if no answer came, and `answer` is the whole of one."""
 
-    def __init__(self, cause: str, status: int | None = None) -> None:
+    def __init__(self, cause: str, status: int | None = None, answer: str = "") -> None:
         super().__init__(cause)
         self.status = status
+        self.answer = answer
 
 
 class JsonClient:
@@ -58,7 +59,9 @@ class JsonClient:
                 failure = RequestError(self._quote(f"{type(error).__name__}: {error}"))
             else:
                 status = response.status_code
-                failure = RequestError(self._quote(f"HTTP {status}: {response.text}"), status)
+                failure = RequestError(
+                    self._quote(f"HTTP {status}: {response.text}"), status, self.redact(response.text)
+                )
                 wait = max(wait, _retry_after(response))
                 if (status < 500 and status not in _PASSING) or wait > _LONGEST_WAIT:
                     break

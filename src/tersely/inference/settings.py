@@ -1,5 +1,6 @@
 """The settings of sampling. They import no torch, so a config is checked before anything heavy loads."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -29,21 +30,28 @@ class Sampling(Options):
 
 
 class SamplerSettings(Options):
-    """These settings size the built-in sampler, or name vLLM servers to use in its place.
+    """These settings size the built-in sampler, or put vLLM in its place.
 
     Attributes:
+        engine: With `vllm`, the job starts vLLM on its own device and stops it again. It sleeps during
+            updates. That is the fast way to sample a family outside the built-in fast path.
+        vllm_python: A Python that has vLLM, if this one does not.
+        vllm_args: Further flags for that vLLM, such as "--enforce-eager".
         rows: The most sequences that are decoded at once, here or on each server, like vLLM's max_num_seqs.
         cache_gb: The most memory for the KV cache. The memory plan chooses it unless you set it.
         compiled_attention: On a CPU, build a small attention kernel, where there is a C compiler.
-        servers: The addresses of vLLM servers, parted by commas.
+        servers: The addresses of vLLM servers that you have started, parted by commas.
         sync: How new weights reach the servers. `auto` is `lora` for a LoRA run, and otherwise `folder`.
         sync_folder: Where `folder` and `lora` write, if not in the run folder. The servers must see it under
             the same path.
-        wait: The seconds to wait for a server that is down.
+        wait: The seconds to wait for a server that is starting or down.
         timeout: The seconds to wait for a server's answer.
         probe_tolerance: How far a server's log-probs may lie from the learner's after a sync, for each token.
     """
 
+    engine: Literal["builtin", "vllm"] = "builtin"
+    vllm_python: str | None = None
+    vllm_args: tuple[str, ...] = ()
     rows: PositiveInt = 128
     cache_gb: PositiveFloat | None = None
     compiled_attention: bool = True
@@ -53,6 +61,19 @@ class SamplerSettings(Options):
     wait: PositiveFloat = 600.0
     timeout: PositiveFloat = 7200.0
     probe_tolerance: PositiveFloat = 0.15
+
+    @property
+    def uses_vllm(self) -> bool:
+        return bool(self.servers) or self.engine == "vllm"
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.engine == "vllm" and not self.servers
+
+    @field_validator("vllm_args", mode="before")
+    @classmethod
+    def _split_flags(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
 
     @field_validator("servers", mode="before")
     @classmethod

@@ -3,18 +3,19 @@
 import logging
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
-from tersely.errors import InputError, first_line
+from tersely.errors import InputError
 from tersely.models.loading import loading
-from tersely.models.thinking import is_thinking
+from tersely.models.tokenizer import end_of_turn, load_tokenizer, render, thinking_format
 from tersely.prompting import PromptSettings, with_tools_as_text
+from tersely.thinking import THINK, ThinkingFormat
 from tersely.types import Message
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,7 @@ class Prompt:
 
     token_ids: tuple[int, ...]
     reply_prefix: str
-
-    @property
-    def opens_thinking(self) -> bool:
-        return is_thinking(self.reply_prefix)
+    opens_thinking: bool
 
 
 @dataclass(frozen=True)
@@ -48,15 +46,22 @@ class ChatFormat:
     output_rows: int
     context_length: int | None
     settings: PromptSettings = field(default_factory=PromptSettings)
+    thinking: ThinkingFormat = THINK
 
     @classmethod
     def load(cls, name: str, settings: PromptSettings | None = None) -> "ChatFormat":
         with loading(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = load_tokenizer(name)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside it.")
-        declared = [_end_of_turn(tokenizer), tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+        thinking, closer = (
+            (settings and settings.thinking) or thinking_format(tokenizer),
+            end_of_turn(tokenizer),
+        )
+        if closer is not None and str(tokenizer.decode([closer])) in thinking.end:
+            closer = None  # it ends the thinking too
+        declared = [closer, tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
         with suppress(OSError):
             declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
         vocab_size = min(max(tokenizer.get_vocab().values()) + 1, config.vocab_size)
@@ -70,6 +75,7 @@ class ChatFormat:
             config.vocab_size,
             getattr(config, "max_position_embeddings", None),
             settings or PromptSettings(),
+            thinking,
         )
 
     def warn_of_unused_variables(self) -> None:
@@ -84,7 +90,7 @@ class ChatFormat:
             messages, tools = with_tools_as_text(messages, tools), ()
         if self.tokenizer.chat_template:
             options = {"tools": list(tools) or None, **self.settings.template_kwargs}
-            text = _render(self.tokenizer, messages, add_generation_prompt=True, **options)
+            text = render(self.tokenizer, messages, add_generation_prompt=True, **options)
             token_ids = self.encode(text)  # the template writes the BOS itself
         else:
             text = "\n\n".join(message["content"] for message in messages) + "\n"
@@ -93,7 +99,7 @@ class ChatFormat:
                 token_ids = token_ids[:-1]
         # An instruction may mention the tag; only what follows the last message can open it.
         after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
-        return Prompt(token_ids, after_messages)
+        return Prompt(token_ids, after_messages, self.thinking.is_thinking(after_messages))
 
     def room_after(self, messages: Sequence[Message], tools: Tools = ()) -> int:
         """Count the tokens that the context leaves for a response."""
@@ -108,33 +114,23 @@ class ChatFormat:
             token_ids = token_ids[:-1]
         return cast(str, self.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
 
+    def thinking_tokens(self, token_ids: Sequence[int], text: str, reply_prefix: str) -> int:
+        """Count a response's tokens that come before its reply. `text` is what they decode to."""
+        reply = self.thinking.reply(text, opened=self.thinking.is_thinking(reply_prefix))
+        if reply is None or reply == text:
+            return len(token_ids) if reply is None else 0
+        # A model mostly samples a text in the tokens that encoding gives it, which spares the search.
+        start = len(token_ids) - len(self.encode(reply)) - (token_ids[-1] in self.stop_ids)
+        if start > 0 and self.decode(token_ids[start:]) == reply:
+            return start
+        return bisect_left(
+            range(len(token_ids)), True, key=lambda at: len(self.decode(token_ids[at:])) <= len(reply)
+        )
+
     def _renders_tools(self, messages: Sequence[Message], tools: Tools) -> bool:
         """Tell whether the template reads the tools and the earlier calls, as far as there are any."""
         needed = ["tools"] * bool(tools) + ["tool_calls"] * any("tool_calls" in turn for turn in messages)
         return all(re.search(rf"\b{name}\b", str(self.tokenizer.chat_template)) for name in needed)
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:
-    try:
-        conversation = cast(list[dict[str, str]], list(messages))
-        return cast(str, tokenizer.apply_chat_template(conversation, tokenize=False, **options))
-    except TemplateError as error:
-        raise InputError(
-            f"The model's chat template refuses these messages: {first_line(error)}. "
-            "Change their roles to ones that it takes."
-        ) from error
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """Find the special token that closes a reply in the template. Base models often do not declare it."""
-    if not tokenizer.chat_template:
-        return None
-    reply = "\u241freply\u241f"
-    turns = [Message(role="user", content="?"), Message(role="assistant", content=reply)]
-    _, found, closing = _render(tokenizer, turns).rpartition(reply)
-    token_ids = tokenizer.encode(closing.strip(), add_special_tokens=False) if found else []
-    added = tokenizer.added_tokens_decoder.get(token_ids[0]) if token_ids else None
-    return token_ids[0] if added and added.special else None
 
 
 def _flatten(declared: Iterable[int | Sequence[int] | None]) -> Iterable[int]:

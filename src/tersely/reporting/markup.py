@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
 
-from tersely.models import thinking
+from tersely import thinking
 
 _LONGEST_TEXT = 20_000
 # Prices are no maths: as in pandoc, a single $ hugs its formula, and no digit follows the closing one.
@@ -46,7 +46,7 @@ def render(text: str, verifier: str = "math") -> Markup:
 def render_answer(text: str, verifier: str = "math") -> Markup:
     """Render a response or a gold, which is all code if the verifier takes code and no block marks it."""
     if verifier in _CODE_VERIFIERS and "```" not in text:
-        thoughts, closed, reply = text.rpartition(thinking.CLOSE)
+        thoughts, closed, reply = text.rpartition(thinking.format_in(text).close)
         code = reply.strip("\r\n")
         text = f"{thoughts}{closed}\n```\n{code}\n```" if code.strip() else text
     return render(text, verifier)

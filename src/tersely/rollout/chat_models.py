@@ -6,7 +6,8 @@ from dataclasses import replace
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.errors import InputError, ServiceError
 from tersely.hardware.device import Hardware
-from tersely.inference.chat_backends import Backend, LocalBackend, ServerBackend
+from tersely.inference.chat_backends import Backend, LocalBackend
+from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.prompting import PromptSettings

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tersely.models.thinking import is_thinking
 from tersely.rollout.grader import Case, Grader
+from tersely.thinking import ThinkingFormat, format_in
 from tersely.types import Grade, Group, Problem, Rollout, solve_rate
 
 HandOver = Callable[[int, "UngradedGroup"], None]
@@ -20,6 +20,7 @@ class Response:
     text: str
     finished: bool = True
     log_probs: tuple[float, ...] | None = None
+    thinking_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class UngradedGroup:
     seed: int = 0
     prompt_ids: tuple[int, ...] = ()
     reply_prefix: str = ""
+    thinking: ThinkingFormat | None = None
 
     @classmethod
     def like(cls, group: Group, responses: Sequence[Response]) -> "UngradedGroup":
         """Put other responses under a group's problem and prompt."""
-        return cls(group.problem, responses, group.limit, group.seed, group.prompt_ids, group.reply_prefix)
+        about = group.limit, group.seed, group.prompt_ids, group.reply_prefix, group.thinking
+        return cls(group.problem, responses, *about)
 
 
 def grade_group(grader: Grader, group: UngradedGroup) -> Group:
@@ -84,9 +87,9 @@ def grade_as_ready(
 
 def _cases(grader: Grader, group: UngradedGroup) -> list[Case | None]:
     """Take each response's reply. The verifier sees none that was cut off, or whose thinking never ends."""
-    opened = is_thinking(group.reply_prefix)
+    opened = (group.thinking or format_in(group.reply_prefix)).is_thinking(group.reply_prefix)
     replies = (
-        grader.verifier.reply_in(r.text, opens_thinking=opened) if r.finished else None
+        grader.verifier.reply_in(r.text, opens_thinking=opened, form=group.thinking) if r.finished else None
         for r in group.responses
     )
     return [None if reply is None else (reply, group.problem) for reply in replies]
@@ -100,9 +103,10 @@ def _graded(grader: Grader, group: UngradedGroup, grades: Iterator[Grade]) -> Gr
             r.text,
             next(grades) if case else Grade("no_answer" if r.finished else "cut_off"),
             r.log_probs,
+            thinking_tokens=r.thinking_tokens,
         )
         for r, case in zip(group.responses, _cases(grader, group), strict=True)
     )
     about = group.token_limit, solve_rate(rollouts), group.seed, group.reply_prefix
-    grader.watch(graded := Group(group.problem, group.prompt_ids, rollouts, *about))
+    grader.watch(graded := Group(group.problem, group.prompt_ids, rollouts, *about, thinking=group.thinking))
     return graded

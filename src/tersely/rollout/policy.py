@@ -9,7 +9,6 @@ from itertools import takewhile
 from tersely.inference.sampler import Completion, Request, Sampler
 from tersely.inference.settings import Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.models.thinking import continuing, is_thinking
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready, grade_groups
 from tersely.types import Grade, Group, Problem, Rollout
@@ -31,6 +30,11 @@ class Policy(ABC):
     """A model together with the grader of its responses."""
 
     grader: Grader
+
+    @property
+    def refused(self) -> list[str]:
+        """The sampling settings that the model's server would not take."""
+        return []
 
     def sample(
         self, tasks: Sequence[Task], sampling: Sampling, on_graded: OnGraded = lambda _: None
@@ -70,27 +74,36 @@ class TokenPolicy(Policy):
         def ended(completions: Sequence[Completion]) -> None:
             index = requests[completions[0].request]
             task, prompt = tasks[index], prompts[index]
-            responses = [self.response(c.token_ids, c.stopped, tuple(c.log_probs)) for c in completions]
-            about = task.token_limit, task.seed, prompt.token_ids, prompt.reply_prefix
+            responses = [
+                self.response(prompt.reply_prefix, c.token_ids, c.stopped, tuple(c.log_probs))
+                for c in completions
+            ]
+            about = task.token_limit, task.seed, prompt.token_ids, prompt.reply_prefix, self.chat.thinking
             hand_over(index, UngradedGroup(task.problem, responses, *about))
 
         self.sampler.generate(list(requests), sampling, ended)
 
     def response(
-        self, token_ids: Sequence[int], finished: bool, log_probs: tuple[float, ...] | None = None
+        self,
+        reply_prefix: str,
+        token_ids: Sequence[int],
+        finished: bool,
+        log_probs: tuple[float, ...] | None = None,
     ) -> Response:
-        return Response(tuple(token_ids), self.chat.decode(token_ids), finished, log_probs)
+        text = self.chat.decode(token_ids)
+        thinking_tokens = self.chat.thinking_tokens(token_ids, text, reply_prefix)
+        return Response(tuple(token_ids), text, finished, log_probs, thinking_tokens)
 
     def retokenise(self, text: str, group: Group, *, finished: bool) -> Response:
         """Put another model's response into the tokens that this one would have had to sample for it."""
-        is_reply = self.grader.verifier.lead_in is None
+        is_reply, form = self.grader.verifier.lead_in is None, self.chat.thinking
         token_ids = self.chat.encode(
-            continuing(text, opened=is_thinking(group.reply_prefix), is_reply=is_reply)
+            form.continuing(text, opened=form.is_thinking(group.reply_prefix), is_reply=is_reply)
         )
         token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
         if (finished or not token_ids) and len(token_ids) < group.limit:
-            return self.response(token_ids + self.chat.stop_ids[:1], True)
-        return self.response(token_ids[: group.limit], False)
+            return self.response(group.reply_prefix, token_ids + self.chat.stop_ids[:1], True)
+        return self.response(group.reply_prefix, token_ids[: group.limit], False)
 
     def truncate(self, group: Group, token_limit: int) -> Group:
         """Return the group as it would be had sampling stopped at `token_limit`."""
@@ -98,7 +111,10 @@ class TokenPolicy(Policy):
         def truncated(rollout: Rollout) -> Rollout:
             token_ids = rollout.token_ids[:token_limit]
             log_probs = rollout.log_probs and rollout.log_probs[:token_limit]
-            return Rollout(token_ids, self.chat.decode(token_ids), Grade("cut_off"), log_probs)
+            cut = self.response(group.reply_prefix, token_ids, False)
+            return Rollout(
+                token_ids, cut.text, Grade("cut_off"), log_probs, thinking_tokens=cut.thinking_tokens
+            )
 
         token_limit = max(1, min(token_limit, group.limit))
         rollouts = tuple(truncated(r) if r.tokens > token_limit else r for r in group.rollouts)

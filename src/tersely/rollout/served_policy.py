@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tersely.chat import Question, Reply
 from tersely.errors import ServiceError
-from tersely.inference.chat_backends import Backend
+from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import Sampling
 from tersely.prompting import PromptSettings
 from tersely.rollout.grader import Grader
@@ -19,9 +19,13 @@ from tersely.types import UNKNOWN_TOKEN, Problem
 class ServedPolicy(Policy):
     """A policy on a chat server, which reports no token ids, so that it can only be evaluated."""
 
-    backend: Backend
+    backend: ServerBackend
     grader: Grader
     prompt: PromptSettings
+
+    @property
+    def refused(self) -> list[str]:
+        return sorted(self.backend.refused)
 
     def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
         for token_limit in {task.token_limit for task in tasks}:
@@ -42,7 +46,8 @@ class ServedPolicy(Policy):
                 own[sample] = _response(reply, task.problem)
                 if len(own) == task.samples:
                     responses = [own[sample] for sample in sorted(own)]
-                    hand_over(index, UngradedGroup(task.problem, responses, token_limit, task.seed))
+                    about = task.problem, responses, token_limit, task.seed
+                    hand_over(index, UngradedGroup(*about, thinking=self.prompt.thinking))
 
 
 def _response(reply: Reply, problem: Problem) -> Response:
@@ -52,4 +57,4 @@ def _response(reply: Reply, problem: Problem) -> Response:
             f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
             "Check the server, or raise endpoint.retries or endpoint.timeout."
         )
-    return Response((UNKNOWN_TOKEN,) * reply.tokens, reply.text, reply.finished)
+    return Response((UNKNOWN_TOKEN,) * reply.tokens, reply.text, reply.finished, None, reply.thinking_tokens)

@@ -46,6 +46,7 @@ class RunFolder:
         self.tests = path / "test"
         self.verdict = path / "verdict.json"
         self.report = path / "report.html"
+        self.vllm_log = path / "vllm.log"
         self._record = path / "run.json"
         self._checkpoints = path / "checkpoints"
 

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -64,6 +64,7 @@ def open_run(
     with (
         folder.locked(),
         scratch_folder(Path(config.sampler.sync_folder or folder.path), folder.path) as sync,
+        ExitStack() as servers,
     ):
         if earlier := folder.earlier_record(resume=resume):
             check_same_run(earlier, prepared.record, config)
@@ -77,7 +78,8 @@ def open_run(
             log.info("Resuming after step %d.", checkpoint.step)
 
         def open_policy() -> TokenPolicy:
-            return TokenPolicy(chat, engines.open_sampler(learner, sync, temperature), open_grader(config))
+            sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)
+            return TokenPolicy(chat, sampler, open_grader(config))
 
         yield OpenRun(prepared, folder, learner, checkpoint, open_policy)
 

@@ -12,7 +12,6 @@ from tersely.data.epochs import ShuffledEpochs
 from tersely.errors import InputError, first_few
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
-from tersely.models.thinking import continuing
 from tersely.trainer.monitoring.metrics import update_metrics
 from tersely.trainer.updates import MiniBatch
 from tersely.types import Example, Problem, TokenScores
@@ -85,7 +84,7 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     examples, overlong = [], []
     for problem in solved:
         prompt = chat.prompt(problem.messages, problem.tools)
-        text = continuing(
+        text = chat.thinking.continuing(
             problem.solution or "",
             opened=prompt.opens_thinking,
             gold=problem.gold,

@@ -8,8 +8,8 @@ from typing import ClassVar, NoReturn, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from tersely import thinking
 from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.models import thinking
 from tersely.prompting import reply_text
 from tersely.rows import UnusableRowError, first_cell, unpack
 from tersely.types import Grade, Message, Problem

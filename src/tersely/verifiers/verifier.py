@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from tersely.models import thinking
 from tersely.registry import Part, is_built_in
 from tersely.rows import UnusableRowError, encodable
+from tersely.thinking import ThinkingFormat, format_in
 from tersely.types import Grade, Problem
 from tersely.user_code import short_name, source_digest
 
@@ -74,9 +74,11 @@ class Verifier(Part):
 
     # What follows serves the built-in verifiers and the trainer. It is not public, and may change.
 
-    def reply_in(self, response: str, *, opens_thinking: bool) -> str | None:
+    def reply_in(
+        self, response: str, *, opens_thinking: bool, form: ThinkingFormat | None = None
+    ) -> str | None:
         """Take the reply out of a response, or return None if its thinking never ends."""
-        return thinking.reply(response, opened=opens_thinking)
+        return (form or format_in(response)).reply(response, opened=opens_thinking)
 
     def read_gold(self, value: Any) -> str:
         """Turn a cell into a gold, or raise `UnusableRowError`."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import FAMILIES, SIDE_FILES, build_family, load_plainly
+from families import FAMILIES, ONE_STEP, SIDE_FILES, build_family, load_plainly
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from support import plain_log_probs, uneven_examples
@@ -16,13 +16,6 @@ import tersely
 from tersely import InputError
 from tersely.learner.learner import Learner
 from tersely.models.chat_format import ChatFormat
-
-
-def brevity(completions, **_):
-    return [-len(text) for text in completions]
-
-
-ONE_STEP = {"recipe": "grpo", "steps": 1, "rewards": [brevity]}  # a random model may get no answer right
 
 
 def scored(model, folder):

@@ -7,7 +7,18 @@ import time
 
 import pytest
 import torch
-from on_two_ranks import LOSSES, MODELS, MOMENTS, SETTINGS, SHORTENING, TRAINING, batches, take_gradients
+from families import ONE_STEP
+from on_two_ranks import (
+    LOSSES,
+    MODELS,
+    MOMENTS,
+    SETTINGS,
+    SHARDED_FAMILIES,
+    SHORTENING,
+    TRAINING,
+    batches,
+    take_gradients,
+)
 from safetensors.torch import load_file
 from support import LOOPBACK, free_port, load_learner, read_jsonl, run_on_two_ranks, uneven_examples
 
@@ -21,12 +32,14 @@ from tersely.types import Example
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def home(request, tiny, worked, tmp_path_factory):
+def home(request, tiny, family, worked, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     home = tmp_path_factory.mktemp("ranks")
     for name in MODELS:
         shutil.copytree(tiny(name), home / name)
+    for name in SHARDED_FAMILIES:
+        shutil.copytree(family(name), home / name)
     for out, steps in (("one", 3), ("one-then-two", 2)):
         tersely.train(home / "llama", worked, home / out, steps=steps, settings=SETTINGS, **TRAINING)
     run_on_two_ranks("on_two_ranks.py", home, worked, request.param)
@@ -62,6 +75,17 @@ def test_a_rank_that_runs_out_of_memory_has_all_retry_for_the_same_gradients(hom
     expected = take_gradients(load_learner(str(home / "llama")), uneven_examples(), Clipped())
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
     assert tokens[0] == tokens[1] < 1024
+
+
+@pytest.mark.parametrize(("name", "rank"), SHARDED_FAMILIES.items())
+def test_weights_that_are_saved_under_other_names_train_alike_in_shards(home, worked, name, rank):
+    settings = SETTINGS | {"learner.lora_rank": rank}
+    tersely.train(home / name, worked, home / f"{name}-one", settings=settings, **ONE_STEP | TRAINING)
+    start, one, two = (
+        torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
+        for folder in (home / name, home / f"{name}-one/master", home / f"{name}-two/master")
+    )
+    assert (two - one).norm() < 0.02 * (one - start).norm()
 
 
 def test_shorten_goes_back_and_chooses_alike_on_two_ranks(home, worked):

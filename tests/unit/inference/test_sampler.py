@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from families import FAMILIES, load_plainly
 from support import (
     ARCHITECTURES,
     BOS,
@@ -58,6 +59,30 @@ def test_log_probs_match_transformers(tiny, architecture):
     sampler = load_sampler(tiny(architecture))
     assert isinstance(sampler, BuiltinSampler if architecture in FAST else TransformersSampler)
     assert_log_probs_match(tiny(architecture), sampler.generate(requests(), Sampling(temperature=0.6)), 0.6)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in FAST])
+def test_prompts_of_all_lengths_are_decoded_together_off_the_fast_path(family, name):
+    sampler, shapes = load_sampler(family(name)), []
+    sampler.generate(requests(1, 1), Sampling())
+    sampler._model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: shapes.append(ids[0].shape)
+    )
+    groups = sampler.generate(requests(), Sampling())
+    assert shapes[0] == (5, 131)  # each prompt is read once
+    assert sum(rows for rows, _ in shapes[1:]) == sum(
+        len(row.token_ids) - 1 for rows in groups for row in rows
+    )
+    assert len(shapes) <= 12
+    assert_log_probs_match(family(name), groups, model=load_plainly(family(name)))
+
+
+def test_the_last_rows_of_a_batch_join_a_later_one_and_draw_the_same(tiny):
+    asked = requests(samples=8, max_tokens=40)
+    whole, in_turns = (
+        load_sampler(tiny("gemma2"), rows=rows).generate(asked, Sampling()) for rows in (40, 16)
+    )
+    assert tokens_of(whole) == tokens_of(in_turns)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from tersely import thinking
 from tersely.algorithms.critique.guard import Leak, find_leak, find_mention
 from tersely.algorithms.critique.prompts import ANSWER_AGAIN, Prompts, stated_verdict
 from tersely.algorithms.critique.templates import fill, shorten_to_fit
@@ -15,7 +16,6 @@ from tersely.algorithms.refiners import Refiner
 from tersely.algorithms.workbench import Workbench
 from tersely.chat import ChatModelSettings, NamedChatModel, Question
 from tersely.errors import InputError
-from tersely.models import thinking
 from tersely.seeds import derive_seed
 from tersely.types import Group, Message, Plan, Rollout
 from tersely.verifiers.verifier import Verifier

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from tersely import thinking
 from tersely.algorithms.process_mining.conformance import MOST_ACTIVITIES
 from tersely.algorithms.process_mining.lines import reasoning_lines
 from tersely.algorithms.process_mining.offline import CueLabeller, MathLabeller
 from tersely.chat import ChatModelSettings, NamedChatModel, Question, Reply
-from tersely.models import thinking
 from tersely.options import Options
 from tersely.types import Message
 

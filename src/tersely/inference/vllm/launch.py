@@ -2,12 +2,26 @@
 
 import ipaddress
 import os
+import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from tersely.errors import InputError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM offers
+
+
+def find_interpreter(python: str | None, setting: str) -> str:
+    """Find that Python, or this one, and check that it has vLLM. `setting` is where a user names another."""
+    interpreter = shutil.which(python or sys.executable)
+    finder = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
+    if interpreter is None or subprocess.run([interpreter, "-c", finder]).returncode:
+        raise InputError(
+            f"'{python or sys.executable}' has no vLLM. Install it, or name a Python with {setting}."
+        )
+    return interpreter
 
 
 def server_command(

@@ -36,6 +36,7 @@ class VllmSampler:
 
     def __init__(
         self,
+        servers: Sequence[Server],
         settings: SamplerSettings,
         chat: ChatFormat,
         weight_sync: WeightSync,
@@ -46,7 +47,7 @@ class VllmSampler:
         self._chat = chat
         self._weight_sync = weight_sync
         self._temperature = temperature
-        self._servers = [Server(url, settings) for url in settings.servers]
+        self._servers = servers
         self._probes = {
             s: probe.Probe(s.url, learner, settings.probe_tolerance) for s in self._servers if learner
         }

@@ -1,6 +1,7 @@
 """One vLLM server, as its HTTP routes offer it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from time import monotonic, sleep
 from typing import Any
 
@@ -10,9 +11,11 @@ from tersely.inference.http import JsonClient, RequestError
 from tersely.inference.sampler import Completion, Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
+from tersely.seeds import derive_seed
 
 _POLL_SECONDS = 1.0
 _CACHE_RESETS = 10
+_MOST_BIASES = 1024  # that vLLM takes in a request
 
 
 class Server:
@@ -72,7 +75,26 @@ class Server:
         )
 
     def complete(self, request: Request, sampling: Sampling, chat: ChatFormat) -> list[Completion]:
-        """Sample one request. Every option is sent, so that no default of the server or the model applies."""
+        """Sample one request, with none of the padding rows that the tokenizer cannot decode.
+
+        Some models have more of those than vLLM will ban. A response that draws one goes on from before it.
+        """
+        sequences, padding = Completion.start(request), range(chat.vocab_size, chat.output_rows)
+        for sequence, drawn in zip(sequences, self._draw(request, sampling, chat, padding), strict=True):
+            strays: list[int] = []
+            while (stray := _extend(sequence, drawn, chat)) is not None:
+                strays.insert(0, stray)
+                seed = derive_seed(request.seed, sequences.index(sequence), len(strays))
+                rest = Request((*request.prompt_ids, *sequence.token_ids), 1, sequence.room, seed)
+                (drawn,) = self._draw(rest, sampling, chat, chain(strays, padding))
+        if not all(sequence.done for sequence in sequences):  # aborted, as by a pause or a shutdown
+            raise RequestError("a response ended before a stop token or the limit")
+        return sequences
+
+    def _draw(
+        self, request: Request, sampling: Sampling, chat: ChatFormat, banned: Iterable[int]
+    ) -> list[Any]:
+        """Every option is sent, so that no default of the server or the model applies."""
         body = {
             "model": self.model,
             "prompt": list(request.prompt_ids),
@@ -84,19 +106,20 @@ class Server:
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "stop_token_ids": list(chat.stop_ids),
-            "logit_bias": dict.fromkeys(map(str, range(chat.vocab_size, chat.output_rows)), -100) or None,
+            "logit_bias": dict.fromkeys(map(str, islice(banned, _MOST_BIASES)), -100) or None,
             "logprobs": 0,
             "return_token_ids": True,
         }
         choices = sorted(self.post("/v1/completions", body)["choices"], key=lambda choice: choice["index"])
-        if not sampling.temperature:
-            choices *= request.samples
-        sequences = Completion.start(request)
-        for sequence, choice in zip(sequences, choices, strict=False):
-            for token, log_prob in zip(
-                choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
-            ):
-                sequence.extend([token], [log_prob], chat.stop_ids)
-        if not all(sequence.done for sequence in sequences):  # aborted, as by a pause or a shutdown
-            raise RequestError("a response ended before a stop token or the limit")
-        return sequences
+        if len(choices) != body["n"]:
+            raise RequestError("a response is missing")
+        return choices if sampling.temperature else choices * request.samples
+
+
+def _extend(sequence: Completion, choice: Mapping[str, Any], chat: ChatFormat) -> int | None:
+    """Add a choice's tokens, up to the first padding row, which is returned."""
+    for token, log_prob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+        if token >= chat.vocab_size:
+            return int(token)
+        sequence.extend([token], [log_prob], chat.stop_ids)
+    return None

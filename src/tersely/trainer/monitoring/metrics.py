@@ -15,7 +15,7 @@ from torch import Tensor
 from tersely.config.schema import TrainConfig
 from tersely.trainer.batch import Batch
 from tersely.trainer.updates import MiniBatch
-from tersely.types import response_row
+from tersely.types import response_row, token_split
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ def _sample_metrics(batch: Batch) -> dict[str, Any]:
         max_tokens: The token limit of this step. `shorten` changes it as it goes.
         accuracy: The share of responses that finished and are correct. It is null in fine-tuning.
         mean_tokens: The mean length of a response, with its stop token.
+        mean_thinking_tokens: The part of that which comes before the reply, the thinking's markers included.
+        mean_reply_tokens: The rest of it.
         truncated: The share of responses that the token limit cut off.
         no_answer: The share of responses that finished and gave no answer.
         entropy: The mean negative log-prob of the sampled tokens, in nats, which estimates the policy's
@@ -89,6 +91,7 @@ def _sample_metrics(batch: Batch) -> dict[str, Any]:
         "max_tokens": batch.token_limit,
         "accuracy": statuses["correct"] / len(rollouts),
         "mean_tokens": fmean(rollout.tokens for rollout in rollouts),
+        **token_split(rollouts),
         "truncated": statuses["cut_off"] / len(rollouts),
         "no_answer": statuses["no_answer"] / len(rollouts),
         "entropy": -fmean(value for rollout in rollouts for value in rollout.log_probs or ()),

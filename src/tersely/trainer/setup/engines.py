@@ -1,5 +1,6 @@
 """Opening the learner and the sampler that a config asks for."""
 
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from tersely.config.schema import RunConfig
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import available_gb
 from tersely.hardware.ranks import Ranks, RankState
+from tersely.hardware.settings import GB
 from tersely.inference.build import build_sampler
 from tersely.inference.multi_rank_sampler import MultiRankSampler
 from tersely.inference.sampler import Sampler
+from tersely.inference.vllm.managed import ManagedServer, TakingTurns
 from tersely.inference.vllm.sampler import VllmSampler
+from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import (
     FolderSync,
     LoraSync,
@@ -54,7 +58,9 @@ class Engines:
     ) -> "Engines":
         """Run the start-up check, and plan the memory. `earlier` is the record of the run to resume."""
         hardware = ranks.state.hardware if ranks else Hardware.detect(config.hardware)
-        parts: list[Part] = ["sampler", "learner"] if work.sampler else ["learner"]
+        parts: list[Part] = (
+            ["sampler", "learner"] if work.sampler and not config.sampler.uses_vllm else ["learner"]
+        )
         asked = model, chat, parts, config.learner.lora_rank
         if ranks:
             ranks.unload()
@@ -75,7 +81,7 @@ class Engines:
         return {
             "device": self.hardware.device.type,
             "precision": self.hardware.precision,
-            **path | ({"sampler": "vllm"} if self.config.sampler.servers else {}),
+            **path | ({"sampler": "vllm"} if self.config.sampler.uses_vllm else {}),
             "reasons": self.paths.reasons,
             "memory_plan": asdict(self.plan),
         }
@@ -95,25 +101,47 @@ class Engines:
         weights = load_model(self.model, frozen if settings.lora_rank else torch.float32)
         return Learner(weights, self.chat, settings, self.hardware, **options)
 
-    def open_sampler(self, learner: Trainable, scratch: Path, temperature: float) -> Sampler:
-        """Open a sampler that holds the learner's present weights."""
+    def open_sampler(
+        self, learner: Trainable, scratch: Path, temperature: float, log_file: Path, stack: ExitStack
+    ) -> Sampler:
+        """Open a sampler that holds the learner's present weights. The `stack` stops a server of its own."""
         config, chat = self.config, self.chat
-        if config.sampler.servers:
-            return VllmSampler(
-                config.sampler, chat, self._weight_sync(learner, scratch), learner, temperature
-            )
+        if config.sampler.uses_vllm:
+            sync = self._weight_sync(learner, scratch)
+            if servers := [Server(url, config.sampler) for url in config.sampler.servers]:
+                return VllmSampler(servers, config.sampler, chat, sync, learner, temperature)
+            own = self._start_vllm(learner, isinstance(sync, LoraSync), log_file)
+            stack.callback(own.close)
+            with own.awake():
+                return TakingTurns(VllmSampler([own], config.sampler, chat, sync, learner, temperature), own)
         settings = config.sampler.model_copy(update={"cache_gb": self.plan.cache_gb})
         cuda_path = "sampler" in self.paths.cuda
         if self.ranks:
             return MultiRankSampler(self.ranks, chat, settings, cuda_path)
         return build_sampler(learner.model, chat, settings, self.hardware, cuda_path=cuda_path)
 
+    def _start_vllm(self, learner: Trainable, adapters: bool, log_file: Path) -> ManagedServer:
+        weights = learner.model.num_parameters() * self.hardware.dtype.itemsize / GB
+        return ManagedServer(
+            str(open_original(self.model).folder),
+            self.config.sampler,
+            self.hardware,
+            gb=weights + self.plan.cache_gb,
+            lora_rank=self.config.learner.lora_rank if adapters else 0,
+            sleeps=True,
+            log_file=log_file,
+        )
+
     def _weight_sync(self, learner: Trainable, scratch: Path) -> WeightSync:
         sync, original = self.config.sampler.sync, open_original(self.config.model)
         if sync == "nccl":
             return NcclSync(learner, original)
-        if sync != "folder" and self.config.learner.lora_rank:
-            return LoraSync(learner, original, scratch, self.model)
+        # A server would round the fp32 weights of the stage before to nearest, and lose its training.
+        if sync == "lora" or (
+            sync == "auto" and self.config.learner.lora_rank and self.model == self.config.model
+        ):
+            base = str(open_original(self.model).folder) if self.config.sampler.starts_vllm else self.model
+            return LoraSync(learner, original, scratch, base)
         return FolderSync(learner, original, scratch)
 
 

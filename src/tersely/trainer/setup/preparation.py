@@ -11,6 +11,7 @@ from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import ProblemSet, load_set
 from tersely.hardware.device import rank_counts
+from tersely.inference.vllm.launch import find_interpreter
 from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import has_fast_path, outline_model
@@ -88,6 +89,13 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
         log.warning(warning)
     for url in config.sampler.servers:
         Server(url, config.sampler)
+    if config.sampler.starts_vllm:
+        find_interpreter(config.sampler.vllm_python, "sampler.vllm_python")
+        if rank_counts()[0] > 1:
+            raise InputError(
+                "sampler.engine=vllm is for one GPU. With several, start `tersely serve` on some of them, "
+                "and name it in sampler.servers."
+            )
     work = workload(config, longest, evaluator.longest if evaluator else 0)
     check_memory(config, work)
     return PreparedRun(config, record, chat, problems, examples, evaluator, work, open_original(config.model))

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
-from tersely.models import thinking
+from tersely.thinking import CLOSE, ThinkingFormat
 from tersely.types import ExtractMode, Grade, Problem, Status
 from tersely.verifiers.math.equivalence import equivalent, letter_of
 from tersely.verifiers.math.extraction import bare_choice, extract_answer
@@ -35,10 +35,12 @@ class MathVerifier(Verifier):
     timeout: PositiveFloat = 0.8
     isolation: Isolation = "none"
 
-    def reply_in(self, response: str, *, opens_thinking: bool) -> str | None:
-        reply = thinking.reply(response, opened=opens_thinking)
+    def reply_in(
+        self, response: str, *, opens_thinking: bool, form: ThinkingFormat | None = None
+    ) -> str | None:
+        reply = super().reply_in(response, opens_thinking=opens_thinking, form=form)
         if self.extract == "last-number" and reply is not None and not reply.strip():
-            return response.rpartition(thinking.CLOSE)[0]  # a model with no format may answer in there
+            return response.rpartition(CLOSE)[0]  # a model with no format may answer in there
         return reply
 
     def verify(self, reply: str, problem: Problem) -> Grade:
