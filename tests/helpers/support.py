@@ -125,7 +125,8 @@ def export(learner, folder):
 
 def plain_log_probs(model, prompt_ids, token_ids, vocab_size, temperature=1.0):
     """The reference: one unpadded sequence through plain transformers."""
-    logits = model(torch.tensor([[*prompt_ids, *token_ids]])).logits[0, len(prompt_ids) - 1 : -1]
+    output = model(torch.tensor([[*prompt_ids, *token_ids]]), use_cache=False)
+    logits = output.logits[0, len(prompt_ids) - 1 : -1]
     log_probs = (logits[:, :vocab_size] / temperature).log_softmax(-1)
     return log_probs[range(len(token_ids)), list(token_ids)]
 

@@ -41,7 +41,7 @@ def as_command(
 ) -> Callable[..., None]:
     """Make a typer command with the function's arguments, which calls `run(as_json, **arguments)`.
 
-    With `positional`, the function's positional arguments stay so. `own_flags` replace derived flags by name.
+    With `positional`, the function's positional inputs stay so. `own_flags` replace derived flags by name.
     """
     described = argument_help(function)
 
@@ -50,7 +50,7 @@ def as_command(
         text = described.get(name, "") + " May be repeated." * (kind == list[str])
         if name in own_flags:
             annotation, default = own_flags[name], None
-        elif positional and argument.kind is not Parameter.KEYWORD_ONLY:
+        elif positional and argument.kind is not Parameter.KEYWORD_ONLY and name != "out":
             annotation = Annotated[kind, Argument(help=text)]
         else:
             if default == () or type(None) in get_args(argument.annotation):

@@ -40,7 +40,8 @@ class TransformersSampler:
         self._model: Any = model
         self._own_copy = own_copy
         self._chat = chat
-        self._max_sequences = settings.rows
+        # Transformers' RWKV mixes up the states of a batch's rows.
+        self._max_sequences = 1 if model.config.model_type == "rwkv" else settings.rows
         self._hardware = hardware
         dither_matmuls(model, hardware.dtype, hardware.device)
 

@@ -81,6 +81,7 @@ def outline_model(name: str) -> PreTrainedModel:
     config = load_config(name)
     with loading(name), init_empty_weights(include_buffers=False):
         model: PreTrainedModel = _auto_class(name, config).from_config(config, dtype=torch.float32)
+    model.name_or_path = name  # a text model that is built from a part of the config has none
     model.tie_weights()
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)

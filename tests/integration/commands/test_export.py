@@ -129,4 +129,5 @@ def test_bad_input_gets_one_message_and_writes_nothing(tiny, family, train, cli,
         ([run.folder, "--out", run.folder], "not empty"),
     ]:
         status, _, error = cli("export", *arguments)
-        assert (status, message in " ".join(error.split()), out.exists()) == (2, True, False)
+        assert message in " ".join(error.split())
+        assert (status, out.exists()) == (2, False)

@@ -43,8 +43,11 @@ def assert_matches_transformers(folder, found, lora_rank):
     model, examples = load_model(folder, torch.float32), uneven_examples()
     if lora_rank:
         add_adapters(model, lora_rank, alpha=32, seed=0)
-        names = {name: name.removeprefix("base_model.model.") for name in found["adapters"]}
-        adapters = {names[k].replace(".weight", ".default.weight"): v for k, v in found["adapters"].items()}
+        adapters = {
+            f"{layer}.lora_{side}.default.weight": matrix
+            for layer, adapter in found["adapters"].items()
+            for side, matrix in (("A", adapter.down), ("B", adapter.up))
+        }
         assert not model.load_state_dict(adapters, strict=False).unexpected_keys
     else:
         model.load_state_dict(found["weights"])

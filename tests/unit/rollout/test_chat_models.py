@@ -49,7 +49,7 @@ def test_retries_honour_retry_after_in_seconds_and_as_a_date(server, waits):
         ((500, {}, {}), 3),
         ((200, b"<html>", {}), 3),
         ((429, {}, {"Retry-After": 86400}), 1),
-        ((400, {"error": "too long"}, {}), 1),
+        ((400, {"error": "too long"}, {}), 2),  # again, without the fields that only some servers know
         ((307, {}, {"Location": "/elsewhere"}), 1),
         ((200, {"choices": []}, {}), 1),
         (completion(" "), 1),
@@ -151,6 +151,6 @@ def test_a_served_model_is_evaluated(server, sums, tmp_path):
     result = tersely.evaluate("m", sums, tmp_path / "out", url=server.url, samples=2, settings=settings)
     assert (result.pass_at_1, result.pass_at_k[2], result.mean_tokens, result.truncated) == (0.5, 1, 6, 0.5)
     assert read_jsonl(tmp_path / "out/samples.jsonl")[0]["response"] == "<think>\nhm\n</think>\n\n#### 2"
-    server.script = [(400, {}, {})]
+    server.respond = lambda _: (400, {}, {})
     with pytest.raises(ServiceError, match="bias"):
         tersely.evaluate("m", sums, tmp_path / "other", url=server.url)
