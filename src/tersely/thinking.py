@@ -73,7 +73,9 @@ class _Channels(ThinkingFormat):
     The reply is the last one, unless that is analysis. A tool call keeps its header, which names the tool.
     """
 
-    _HEADER = re.compile(r"(?:\bto=[\w.-]++)?<\|channel\|>(\w*+)(?:[^<]|<\|constrain\|>){0,200}+<\|message\|>")
+    _HEADER = re.compile(
+        r"(?:\bto=[\w.-]++)?<\|channel\|>(\w*+)(?:[^<]|<\|constrain\|>){0,200}+<\|message\|>"
+    )
 
     def reply(self, response: str, *, opened: bool = False) -> str | None:
         if not (headers := list(self._HEADER.finditer(response))):

@@ -154,6 +154,24 @@ def test_a_forced_answer_closes_the_thinking_and_its_tokens_count(sums, tmp_path
         assert 3 + 21 < row["tokens"] <= 3 + 23 + 24
 
 
+def test_thinking_of_another_format_is_closed_in_its_own_way_and_counted_apart(sums, tmp_path):
+    model = build_literate_model(tmp_path / "model", template=TEMPLATE.replace("%}a:", "%}a:[THINK]"))
+    options = SMALL | {"max_tokens": 80, "settings": {"prompt.thinking_tags": ["[THINK]", "[/THINK]"]}}
+    cut, forced = (
+        tersely.evaluate(model, sums, tmp_path / control, control=control, control_limit=3, **options)
+        for control in ("cut", "forced")
+    )
+    assert (cut.mean_thinking_tokens, cut.mean_reply_tokens) == (cut.mean_tokens, 0)
+    rows = [row for row in read_jsonl(tmp_path / "forced/samples.jsonl") if row["tokens"] > 3]
+    assert rows
+    assert all("[/THINK]The final answer is" in row["response"] for row in rows)
+    assert {row["thinking_tokens"] for row in rows} == {3 + len("[/THINK]")}
+    compared = tersely.compare(tmp_path / "cut", tmp_path / "forced")
+    assert compared.reply_tokens_before == 0
+    assert compared.reply_tokens_after == pytest.approx(forced.mean_reply_tokens)
+    assert forced.mean_reply_tokens > 0
+
+
 @pytest.mark.parametrize(
     "options", [{"control": "cut"}, {"control_limit": 4}, {"control": "cut", "control_limit": 13}]
 )

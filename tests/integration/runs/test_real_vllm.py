@@ -8,8 +8,10 @@ import time
 from statistics import fmean
 
 import httpx
+import psutil
 import pytest
 import torch
+from families import FAMILIES, ONE_STEP, build_family
 from support import build_model, free_port
 
 import tersely
@@ -100,3 +102,19 @@ def test_dler_learns_through_a_server_that_restarts(train, sums, tmp_path, monke
     assert max(row["sampler_gap"] or 0 for row in run.metrics) < 0.05
     assert after.pass_at_1 > before.pass_at_1 + 0.2
     assert "gets them again" in caplog.text
+
+
+def test_a_run_starts_and_stops_its_own_server_for_a_family_off_the_fast_path(train, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 64, "initializer_range": 0.03}
+    model = build_family(tmp_path / "model", "qwen3_moe", (FAMILIES["qwen3_moe"][0] | sizes, None))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    settings = {
+        "sampler.engine": "vllm",
+        "sampler.vllm_python": os.environ["VLLM_PYTHON"],
+        "sampler.vllm_args": ["--enforce-eager"],
+        "sampler.cache_gb": 1,
+    }
+    run = train(model=model, lr=3e-4, settings=settings, **ONE_STEP | {"steps": 6})
+    assert max(row["sampler_gap"] for row in run.metrics) < 0.05
+    assert run.metrics[-1]["mean_length"] < run.metrics[0]["mean_length"]
+    assert not psutil.Process().children()
