@@ -36,7 +36,8 @@ def main() -> None:
     original, chat = run.configs()[0]["model"], ChatFormat.load(str(run.model))
     lines = (run.path / "test/after/samples.jsonl").read_text().splitlines()[: arguments.responses]
     rows = [json.loads(line) for line in lines]
-    texts = [(chat.prompt(row["problem"]).token_ids, chat.encode(row["response"])) for row in rows]
+    prompts = [chat.prompt([{"role": "user", "content": row["problem"]}]).token_ids for row in rows]
+    texts = [(prompt, chat.encode(row["response"])) for prompt, row in zip(prompts, rows, strict=True)]
 
     trained = log_probs(str(run.master), texts, torch.float32)
     ways = {

@@ -8,12 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tersely.errors import InputError, first_line
-from tersely.models.saved.entries import Entry, list_entries
+from tersely.models.saved.entries import Entry, list_entries, write_entries
 from tersely.models.shards import own_rows, read_own_rows
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -27,10 +25,7 @@ def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, fold
         if state := optimizer.state.get(weight):
             tensors[f"{name}/step"] = state["step"]
             tensors |= {f"{name}/{moment}": own_rows(state[moment])[0].contiguous() for moment in _MOMENTS}
-    try:
-        save_file(tensors, folder / f"rank-{rank:05d}.safetensors")
-    except SafetensorError as error:
-        raise OSError(f"Cannot write a checkpoint to '{folder.parent}': {first_line(error)}.") from error
+    write_entries(tensors, folder / f"rank-{rank:05d}.safetensors", "a checkpoint")
 
 
 @torch.no_grad()

@@ -68,6 +68,8 @@ def test_a_family_trains_and_reloads_with_the_learners_log_probs(
     kept = {"config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", *SIDE_FILES}
     assert all((run.model / file).read_bytes() == (original / file).read_bytes() for file in kept)
 
+    assert len({file.stat().st_mode for file in run.model.iterdir()}) == 1  # a server's user reads them all
+
     if lora_rank:
         adapter = tersely.export(run.folder, tmp_path / "adapter", adapter=True).model
         adapted = PeftModel.from_pretrained(load_plainly(original), adapter)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tersely.errors import InputError
 from tersely.models.lora import Adapter, adaptable_layers
+from tersely.models.saved.entries import write_entries
 from tersely.models.saved.model import SavedModel
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -28,7 +28,7 @@ def write_adapter(
         for layer, adapter in adapters.items()
         for side, matrix in (("A", adapter.down), ("B", adapter.up))
     }
-    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    write_entries(tensors, folder / WEIGHTS, "the adapter")
     first = next(iter(adapters.values()))
     config = {
         "peft_type": "LORA",

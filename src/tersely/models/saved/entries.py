@@ -1,4 +1,4 @@
-"""Reading the tensors of safetensors files in pieces, so that none has to be in memory whole."""
+"""Writing safetensors files, and reading their tensors in pieces so that none has to be in memory whole."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from tersely.errors import InputError, first_line
@@ -66,3 +67,14 @@ def list_entries(path: Path) -> list[Entry]:
         raise InputError(
             f"Cannot read '{path}': {first_line(error)}. Save the model again, as safetensors."
         ) from error
+
+
+def write_entries(tensors: dict[str, Tensor], path: Path, what: str) -> None:
+    """Write a file that others can read like any other. Safetensors would keep a server's user out of it."""
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {what} to '{path.parent.parent}': {first_line(error)}.") from error
+    path.chmod(usual_mode)

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from tersely.errors import InputError, first_line
+from tersely.models.loading import without_progress_bars
 from tersely.storage.run_folder import RunFolder
 
 CONFIG, CARD = "config.json", "README.md"
@@ -32,8 +33,9 @@ def find_folder(source: str) -> Path:
     if source.startswith((".", "/", "~")) or source.count("/") > 1 or path.exists():
         raise InputError(f"There is no model folder '{source}'. Give a folder or a Hugging Face model name.")
     try:
-        snapshot_download(source, allow_patterns=_TEMPLATES)
-        return Path(snapshot_download(source, ignore_patterns=["*/*", *_OTHER_FORMATS]))
+        with without_progress_bars():
+            snapshot_download(source, allow_patterns=[CONFIG, _TEMPLATES])  # the one subfolder that is needed
+            return Path(snapshot_download(source, ignore_patterns=["*/*", *_OTHER_FORMATS]))
     except Exception as error:  # the hub's clients raise many unrelated types
         raise InputError(
             f"Cannot load the model '{source}': {first_line(error)}. Give a folder or a Hugging Face name."

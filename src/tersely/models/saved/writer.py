@@ -13,13 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from tersely.errors import InputError, first_line
+from tersely.errors import InputError
 from tersely.models.rounding import round_stochastically
-from tersely.models.saved.entries import Entry
+from tersely.models.saved.entries import Entry, write_entries
 from tersely.models.saved.folders import CONFIG, INDEX, WEIGHTS, read_json, side_files
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.settings import Dtype
@@ -99,10 +97,7 @@ def write_weights(
     for number, count in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHTS
         shard = dict(next(tensors) for _ in range(count))
-        try:
-            save_file(shard, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write the model to '{folder.parent}': {first_line(error)}.") from error
+        write_entries(shard, folder / file, "the model")
         files |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
