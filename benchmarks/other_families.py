@@ -1,6 +1,6 @@
 """Sampled tokens per second outside the fast path, for Tersely and for transformers' padded `generate`.
 
-Random models of about 50M weights answer prompts of mixed lengths. Either no response ends early, or each
+Small random models answer prompts of mixed lengths. Either no response ends early, or each
 token ends it with a chance of about 1 in 32.
 """
 

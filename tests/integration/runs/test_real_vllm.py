@@ -116,5 +116,5 @@ def test_a_run_starts_and_stops_its_own_server_for_a_family_off_the_fast_path(tr
     }
     run = train(model=model, lr=3e-4, settings=settings, **ONE_STEP | {"steps": 6})
     assert max(row["sampler_gap"] for row in run.metrics) < 0.05
-    assert run.metrics[-1]["mean_length"] < run.metrics[0]["mean_length"]
+    assert run.metrics[-1]["mean_tokens"] < run.metrics[0]["mean_tokens"]
     assert not psutil.Process().children()
