@@ -80,6 +80,7 @@ def test_a_family_trains_and_reloads_with_the_learners_log_probs(
 def test_a_merge_finds_the_weights_under_any_names(family, train, tmp_path, name):
     run = train(model=family(name), **ONE_STEP)
     start, end = load_plainly(family(name)), load_plainly(run.folder / "master")
+    end.generation_config.top_k = None  # transformers 5.17 would refuse to save it
     end.save_pretrained(tmp_path / "elsewhere", save_original_format=False)
     for out, trained in (("a", run.folder), ("b", tmp_path / "elsewhere")):
         merged = tersely.merge(family(name), trained, tmp_path / out, keep=1, scale=0.5, dtype="fp32").model

@@ -11,7 +11,7 @@ from tersely.errors import InputError, first_line
 from tersely.models.loading import without_progress_bars
 from tersely.storage.run_folder import RunFolder
 
-CONFIG, CARD = "config.json", "README.md"
+CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _TEMPLATES = "additional_chat_templates/*"

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
+from transformers import GenerationConfig
 
 from tersely.errors import InputError
 from tersely.models.loading import DEQUANTISERS, load_model, outline_model, without_progress_bars
-from tersely.models.saved.folders import CARD, CONFIG, INDEX, WEIGHTS, find_folder, read_json
+from tersely.models.saved.folders import CARD, CONFIG, GENERATION, INDEX, WEIGHTS, find_folder, read_json
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import copy_side_files
 from tersely.seeds import derive_seed
@@ -42,8 +43,11 @@ def open_original(name: str) -> SavedModel:
 
 def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -> None:
     model = load_model(name, torch.bfloat16 if quantised else "auto")
-    with without_progress_bars():  # the loaded model would try to quantise its weights again
-        outline_model(name).save_pretrained(copy, state_dict=model.state_dict())
+    outline = outline_model(name)  # the loaded model would try to quantise its weights again
+    outline.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
+    with without_progress_bars():
+        outline.save_pretrained(copy, state_dict=model.state_dict())
+    (copy / GENERATION).unlink(missing_ok=True)
     copy_side_files([folder], copy, model.dtype)
     if (folder / CARD).exists():
         (copy / CARD).write_bytes((folder / CARD).read_bytes())

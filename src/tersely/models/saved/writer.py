@@ -18,7 +18,7 @@ from torch import Tensor
 from tersely.errors import InputError
 from tersely.models.rounding import round_stochastically
 from tersely.models.saved.entries import Entry, write_entries
-from tersely.models.saved.folders import CONFIG, INDEX, WEIGHTS, read_json, side_files
+from tersely.models.saved.folders import CONFIG, GENERATION, INDEX, WEIGHTS, read_json, side_files
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.settings import Dtype
 
@@ -26,7 +26,6 @@ SHARD_BYTES = 5_000_000_000
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _DTYPE_VALUE = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float\d+')
-_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -122,13 +121,13 @@ def copy_side_files(
     config.write_bytes(_DTYPE_VALUE.sub(rb"\1" + name, config.read_bytes()))
     declared = declared_stop_ids(folder)
     if missing := [token for token in stop_ids if token not in declared]:
-        generation = read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else {}
+        generation = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
         generation["eos_token_id"] = [*missing, *declared]
-        (folder / _GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
+        (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
 
 
 def declared_stop_ids(folder: Path) -> list[int]:
-    declared = read_json(folder / (_GENERATION if (folder / _GENERATION).exists() else CONFIG))
+    declared = read_json(folder / (GENERATION if (folder / GENERATION).exists() else CONFIG))
     stop_ids = declared.get("eos_token_id")
     return [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
 
