@@ -8,8 +8,9 @@ READY := $(VENV)/.ready
 demo: $(READY)
 	$(BIN)/tersely demo $(ARGS)
 
+# Whole files go to a worker, so that a file's slow fixture is built once. In their order, the quick ones come last.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest --numprocesses 4 -m "gpu or kernels" $(ARGS)
