@@ -113,6 +113,11 @@ def format_in(text: str, *others: ThinkingFormat) -> ThinkingFormat:
     return min(places, key=lambda found: found[0], default=(0, THINK))[1]
 
 
+def prompt_opens(reply_prefix: str, form: ThinkingFormat | None) -> bool:
+    """Tell whether a prompt that ends so leaves the thinking open. Without a `form`, any known one counts."""
+    return (form or format_in(reply_prefix)).is_thinking(reply_prefix)
+
+
 def reply(response: str) -> str | None:
     """Return what follows the thinking of a text in any known format, or None if that never ends."""
     return format_in(response).reply(response)

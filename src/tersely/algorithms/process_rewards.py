@@ -9,7 +9,7 @@ from tersely.algorithms.process_mining.labeller import Ask, Labelling, Tag
 from tersely.algorithms.rewards import Reward
 from tersely.algorithms.workbench import Workbench
 from tersely.errors import InputError
-from tersely.thinking import CLOSE, OPEN, ThinkingFormat, format_in
+from tersely.thinking import CLOSE, OPEN, ThinkingFormat, format_in, prompt_opens
 from tersely.types import Group, Plan, Rollout
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Format(Reward):
 
     def score(self, group: Group) -> list[float]:
         given = group.thinking if self.tags == (OPEN, CLOSE) else ThinkingFormat.of_tags(*self.tags)
-        opened = (given or format_in(group.reply_prefix)).is_thinking(group.reply_prefix)
+        opened = prompt_opens(group.reply_prefix, given)
 
         def closes(text: str) -> bool:
             form = given or format_in(text)

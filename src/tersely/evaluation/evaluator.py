@@ -171,10 +171,12 @@ def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
     gc.collect()  # the model before must be gone before this one takes its memory
     name = str(model.resolve()) if model else config.model
     chat = ChatFormat.load(name, config.prompt)
-    settings, hardware = config.sampler, Hardware.detect(config.hardware)
+    settings = config.sampler
     if not settings.uses_vllm:
-        return TokenPolicy(chat, open_saved_model(name, chat, settings, hardware), open_grader(config))
-    servers = [Server(url, settings) for url in settings.servers] or [ManagedServer(name, settings, hardware)]
+        sampler = open_saved_model(name, chat, settings, Hardware.detect(config.hardware))
+        return TokenPolicy(chat, sampler, open_grader(config))
+    servers = [Server(url, settings) for url in settings.servers]
+    servers = servers or [ManagedServer(name, settings, Hardware.detect(config.hardware))]
     return TokenPolicy(chat, VllmSampler(servers, settings, chat, FixedModel(name)), open_grader(config))
 
 

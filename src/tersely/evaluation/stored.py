@@ -103,8 +103,9 @@ class StoredEvaluation:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
 
+    @cached_property
     def token_split(self) -> tuple[float | None, float | None]:
-        """Return the mean tokens of the thinking and of the reply. Repeats count as one problem."""
+        """The mean tokens of the thinking and of the reply. Repeats count as one problem."""
         if self.result.mean_thinking_tokens is None:
             return None, None
         repeats: dict[tuple[str, str, str], list[tuple[int, int]]] = {}
@@ -170,7 +171,7 @@ def compare_stored(before: StoredEvaluation, after: StoredEvaluation, goal: Goal
     names += sorted({*before.record.get("refused", ())} ^ {*after.record.get("refused", ())} - {*names})
     if names:
         log.warning("The evaluations differ in %s, which may explain part of the change.", ", ".join(names))
-    (thinking_before, reply_before), (thinking_after, reply_after) = before.token_split(), after.token_split()
+    (thinking_before, reply_before), (thinking_after, reply_after) = before.token_split, after.token_split
     return replace(
         judge(*outcomes, goal),
         thinking_tokens_before=thinking_before,

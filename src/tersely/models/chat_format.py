@@ -55,10 +55,8 @@ class ChatFormat:
             tokenizer = load_tokenizer(name)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside it.")
-        thinking, closer = (
-            (settings and settings.thinking) or thinking_format(tokenizer),
-            end_of_turn(tokenizer),
-        )
+        settings = settings or PromptSettings()
+        thinking, closer = settings.thinking or thinking_format(tokenizer), end_of_turn(tokenizer)
         if closer is not None and str(tokenizer.decode([closer])) in thinking.end:
             closer = None  # it ends the thinking too
         declared = [closer, tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
@@ -74,7 +72,7 @@ class ChatFormat:
             vocab_size,
             config.vocab_size,
             getattr(config, "max_position_embeddings", None),
-            settings or PromptSettings(),
+            settings,
             thinking,
         )
 

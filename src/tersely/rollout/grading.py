@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tersely.rollout.grader import Case, Grader
-from tersely.thinking import ThinkingFormat, format_in
+from tersely.thinking import ThinkingFormat, prompt_opens
 from tersely.types import Grade, Group, Problem, Rollout, solve_rate
 
 HandOver = Callable[[int, "UngradedGroup"], None]
@@ -87,7 +87,7 @@ def grade_as_ready(
 
 def _cases(grader: Grader, group: UngradedGroup) -> list[Case | None]:
     """Take each response's reply. The verifier sees none that was cut off, or whose thinking never ends."""
-    opened = (group.thinking or format_in(group.reply_prefix)).is_thinking(group.reply_prefix)
+    opened = prompt_opens(group.reply_prefix, group.thinking)
     replies = (
         grader.verifier.reply_in(r.text, opens_thinking=opened, form=group.thinking) if r.finished else None
         for r in group.responses

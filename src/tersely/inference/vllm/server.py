@@ -80,11 +80,12 @@ class Server:
         Some models have more of those than vLLM will ban. A response that draws one goes on from before it.
         """
         sequences, padding = Completion.start(request), range(chat.vocab_size, chat.output_rows)
-        for sequence, drawn in zip(sequences, self._draw(request, sampling, chat, padding), strict=True):
+        choices = self._draw(request, sampling, chat, padding)
+        for place, (sequence, drawn) in enumerate(zip(sequences, choices, strict=True)):
             strays: list[int] = []
             while (stray := _extend(sequence, drawn, chat)) is not None:
                 strays.insert(0, stray)
-                seed = derive_seed(request.seed, sequences.index(sequence), len(strays))
+                seed = derive_seed(request.seed, place, len(strays))
                 rest = Request((*request.prompt_ids, *sequence.token_ids), 1, sequence.room, seed)
                 (drawn,) = self._draw(rest, sampling, chat, chain(strays, padding))
         if not all(sequence.done for sequence in sequences):  # aborted, as by a pause or a shutdown
