@@ -2,6 +2,7 @@
 
 from tersely.algorithms.advantages import Advantage, Centred, DifficultyWeights
 from tersely.algorithms.critique.refiner import Critique
+from tersely.algorithms.distillation import Distill
 from tersely.algorithms.filters import Filter, Informative, KeepAll, MixedOutcomes
 from tersely.algorithms.length_rewards import Cosine, L1Max, Laser, RelativeLength
 from tersely.algorithms.limits import FixedLimit, Limit, LimitBySolveRate
@@ -16,8 +17,8 @@ from tersely.verifiers.verifier import Verifier
 
 __all__ = [
     "Advantage", "Centred", "ChatModelSettings", "Clipped", "Conformance", "Correct", "Cosine", "Critique",
-    "DifficultyWeights", "Example", "Filter", "FixedLimit", "Format", "Grade", "Group", "Informative",
-    "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate", "Loss", "Message", "MixedOutcomes", "Overlong",
-    "Plan", "Problem", "Question", "Refiner", "RelativeLength", "Reply", "Reward", "Rollout", "TokenScores",
-    "Verifier", "Workbench",
+    "DifficultyWeights", "Distill", "Example", "Filter", "FixedLimit", "Format", "Grade", "Group",
+    "Informative", "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate", "Loss", "Message",
+    "MixedOutcomes", "Overlong", "Plan", "Problem", "Question", "Refiner", "RelativeLength", "Reply",
+    "Reward", "Rollout", "TokenScores", "Verifier", "Workbench",
 ]  # fmt: skip

@@ -202,6 +202,7 @@ class Example:
         sampler_log_probs: The log-probs under the engine that sampled it.
         old_log_probs: The learner's log-probs before this step's first update. It is None in that update.
         reference_log_probs: The log-probs under the starting model, if the loss needs them.
+        teacher_prompt_ids: The prompt under which a teacher reads the response, if the loss has one.
     """
 
     prompt_ids: tuple[int, ...]
@@ -212,6 +213,7 @@ class Example:
     sampler_log_probs: Tensor | None = None
     old_log_probs: Tensor | None = None
     reference_log_probs: Tensor | None = None
+    teacher_prompt_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,10 +223,12 @@ class TokenScores:
     Attributes:
         log_probs: The log-prob of each token.
         entropy: The entropy at each token, if the loss needs it.
+        teacher_kl: The reverse KL divergence from the teacher at each token, if the loss has one.
     """
 
     log_probs: Tensor
     entropy: Tensor | None = None
+    teacher_kl: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)

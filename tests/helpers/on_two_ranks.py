@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 from families import ONE_STEP
-from support import uneven_examples
+from support import taught_examples, uneven_examples
 
 import tersely
+from tersely.algorithms.distillation import Distill
 from tersely.algorithms.losses import Clipped
 from tersely.hardware.ranks import drive
 from tersely.hardware.settings import HardwareSettings
@@ -65,6 +66,21 @@ def take_gradients(learner, examples, loss):
     return value.cpu(), found
 
 
+def distil(learner, folder):
+    """The gradient's norm at each update, around a refresh and a restore. One row leaves a rank with none."""
+    examples, norms = taught_examples(), []
+    for number, batch in enumerate([examples, examples[:1], examples, examples]):
+        norms.append(learner.update(batch, Distill(), 1e-3).grad_norm)
+        if number == 0:
+            folder.mkdir()
+            learner.save(folder)
+        elif number == 1:
+            learner.refresh_teacher()
+        else:
+            learner.restore(folder)
+    return norms
+
+
 def on_station(state, examples, loss):
     return take_gradients(state.learner, examples, loss)
 
@@ -104,6 +120,10 @@ def measure(ranks, folders):
             for batch, examples in batches().items():
                 shares = [([examples[i] for i in share], LOSSES[loss]) for share in divide(examples, 2)]
                 results[name, loss, batch] = ranks.each(on_station, shares)[0]
+        learner = MultiRankLearner(
+            ranks, folder, ChatFormat.load(folder), LearnerSettings(**settings), teacher=True
+        )
+        results[name, "distill"] = distil(learner, folders / f"{name}-taught")
     for moment in MOMENTS if CAN_CATCH_UP else ():
         folder, examples = str(folders / "llama"), uneven_examples()
         MultiRankLearner(ranks, folder, ChatFormat.load(folder), LearnerSettings())

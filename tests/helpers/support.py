@@ -33,7 +33,11 @@ from tersely.types import Example, Grade, Group, Problem, Rollout
 from tersely.verifiers.math.verifier import MathVerifier
 
 ROOT = Path(__file__).parents[2]
-RECIPES = [n for n in tersely.recipes() if tersely.recipes(n).get("method") == "rl" and "paper" not in n]
+RECIPES = [  # that learn from rewards
+    name
+    for name in tersely.recipes()
+    if tersely.recipes(name).get("method") == "rl" and "paper" not in name and name != "distill"
+]
 CPU = Hardware(torch.device("cpu"), torch.float32)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 SPECIALS = ["<s>", "</s>", "<end>", "<unk>", "<think>", "</think>"]
@@ -111,10 +115,10 @@ def load_sampler(folder, hardware=CPU, *, stops=True, **settings):
     )
 
 
-def load_learner(folder, hardware=CPU, temperature=1.0, reference=False, **settings):
+def load_learner(folder, hardware=CPU, temperature=1.0, reference=False, teacher=False, **settings):
     model, chat = load_model(folder, torch.float32), ChatFormat.load(folder)
     options = {"temperature": temperature, "reference": reference, "cuda_path": hardware.engine == "cuda"}
-    return Learner(model, chat, LearnerSettings(**settings), hardware, **options)
+    return Learner(model, chat, LearnerSettings(**settings), hardware, teacher=teacher, **options)
 
 
 def export(learner, folder):
@@ -175,6 +179,11 @@ def uneven_examples():
         (second, (9, EOS), 0.75),
     ]
     return [Example(prompt, tokens, advantage, weight=0.1) for prompt, tokens, advantage in rows]
+
+
+def taught_examples():
+    """The same, each with a longer prompt for a teacher."""
+    return [replace(e, teacher_prompt_ids=(*e.prompt_ids, 13, 11, 13)) for e in uneven_examples()]
 
 
 def make_group(correct, tokens=None, rewards=None, limit=10_000, **fields):

@@ -121,7 +121,10 @@ def _scaled(recipe: Recipe, detect_profile: DetectProfile, *, shorten: bool) -> 
     profile = load_profile(str(name))
     section = "sft" if recipe.schema is SftConfig else "train"
     values = merge({} if section == "sft" else _DEFAULT_PARTS, recipe.shipped)
-    for key, ceiling in profile.get(f"{section}_at_most", {}).items():
+    ceilings = profile.get(f"{section}_at_most", {})
+    if "group_size" in ceilings and "group_size" in values:  # smaller groups leave room for more of them
+        ceilings["prompts"] *= max(1, ceilings["group_size"] // values["group_size"])
+    for key, ceiling in ceilings.items():
         values[key] = min(values.get(key, recipe.schema.model_fields[key].default), ceiling)
     scaled = merge(profile.get("all", {}), profile.get(section, {}))
     layers = [scaled, profile.get("shorten", {}) if shorten else {}, recipe.own]
@@ -141,7 +144,7 @@ def _inherited(stored: Layer) -> Layer:
 
 def _with_importance_sampling(config: TrainConfig) -> TrainConfig:
     loss = config.loss
-    if "correction_cap" in loss.model_fields_set:
+    if "correction_cap" in loss.model_fields_set or loss.teacher:  # its divergence is over every token
         return config
     if config.sampling.truncates:
         conflict = (

@@ -69,6 +69,13 @@ def upload(values: Any, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply in the operands' dtype, into a result that is never rounded to it."""
+    if left.is_cpu or left.dtype == torch.float32:
+        return left.float() @ right.float()
+    return torch.mm(left, right, out_dtype=torch.float32)
+
+
 def keep_freed_memory(hardware: Hardware) -> None:
     """Have glibc reuse large blocks, for the rest of the process.
 

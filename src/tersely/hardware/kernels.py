@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
-from torch import Tensor
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -21,10 +19,3 @@ def tile(columns: int, entries: int = 2048) -> tuple[int, int]:
     """Choose the rows and columns of one program's tile: whole rows, and about `entries` in all."""
     padded: int = triton.next_power_of_2(columns)
     return max(1, entries // padded), padded
-
-
-def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply in the operands' dtype, into a result that is never rounded to it."""
-    if left.is_cpu or left.dtype == torch.float32:
-        return left.float() @ right.float()
-    return torch.mm(left, right, out_dtype=torch.float32)

@@ -2,9 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,8 +19,10 @@ from tersely.hardware.memory import is_out_of_memory, release_memory
 from tersely.hardware.meter import metered
 from tersely.hardware.settings import CPU_MICRO_BATCH_TOKENS
 from tersely.learner.checkpoint import restore_state, save_state
+from tersely.learner.divergence import Predictions
 from tersely.learner.scorer import MicroBatching, Scorer
 from tersely.learner.settings import LearnerSettings
+from tersely.learner.teacher import Teacher
 from tersely.models.chat_format import ChatFormat
 from tersely.models.lora import Adapter, PlainWeights, add_adapters, gather_adapters, without_adapters
 from tersely.models.precision import dither_matmuls, narrow_frozen_weights, rounding_once
@@ -70,6 +73,8 @@ class Trainable(Protocol):
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update: ...
 
+    def refresh_teacher(self) -> None: ...
+
     def weights(self) -> Mapping[str, Tensor]: ...
 
     def adapters(self) -> dict[str, Adapter]: ...
@@ -81,6 +86,8 @@ class Trainable(Protocol):
 
 class Learner:
     """Trains a model with AdamW. With `reference`, it also keeps the model as it was at the start.
+
+    With `teacher`, it keeps a copy that updates are scored against, and that `refresh_teacher` moves on.
 
     The model must be in fp32, unless LoRA freezes it. `cuda_path` is for a model whose start-up check passed.
     """
@@ -96,6 +103,7 @@ class Learner:
         *,
         temperature: float = 1.0,
         reference: bool = False,
+        teacher: bool = False,
         seed: int = 0,
         cuda_path: bool = False,
     ) -> None:
@@ -111,13 +119,18 @@ class Learner:
         self._temperature = temperature
         self._seed = seed
         self._cuda_path = cuda_path
-        self._frozen = None
+        self._frozen, teachers_model = None, None
         if settings.lora_rank:  # the reference is then the model without its adapters
             add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
-        elif reference:
-            self._frozen = self._prepare(copy.deepcopy(model).requires_grad_(False))
+        else:
+            self._frozen = self._prepare(_frozen_copy(model)) if reference else None
+            teachers_model = _frozen_copy(model) if teacher else None
+        teachers_scorer = self._prepare(teachers_model) if teachers_model else None
         self._scorer = self._prepare(model)
         self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._teacher = (
+            Teacher(teachers_scorer or self._scorer, self._trainable, teachers_model) if teacher else None
+        )
         self._optimizer = torch.optim.AdamW(
             self._trainable.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
@@ -143,6 +156,10 @@ class Learner:
         self.updates += applied
         return Update(loss.item(), norm.item(), applied, _downloaded(log_probs))
 
+    def refresh_teacher(self) -> None:
+        assert self._teacher
+        self._teacher.refresh()
+
     def weights(self) -> PlainWeights:
         return PlainWeights(self.model)
 
@@ -150,10 +167,15 @@ class Learner:
         return gather_adapters(self.model)
 
     def save(self, folder: Path) -> None:
-        save_state(self._trainable, self._optimizer, folder, self.rank)
+        save_state(self._changing_weights, self._optimizer, folder, self.rank)
 
     def restore(self, folder: Path) -> None:
-        restore_state(self._trainable, self._optimizer, folder)
+        restore_state(self._changing_weights, self._optimizer, folder)
+
+    @property
+    def _changing_weights(self) -> dict[str, Tensor]:
+        teachers = self._teacher.weights if self._teacher else {}
+        return self._trainable | {f"teacher/{name}": weight for name, weight in teachers.items()}
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
         narrow_frozen_weights(model, self.hardware.dtype, under_adapters=bool(self._settings.lora_rank))
@@ -171,7 +193,21 @@ class Learner:
         self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
     ) -> Iterator[tuple[list[int], list[TokenScores]]]:
         for members in scorer.micro_batches(examples):
-            yield members, scorer.score([examples[member] for member in members], entropy=entropy)
+            yield members, self._score_batch(scorer, [examples[member] for member in members], entropy)
+
+    def _score_batch(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
+        """Score one micro-batch, and against the teacher if there is one and a gradient is wanted."""
+        predicted = None
+        if self._teacher and torch.is_grad_enabled():
+            with self._teacher.in_place():
+                predicted = self._predict(self._teacher, batch)
+        return self._run(scorer, partial(scorer.score, batch, entropy=entropy, teacher=predicted))
+
+    def _predict(self, teacher: Teacher, batch: Sequence[Example]) -> Predictions:
+        return teacher.predict(batch)
+
+    def _run(self, scorer: Scorer, score: Callable[[], list[TokenScores]]) -> list[TokenScores]:
+        return score()
 
     def _within_memory(
         self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
@@ -238,6 +274,10 @@ class Learner:
 
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         return value
+
+
+def _frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
+    return copy.deepcopy(model).requires_grad_(False)
 
 
 def _loss(objective: Objective, batch: Sequence[Example], scores: Sequence[TokenScores]) -> Tensor:

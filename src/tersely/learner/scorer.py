@@ -1,24 +1,28 @@
 """The learner's forward pass: the log-probs of responses under a model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tersely.hardware.device import Hardware
+from tersely.hardware.device import Hardware, upload
+from tersely.learner.divergence import Predictions, reverse_kl
 from tersely.learner.log_probs import chunked_log_probs
 from tersely.models.loading import has_fast_path
 from tersely.models.precision import rounded_weight
 from tersely.models.prefix_tree import Ids, PrefixTree, pack
 from tersely.types import Example, TokenScores
+
+Indices = NDArray[np.int64]
 
 _TREE_ATTENTION = "tersely_prefix_tree"
 
@@ -67,20 +71,45 @@ class Scorer:
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         return pack(model_inputs(examples), self._micro_batching.tokens, shared=self._fast)
 
-    def score(self, examples: Sequence[Example], *, entropy: bool = False) -> list[TokenScores]:
-        """Score one micro-batch."""
+    def score(
+        self, examples: Sequence[Example], *, entropy: bool = False, teacher: Predictions | None = None
+    ) -> list[TokenScores]:
+        """Score one micro-batch. `teacher` holds a teacher's predictions of the same tokens."""
         oversized = max(map(len, model_inputs(examples))) > self._micro_batching.tokens
         self._checkpointing = self._micro_batching.checkpointing or oversized
-        return self._score(examples, entropy)
+        with self._hardware.current():
+            outputs, nodes = self._forward(examples)
+            scores = self._token_scores(outputs, nodes, examples, entropy)
+            if teacher is None:
+                return scores
+            student, weight = self._predictions(outputs, nodes), self._model.get_output_embeddings().weight
+            divergence = reverse_kl(student, weight, teacher, self._vocab_size, self._temperature)
+        pieces = divergence.split([len(example.token_ids) for example in examples])
+        return [replace(own, teacher_kl=piece) for own, piece in zip(scores, pieces, strict=True)]
 
-    def _score(self, examples: Sequence[Example], entropy: bool) -> list[TokenScores]:
+    def predict(self, examples: Sequence[Example]) -> Predictions:
+        """Give what the model expects at each response token of one micro-batch."""
+        with self._hardware.current():
+            return self._predictions(*self._forward(examples))
+
+    def _forward(self, examples: Sequence[Example]) -> tuple[Tensor, Indices]:
+        """Run the model. Returns its outputs, and for each response token the row that predicts it."""
         inputs, chunked = model_inputs(examples), self._chunked
         with self._hardware.autocast():
             outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, chunked)
+        return outputs, predicting_nodes(paths, examples)
 
+    def _predictions(self, outputs: Tensor, nodes: Indices) -> Predictions:
+        head = rounded_weight(self._model.get_output_embeddings()) if self._chunked else None
+        rows = upload(nodes, self._hardware.device)
+        # Each of the two adds up a shared node's gradients in a fixed order on its own device alone.
+        return Predictions(outputs.index_select(0, rows) if outputs.is_cpu else outputs[rows], head)
+
+    def _token_scores(
+        self, outputs: Tensor, nodes: Indices, examples: Sequence[Example], entropy: bool
+    ) -> list[TokenScores]:
         # Responses that start alike ask for the same token after the same node; that is computed once.
-        nodes = [path[len(example.prompt_ids) - 1 :] for path, example in zip(paths, examples, strict=True)]
-        wanted = np.stack([np.concatenate(nodes), np.concatenate([e.token_ids for e in examples])])
+        wanted = np.stack([nodes, np.concatenate([example.token_ids for example in examples])])
         distinct, inverse = torch.from_numpy(wanted).unique(dim=1, return_inverse=True)
         sources, targets = distinct.to(self._hardware.device)
         tempered = outputs.index_select(0, sources).float() / self._temperature
@@ -131,6 +160,11 @@ class Scorer:
 def model_inputs(examples: Sequence[Example]) -> list[Ids]:
     """Join each prompt and response. The last token predicts nothing, so it is left out."""
     return [example.prompt_ids + example.token_ids[:-1] for example in examples]
+
+
+def predicting_nodes(paths: Sequence[Indices], examples: Sequence[Example]) -> Indices:
+    """List the node before each response token, given the nodes of each example's input."""
+    return np.concatenate([path[len(e.prompt_ids) - 1 :] for path, e in zip(paths, examples, strict=True)])
 
 
 def _tree_attention(

@@ -45,7 +45,7 @@ class Memory:
     Attributes:
         weights: The model's weights, with any adapters.
         optimiser: The gradients and AdamW's moments.
-        reference: The frozen copy for a KL penalty.
+        reference: The frozen copy for a KL penalty, or the teacher of `distill`.
         sampler: The sampler's copy of the weights, and any local critic's.
         cache: The KV cache. Without `overlap`, it takes turns with the activations.
         activations: The activations and logits of a micro-batch.
@@ -93,6 +93,7 @@ class Workload:
     longest: int
     longest_evaluated: int = 0
     reference: bool = False
+    teacher: bool = False
     overlap: bool = False
     others: tuple[ModelShape, ...] = ()
 
@@ -124,11 +125,13 @@ def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
     adapters = work.learner.lora_rank * model.lora_sides
     trained = adapters or model.weights
     frozen = _frozen_bytes(model, device, under_adapters=bool(adapters)) / ranks
+    # Under LoRA, a teacher is a copy of the adapters, and takes the place of another.
+    copies = work.teacher * 8 * adapters / ranks if adapters else (work.reference + work.teacher) * frozen
     running = work.sampler.rows if work.sampler and work.longest_evaluated else work.responses / ranks
     memory = Memory(
         weights=((frozen if adapters else 0) + 4 * trained / ranks) / GB,
         optimiser=12 * trained / ranks / GB,
-        reference=frozen / GB if work.reference and not adapters else 0,
+        reference=copies / GB,
         sampler=_sampler_bytes(work, device) / GB,
         cache=min(plan.cache_gb, _cache_gb(work, device, running)),
         activations=_activation_bytes(work, device, plan) / GB,
@@ -257,6 +260,8 @@ def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float
     logits = _PLAIN_LOGITS_GB * GB
     if device.cuda_learner:
         logits = logit_rows(plan.micro_batch_tokens) * model.vocab_rows * (4 + size)
+    if work.teacher:  # its states, and its head as the matmul reads it
+        logits = max(logits, _PLAIN_LOGITS_GB * GB) + 8 * model.width * tokens + size * model.head
     head = 10 * model.head if trains_all else 0  # its rounded copy, its gradient, and one chunk's
     root = model.head * (1 if model.tied else 2)
     gathered = (8 if trains_all else 4) * (root + 2 * (model.weights - root) / model.layers)

@@ -72,7 +72,10 @@ def open_run(
         model = str(start.resolve()) if start else config.model
         engines = Engines.prepare(config, model, chat, ranks, prepared.workload, earlier)
         temperature = config.sampling.temperature if isinstance(config, TrainConfig) else 1.0
-        learner = engines.open_learner(temperature=temperature, reference=prepared.workload.reference)
+        work = prepared.workload
+        learner = engines.open_learner(
+            temperature=temperature, reference=work.reference, teacher=work.teacher
+        )
         if checkpoint := folder.begin(prepared.record | {"engine": engines.record}):
             learner.restore(checkpoint.folder)
             log.info("Resuming after step %d.", checkpoint.step)

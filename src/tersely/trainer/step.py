@@ -3,6 +3,7 @@
 from tersely.algorithms.rewards import score_groups
 from tersely.config.schema import TrainConfig
 from tersely.learner.learner import Trainable
+from tersely.models.chat_format import ChatFormat
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
 from tersely.trainer.batch import Batch
@@ -32,9 +33,11 @@ def collect_batch(
     return batch
 
 
-def learn_from(batch: Batch, config: TrainConfig, learner: Trainable, lr: float) -> StepResult:
+def learn_from(
+    batch: Batch, config: TrainConfig, learner: Trainable, chat: ChatFormat, lr: float
+) -> StepResult:
     """Compute advantages over the whole batch, and update the policy."""
     with batch.timing("learning"):
         advantages = config.advantage.compute(batch.kept) if batch.kept else []
-        updates = run_updates(learner, batch.kept, advantages, config, lr)
+        updates = run_updates(learner, batch.kept, advantages, config, lr, chat)
     return StepResult(config, batch, advantages, updates, learner.ranks)

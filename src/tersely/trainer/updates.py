@@ -6,9 +6,12 @@ from itertools import chain
 
 import torch
 
+from tersely.algorithms.losses import TeacherSettings
 from tersely.config.schema import TrainConfig
 from tersely.learner.learner import Trainable, Update
-from tersely.types import Example, Group
+from tersely.models.chat_format import ChatFormat
+from tersely.prompting import with_instruction
+from tersely.types import Example, Group, Problem
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,12 @@ def run_updates(
     advantages: Sequence[Sequence[float]],
     config: TrainConfig,
     lr: float,
+    chat: ChatFormat,
 ) -> list[MiniBatch]:
     """Deal whole groups into `config.updates` mini-batches, and take an optimiser step on each."""
     scored = list(zip(groups, advantages, strict=True))
     dealt = (scored[start :: config.updates] for start in range(min(config.updates, len(scored))))
-    batches = [examples for share in dealt if (examples := _examples(share, config))]
+    batches = [examples for share in dealt if (examples := _examples(share, config, chat))]
     # The first update starts from the policy that sampled; the others need to be told what that was.
     batches[1:] = [_with_old_log_probs(learner, batch, config) for batch in batches[1:]]
     if config.loss.needs_reference:
@@ -37,7 +41,9 @@ def run_updates(
     return [MiniBatch(batch, learner.update(batch, config.loss, lr)) for batch in batches]
 
 
-def _examples(scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConfig) -> list[Example]:
+def _examples(
+    scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConfig, chat: ChatFormat
+) -> list[Example]:
     rows = list(
         chain.from_iterable(
             ((group, *row) for row in zip(group.rollouts, values, strict=True)) for group, values in scored
@@ -53,10 +59,17 @@ def _examples(scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConf
             weight,
             rollout.origin,
             None if rollout.log_probs is None else torch.tensor(rollout.log_probs),
+            teacher_prompt_ids=_teacher_prompt(group.problem, config.loss.teacher, chat),
         )
         for (group, rollout, advantage), weight in zip(rows, weights, strict=True)
     )
     return [example for example in examples if not config.loss.ignores(example)]
+
+
+def _teacher_prompt(problem: Problem, teacher: TeacherSettings | None, chat: ChatFormat) -> tuple[int, ...]:
+    if teacher is None:
+        return ()
+    return chat.prompt(with_instruction(problem.messages, teacher.instruction), problem.tools).token_ids
 
 
 def _with_old_log_probs(

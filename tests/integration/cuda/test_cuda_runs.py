@@ -47,7 +47,7 @@ def parity(completion_ids, **_):
 def test_shorten_reaches_a_verdict_on_the_cuda_path_alone(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("tersely.shortening.final_test.write_report", lambda *_: None)  # it takes seconds
     monkeypatch.setattr(PlainRunner, "__init__", None)
-    monkeypatch.setattr(Scorer, "_score", None)
+    monkeypatch.setattr(Scorer, "_forward", None)
     data = write_jsonl(tmp_path / "data.jsonl", [{"question": f"{n:b}+1=?", "answer": 2} for n in range(40)])
     settings = {"eval.max_tokens": 6, "eval.samples": 2} | ({} if ON_CARD else CUDA_PATH)
     options = SMALL | {"steps": 2, "lr": 3e-3, "extract": "last-number"}

@@ -17,6 +17,7 @@ from on_two_ranks import (
     SHORTENING,
     TRAINING,
     batches,
+    distil,
     take_gradients,
 )
 from safetensors.torch import load_file
@@ -66,6 +67,12 @@ def test_two_ranks_give_one_ranks_gradients_for_every_loss(home, model):
         for batch, examples in batches().items():
             expected = take_gradients(learner, examples, loss)
             torch.testing.assert_close(results[model, name, batch], expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_two_ranks_distil_as_one_does(home, tmp_path, model):
+    expected = distil(load_learner(str(home / model), teacher=True, **MODELS[model]), tmp_path / "saved")
+    assert torch.load(home / "results.pt")[model, "distill"] == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.skipif(not CAN_CATCH_UP, reason="needs torch 2.13")

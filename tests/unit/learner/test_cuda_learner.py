@@ -5,9 +5,18 @@ import pytest
 import torch
 from card import BF16, DEVICE, FAST, FP32, ON_CARD, TOLERANCE, without_waiting
 from on_two_ranks import LOSSES, batches, take_gradients
-from support import CPU, gradients, load_learner, plain_gradients, plain_log_probs, uneven_examples
+from support import (
+    CPU,
+    gradients,
+    load_learner,
+    plain_gradients,
+    plain_log_probs,
+    taught_examples,
+    uneven_examples,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from tersely.algorithms.distillation import Distill
 from tersely.algorithms.losses import Clipped
 from tersely.learner.cuda import compiled_layers, fused_log_probs
 from tersely.models import flash_tree
@@ -75,6 +84,18 @@ def test_bf16_gives_nearly_the_fp32_gradient_and_the_same_one_twice(tiny, archit
     )
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert torch.equal(found, again)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("hardware", [FP32, BF16], ids=["fp32", "bf16"])
+def test_distillation_gets_the_plain_paths_gradient_and_never_waits(tiny, monkeypatch, hardware, lora_rank):
+    fast, plain = (
+        load_learner(tiny("qwen3"), own, teacher=True, lora_rank=lora_rank) for own in (hardware, CPU)
+    )
+    found, expected = (flat(take_gradients(own, taught_examples(), Distill())[1]) for own in (fast, plain))
+    assert (found - expected).norm() < (1e-4 if hardware is FP32 else 0.05) * expected.norm()
+    with without_waiting(monkeypatch):
+        fast.backward(taught_examples(), Distill())
 
 
 def test_a_layer_makes_one_attention_call_for_all_branches(tiny, monkeypatch):

@@ -26,7 +26,9 @@ def config_for(recipe, **flags):
 def test_later_updates_are_measured_against_the_policy_that_sampled(tiny, dtype):
     learner = load_learner(tiny(), Hardware(CPU.device, dtype))
     groups = [make_group([1, 0], [2, 3]), make_group([1, 0], [4, 5])]
-    first, second = run_updates(learner, groups, [[1, -1], [1, -1]], config_for("dapo", updates=2), lr=0.01)
+    first, second = run_updates(
+        learner, groups, [[1, -1], [1, -1]], config_for("dapo", updates=2), 0.01, None
+    )
     assert first.examples[0].old_log_probs is None
     old = [example.old_log_probs for example in second.examples]
     torch.testing.assert_close(old, load_learner(tiny(), learner.hardware).log_probs(second.examples))
@@ -42,7 +44,7 @@ def test_skipping_rows_without_advantage_changes_no_gradient(tiny, monkeypatch, 
         learner = load_learner(tiny())
         groups = [make_group([1, 0], [2, 3]), make_group([1, 1], [4, 5])]
         (batch,) = run_updates(
-            learner, groups, [[1, -1], [0, 0]], config_for("dr-grpo", loss={"average": average}), 0
+            learner, groups, [[1, -1], [0, 0]], config_for("dr-grpo", loss={"average": average}), 0, None
         )
         return len(batch.examples), gradients(learner.model)
 

@@ -49,6 +49,9 @@ class MultiRankLearner:
             rank_tokens=tuple(sum(len(examples[i].token_ids) for i in share) for share in shares),
         )
 
+    def refresh_teacher(self) -> None:
+        self._ranks.all(_call_learner, "refresh_teacher", (), {})
+
     def weights(self) -> Mapping[str, Tensor]:
         return _GatheredWeights(self._ranks)
 

@@ -15,9 +15,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tersely.errors import InputError
 from tersely.hardware.memory import release_memory
+from tersely.learner.divergence import Predictions
 from tersely.learner.fsdp.collectives import CAN_CATCH_UP, Collectives
 from tersely.learner.learner import Learner, Objective, Passes
 from tersely.learner.scorer import Scorer
+from tersely.learner.teacher import Teacher
 from tersely.models.loading import frozen_dtype, load_config, outline_model
 from tersely.models.lora import initial_adapter, original_name
 from tersely.models.precision import narrow_frozen_weights
@@ -25,7 +27,7 @@ from tersely.models.saved.model import SavedModel
 from tersely.models.shards import own_rows, read_own_rows
 from tersely.types import Example, TokenScores
 
-_FILLER = Example((0,), (0,))
+_FILLER = Example((0,), (0,), teacher_prompt_ids=(0,))
 
 
 class _Root(nn.Module):
@@ -35,8 +37,8 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, score: Callable[[], list[TokenScores]]) -> list[tuple[Tensor, Tensor | None]]:
-        return [(scores.log_probs, scores.entropy) for scores in score()]
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
 
 
 class ShardLearner(Learner):
@@ -86,20 +88,27 @@ class ShardLearner(Learner):
     def _score(
         self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
     ) -> Iterator[tuple[list[int], list[TokenScores]]]:
-        batches = list(scorer.micro_batches(examples))
-        for members in batches:
-            yield members, self._run(scorer, [examples[member] for member in members], entropy)
-        self._fill_in(scorer, self._rounds - len(batches))
+        made = 0
+        for scored in super()._score(scorer, examples, entropy=entropy):
+            made += 1
+            yield scored
+        self._fill_in(scorer, self._rounds - made)
 
-    def _run(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
-        return [
-            TokenScores(*own) for own in self._roots[scorer](lambda: scorer.score(batch, entropy=entropy))
-        ]
+    def _predict(self, teacher: Teacher, batch: Sequence[Example]) -> Predictions:
+        def predict() -> tuple[Tensor, Tensor | None]:
+            states, head = teacher.predict(batch)
+            return states, None if head is None else head.clone()  # FSDP frees the gathered one
+
+        return Predictions(*self._roots[teacher.scorer](predict))
+
+    def _run(self, scorer: Scorer, score: Callable[[], list[TokenScores]]) -> list[TokenScores]:
+        found = self._roots[scorer](lambda: [(s.log_probs, s.entropy, s.teacher_kl) for s in score()])
+        return [TokenScores(*own) for own in found]
 
     def _fill_in(self, scorer: Scorer, passes: int) -> None:
         """Run passes on a filler, since each pass is a collective that no rank may miss."""
         for _ in range(passes):
-            (filler,) = self._run(scorer, [_FILLER], entropy=False)
+            (filler,) = self._score_batch(scorer, [_FILLER], entropy=False)
             if torch.is_grad_enabled():
                 (0 * filler.log_probs.sum()).backward()
 
@@ -115,7 +124,8 @@ class ShardLearner(Learner):
                     f"Rank {self.rank} ran out of memory, and only torch 2.13 or later can retry on several "
                     f"ranks. Add --resume --set learner.micro_batch_tokens={self.micro_batching.tokens // 2}."
                 )
-            self._roots[scorer].reset_iter_state()
+            for root in self._roots.values():
+                root.reset_iter_state()
             release_memory(self.hardware.device)
             self._collectives.rewind()
             self._fill_in(scorer, self._rounds)

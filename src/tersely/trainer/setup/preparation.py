@@ -77,7 +77,9 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
         examples = worked_examples(problems, chat, config)
         longest = max(len(example.prompt_ids) + len(example.token_ids) for example in examples)
     else:
-        room = prompt_room(chat, config.max_tokens, config.max_prompt_tokens)
+        teacher = config.loss.teacher  # whose prompt is longer by its instruction
+        told = len(chat.encode(f"\n\n{teacher.instruction}")) + 1 if teacher else 0
+        room = prompt_room(chat, config.max_tokens + told, config.max_prompt_tokens)
         problems, overlong = fitting_problems(problems, chat, *room, "training")
         record = record | {"left_out": record["left_out"] + overlong}
         _check_parts(config, problems)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.hardware.device import Hardware
-from tersely.hardware.kernels import matmul_fp32
+from tersely.hardware.device import Hardware, matmul_fp32
 from tersely.inference.builtin.cuda.kv_cache import KVCache
 from tersely.inference.builtin.cuda.layer_kernels import add_and_norm, rotate_and_cache, silu_and_multiply
 from tersely.inference.builtin.cuda.weights import FusedLinear, Stacked
