@@ -26,7 +26,7 @@ _bars = Progress(
 )
 
 _FIGURES = {
-    "accuracy": "accuracy {:4.0%}",
+    "accuracy": "{measure} {:4.0%}",
     "mean_tokens": "length {:5.1f}",
     "entropy": "entropy {:.2f}",
     "informative": "informative {:4.0%}",
@@ -76,9 +76,15 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[..., None]]:
         yield lambda *_: update(advance=1)
 
 
-def report_step(metrics: Mapping[str, Any], steps: int, seconds_left: float) -> None:
-    figures = [form.format(metrics[key]) for key, form in _FIGURES.items() if metrics.get(key) is not None]
-    if metrics["accuracy"] is None:  # only a supervised loss says how training goes
+def report_step(
+    metrics: Mapping[str, Any], steps: int, seconds_left: float, measure: str = "accuracy"
+) -> None:
+    figures = [
+        form.format(metrics[key], measure=measure)
+        for key, form in _FIGURES.items()
+        if metrics.get(key) is not None
+    ]
+    if metrics["accuracy"] is None:  # nothing is graded, and the loss says how training goes
         figures.insert(0, f"loss {metrics['loss']:.3f}")
     step = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
     log.info("  ".join([step, *figures, f"{duration(seconds_left)} left"]))

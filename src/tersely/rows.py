@@ -12,6 +12,14 @@ class UnusableRowError(Exception):
     """A row cannot be used, for the reason in the message."""
 
 
+class NoGoldError(UnusableRowError):
+    """A row has a prompt, and nothing that can be its gold."""
+
+
+class LoggedReplyError(NoGoldError):
+    """A row's logged reply commits to no answer."""
+
+
 def column_key(name: str) -> str:
     """Spell a column's name without case and separators."""
     return re.sub(r"[\s_:*()-]", "", name.lower())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 ExtractMode = Literal["committed", "last-number"]
 Control = Literal["brief", "cut", "forced"]
+Measure = Literal["accuracy", "agreement"]
 Origin = Literal["sampled", "refined"]
-Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error"]
+Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error", "ungraded"]
 
 UNKNOWN_TOKEN = -1  # stands in where only the number of tokens is known
 
@@ -55,6 +56,8 @@ class Problem:
         teacher_trace: The activities of the teacher's solution, from `tersely label`.
         tools: The functions that the model may call, in OpenAI's form.
         spec: What the verifier took from the row beside the gold, such as tests or a database.
+        self_gold: Whether its gold is the original model's own answer, and not the data's. That gold is empty
+            until a vote has found it.
     """
 
     id: str
@@ -68,6 +71,12 @@ class Problem:
     teacher_trace: tuple[str, ...] | None = None
     tools: tuple[dict[str, Any], ...] = ()
     spec: Mapping[str, Any] = field(default_factory=dict)
+    self_gold: bool = False
+
+    @property
+    def lacks_gold(self) -> bool:
+        """Whether it is to have the original's answer as its gold, and has none."""
+        return self.self_gold and not self.gold
 
     @property
     def question(self) -> str:
@@ -77,7 +86,8 @@ class Problem:
     @property
     def context(self) -> str:
         """A hash of its earlier turns, its tools and its `spec`. It is empty if it has none of them."""
-        turns = [turn for turn in self.messages if turn["role"] != "system"]
+        # A system message cannot change the right answer, but it can change the original's.
+        turns = [turn for turn in self.messages if self.self_gold or turn["role"] != "system"]
         if len(turns) < 2 and not self.tools and not self.spec:
             return ""
         # A file counts by its name, since it lies elsewhere on another machine.
@@ -90,8 +100,9 @@ class Grade:
     """A verifier's verdict on one response.
 
     Attributes:
-        status: `correct`, `wrong`, `no_answer`, `cut_off`, `timeout` or `error`. The last two are the
-            verifier's own failures, which earn nothing and are counted apart.
+        status: `correct`, `wrong`, `no_answer`, `cut_off`, `timeout`, `error` or `ungraded`. `timeout` and
+            `error` are the verifier's own failures, which earn nothing and are counted apart. An `ungraded`
+            answer had no gold to be compared with.
         answer: The answer that was found in the response.
         reason: Why it is not correct, in a sentence that can serve as a critique.
     """
@@ -244,6 +255,11 @@ class Plan:
     max_tokens: int
 
 
+def measure_of(problems: Iterable[Problem]) -> Measure:
+    """Tell what a share of correct responses to these problems means."""
+    return "agreement" if any(problem.self_gold for problem in problems) else "accuracy"
+
+
 def solve_rate(rollouts: Sequence[Rollout]) -> float:
     return sum(rollout.correct for rollout in rollouts) / len(rollouts)
 
@@ -254,6 +270,12 @@ def token_split(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     thinking = sum(counts) / len(counts) if len(counts) == len(rollouts) else None
     reply = None if thinking is None else (sum(r.tokens for r in rollouts) - sum(counts)) / len(counts)
     return {"mean_thinking_tokens": thinking, "mean_reply_tokens": reply}
+
+
+def thinking_share(rollouts: Sequence[Rollout]) -> float | None:
+    """Return the share of all tokens that come before the reply, or None unless all were counted."""
+    thinking, reply = token_split(rollouts).values()
+    return None if thinking is None else thinking / (thinking + reply or 1)
 
 
 def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
@@ -283,6 +305,16 @@ def left_out(part: str, reason: str, ids: Sequence[str]) -> list[dict[str, Any]]
 
 def describe_left_out(entry: Mapping[str, Any]) -> str:
     return f"Left out of {entry['part']}, because {entry['reason']}: {entry['problems']:,}."
+
+
+def describe_agreement(no_majority: int | None) -> str:
+    meaning = (
+        "Agreement is the share of responses that give the original's own answer, which may be wrong. The "
+        "original's is measured on fresh samples."
+    )
+    if not no_majority:
+        return meaning
+    return f"{meaning} Problems with no clear majority count too, by their commonest answer: {no_majority:,}."
 
 
 def describe_control(kind: str, limit: int | None) -> str:

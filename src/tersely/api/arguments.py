@@ -28,6 +28,8 @@ def as_settings(settings: Mapping[str, Any] | None = None, **arguments: Any) -> 
         or None,
         verifier=verifier_table(arguments.pop("verifier", None)),
     )
+    if arguments.get("gold") not in (None, "data", "self"):
+        arguments["gold"] = locate(arguments["gold"])
     for name, find in (("model", locate_model), ("data", locate), ("eval_data", locate)):
         if arguments.get(name) is not None:
             arguments[name] = find(arguments[name])

@@ -9,14 +9,15 @@ from tersely.api.arguments import Data, as_settings, detect_profile, locate
 from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline, TrainConfig
-from tersely.data.loading import Reading, Rejection, load_problems, read_problems
+from tersely.data.loading import Reading, Rejection, read_problems
 from tersely.data.repeats import Repeat, describe_repeats, find_repeats
+from tersely.data.sources.lookup import Purpose
 from tersely.data.suggestion import WrongVerifierError
 from tersely.errors import InputError
 from tersely.evaluation.data_check import odd_labels, try_own_answers
 from tersely.evaluation.problem_sets import drop_failing
 from tersely.progress import show_messages
-from tersely.types import ExtractMode
+from tersely.types import ExtractMode, Measure, measure_of
 from tersely.verifiers.catalogue import VerifierSource
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Check:
         model: With a model, its prompt and stop tokens, and how well it does under the token limit.
         warnings: What may stop training from working, in plain sentences.
         verifier: The verifier for which the data was read.
+        measure: `accuracy`, or `agreement` if the prompts alone are used, with the model's answers as golds.
     """
 
     problems: int
@@ -52,6 +54,7 @@ class Check:
     model: "ModelCheck | None"
     warnings: list[str]
     verifier: str = "math"
+    measure: Measure = "accuracy"
 
 
 def check(
@@ -63,6 +66,7 @@ def check(
     max_tokens: int | None = None,
     extract: ExtractMode | None = None,
     verifier: VerifierSource | None = None,
+    gold: str | None = None,
     system: str | None = None,
     instruction: str | None = None,
     samples: int = 4,
@@ -73,7 +77,8 @@ def check(
     """Show how your data is read and what is wrong with it, and whether a model can learn from it.
 
     If you name no verifier and the rows are not maths, it names the one that fits, and checks them with that.
-    Data with no usable row raises `InputError`. The arguments that are not listed here are those of `train`.
+    Data with no golds is checked as prompts alone, and data with no usable row raises `InputError`. The
+    arguments that are not listed here are those of `train`.
 
     Args:
         model: A model to sample from, to see whether training under this token limit has rewards to learn
@@ -97,17 +102,17 @@ def check(
         extract=extract,
         seed=seed,
         verifier=verifier,
+        gold=gold,
         system=system,
         instruction=instruction,
     )
     config, reading, warnings = _read(str(recipe), flags)
     drop_failing(reading, config)
     problems, found = reading.problems, None
-    held_out = (
-        []
-        if eval_data is None
-        else load_problems(locate(eval_data), config.columns, purpose="eval", verifier=config.verifier)
-    )
+    held_out = []
+    if eval_data is not None:
+        (evaluated := _read_for(config, locate(eval_data), "eval")).warn()
+        held_out = evaluated.problems
     duplicates, overlap = (
         find_repeats(problems, same=config.verifier.same_answer),
         find_repeats(problems, held_out),
@@ -139,6 +144,7 @@ def check(
         model=found,
         warnings=warnings,
         verifier=config.verifier.name,
+        measure=measure_of(problems),
     )
 
 
@@ -146,7 +152,7 @@ def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, 
     """Read the data for the named verifier, or else for the one that fits, with a warning that says so."""
 
     def read(config: TrainConfig) -> Reading:
-        return read_problems(config.data, config.columns, purpose="train", verifier=config.verifier)
+        return _read_for(config, config.data, "train")
 
     config, reading = _config(recipe, flags), None
     try:
@@ -164,6 +170,11 @@ def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, 
             if not reading:
                 raise InputError(f"{fitting} {error}") from None
     return config, reading or read(config), [str(fitting)] if fitting else []
+
+
+def _read_for(config: TrainConfig, source: str, purpose: Purpose) -> Reading:
+    gold = config.gold_source(optional=True)
+    return read_problems(source, config.columns, purpose=purpose, verifier=config.verifier, gold=gold)
 
 
 def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:

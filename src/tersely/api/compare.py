@@ -5,7 +5,8 @@ from pathlib import Path
 from tersely.config.layers import given
 from tersely.config.schema import Goal
 from tersely.evaluation.comparison import Comparison
-from tersely.evaluation.stored import StoredEvaluation, compare_stored
+from tersely.evaluation.pairing import compare_stored
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.progress import show_messages
 
 
@@ -14,8 +15,9 @@ def compare(
 ) -> Comparison:
     """Judge two evaluations of the same problems against a goal.
 
-    Evaluations that differ in their problems, grader or token limit raise `InputError`. The arguments that
-    are not listed here are those of `shorten`.
+    Evaluations that differ in their problems, grader or token limit raise `InputError`. If the golds are a
+    model's own, both are judged against those of the first. The arguments that are not listed here are those
+    of `shorten`.
 
     Args:
         before: The folder of the original model's evaluation.

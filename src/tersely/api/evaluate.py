@@ -34,6 +34,7 @@ def evaluate(
     parallel: int | None = None,
     extract: ExtractMode | None = None,
     verifier: VerifierSource | None = None,
+    gold: str | Path | None = None,
     system: str | None = None,
     instruction: str | None = None,
     seed: int | None = None,
@@ -54,6 +55,8 @@ def evaluate(
         control: A way to shorten the model without training it.
         control_limit: The token limit at which the controls cut and forced end a response.
         parallel: The number of problems on which to time 1, 2, 4, ... samples at once.
+        gold: With `self`, the model's own majority answers are the golds, as they are for data that has none.
+            The folder of such an evaluation, or of a run, gives its golds to another model.
         url: The address of an OpenAI-compatible server that serves the model under its name.
         resume: Accept a folder that holds this evaluation already finished.
 
@@ -102,7 +105,10 @@ def _evaluate_each(
     preset, url, settings = (options.pop(name, None) for name in ("preset", "url", "settings"))
     flags = given(model=str(model) if url else locate_model(model), endpoint=url and {"url": url})
     flags |= as_settings(
-        **{name: options.pop(name, None) for name in ("extract", "seed", "verifier", "system", "instruction")}
+        **{
+            name: options.pop(name, None)
+            for name in ("extract", "seed", "verifier", "gold", "system", "instruction")
+        }
     )
     flags["eval"] = (load_preset(preset)["eval"] if preset else {}) | given(**options)
     flags = merge(flags, nest(settings or {}))

@@ -33,6 +33,7 @@ def shorten(
     lr: float | None = None,
     extract: ExtractMode | None = None,
     verifier: VerifierSource | None = None,
+    gold: str | None = None,
     system: str | None = None,
     instruction: str | None = None,
     rewards: Sequence[RewardSource] = (),

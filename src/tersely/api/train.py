@@ -45,6 +45,7 @@ def train(
     lr: float | None = None,
     extract: ExtractMode | None = None,
     verifier: VerifierSource | None = None,
+    gold: str | None = None,
     system: str | None = None,
     instruction: str | None = None,
     rewards: Sequence[RewardSource] = (),
@@ -75,6 +76,8 @@ def train(
         extract: How to find the answer in maths. Use last-number for a model that follows no answer format.
         verifier: What decides whether a response is correct: math, exact, json, sql, python, tool-call,
             judge, or your own FILE.py:FUNCTION. In Python it may be the function itself, or a `Verifier`.
+        gold: With `self`, the original model's own majority answers are the golds, so the data needs none.
+            Results are then in agreement with the original, and not in accuracy.
         system: A system message for every prompt.
         instruction: Text to add to the last user message of every prompt.
         rewards: A reward function to add, with TRL's signature, named as FILE.py:FUNCTION. In Python it may

@@ -9,14 +9,16 @@ from tersely.cli.output import console, table
 def show(result: Evaluation) -> None:
     figures = Table(box=None, show_header=False, pad_edge=False)
     figures.add_row("Problems", f"{result.problems} x {result.samples} samples")
-    figures.add_row("Pass@1", _accuracy(result))
-    for k, share in list(result.pass_at_k.items())[1:]:
-        figures.add_row(f"Pass@{k}", f"{share:.1%}")
-    if result.samples > 1:
-        figures.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
+    if result.measure == "agreement":
+        _add_agreement(figures, result)
+    else:
+        _add_accuracy(figures, result)
     figures.add_row("Mean tokens", _tokens(result))
     if thinking := result.mean_thinking_tokens:
-        figures.add_row("", f"{thinking:.1f} of thinking, and {result.mean_reply_tokens:.1f} of reply")
+        parts = f"{thinking:.1f} of thinking, and {result.mean_reply_tokens:.1f} of reply"
+        figures.add_row("Thinking", f"{thinking / result.mean_tokens:.0%}: {parts}")
+    elif thinking == 0 and result.measure == "agreement":
+        figures.add_row("Thinking", "0%")
     figures.add_row("Cut off", f"{result.truncated:.1%}, under a limit of {result.max_tokens} tokens")
     if result.grader_failures:
         figures.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
@@ -33,11 +35,26 @@ def show(result: Evaluation) -> None:
 def show_sets(suite: Suite) -> None:
     rows = table("Set", "Problems", "Pass@1", "Mean tokens", "Cut off")
     for name, result in suite.sets.items():
-        rows.add_row(
-            name, f"{result.problems:,}", _accuracy(result), _tokens(result), f"{result.truncated:.1%}"
-        )
+        share = _accuracy(result) + " agreement" * (result.measure == "agreement")
+        rows.add_row(name, f"{result.problems:,}", share, _tokens(result), f"{result.truncated:.1%}")
     rows.add_row("Mean", "", f"{suite.pass_at_1:.1%}", f"{suite.mean_tokens:.1f}", f"{suite.truncated:.1%}")
     console.print(rows)
+
+
+def _add_accuracy(figures: Table, result: Evaluation) -> None:
+    figures.add_row("Pass@1", _accuracy(result))
+    for k, share in list(result.pass_at_k.items())[1:]:
+        figures.add_row(f"Pass@{k}", f"{share:.1%}")
+    if result.samples > 1:
+        figures.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
+
+
+def _add_agreement(figures: Table, result: Evaluation) -> None:
+    if result.no_majority is None:  # it held no vote of its own
+        figures.add_row("Agreement", f"{_accuracy(result)}, with the original's answers")
+    else:
+        figures.add_row("Self-agreement", f"{_accuracy(result)}, with the answers of other samples")
+        figures.add_row("No majority", f"{result.no_majority:,} problems")
 
 
 def _accuracy(result: Evaluation) -> str:

@@ -23,6 +23,7 @@ _REPEATED = {"settings": "--set", "rewards": "--reward", "critiques": "--critiqu
 _METAVARS = {
     "settings": "KEY=VALUE",
     "rewards": "FILE.py:FUNCTION",
+    "gold": "self",
     "cut": "PERCENT",
     "max_loss": "POINTS",
     "verifier": "NAME|FILE.py:FUNCTION",

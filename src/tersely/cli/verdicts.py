@@ -8,7 +8,7 @@ import typer
 from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
-from tersely.types import describe_control, describe_left_out
+from tersely.types import describe_agreement, describe_control, describe_left_out
 
 C = TypeVar("C", bound=Comparison)
 
@@ -24,7 +24,7 @@ def present(job: Callable[[], C], show: Callable[[C], None], as_json: bool) -> N
 def show_comparison(result: Comparison) -> None:
     rows = table("", "Before", "After", "Change", "95% interval")
     rows.add_row(
-        "Accuracy",
+        result.measure.capitalize(),
         f"{result.accuracy_before:.1%}",
         f"{result.accuracy_after:.1%}",
         f"{100 * result.accuracy_change:+.1f} points",
@@ -45,6 +45,8 @@ def show_comparison(result: Comparison) -> None:
     console.print(rows)
     console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
     console.print(result.reason)
+    if result.measure == "agreement":
+        console.print(describe_agreement(result.no_majority))
     for entry in result.left_out:
         console.print(describe_left_out(entry))
 
@@ -54,7 +56,7 @@ def _tokens(mean: float | None) -> str:
 
 
 def show_proof(proof: Proof) -> None:
-    rows = table("The original, without training", "Accuracy", "Tokens", "Verdict")
+    rows = table("The original, without training", proof.measure.capitalize(), "Tokens", "Verdict")
     for kind, control in proof.controls.items():
         figures = f"{control.accuracy_after:.1%}", f"{control.tokens_after:.1f}"
         rows.add_row(describe_control(kind, proof.control_limit), *figures, control.verdict)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,6 +26,7 @@ from tersely.algorithms.refiners import NoRefiner, Refiner
 from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat import Endpoint
 from tersely.data.columns import Columns
+from tersely.data.loading import GoldSource
 from tersely.data.selection import Selection
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
@@ -35,6 +37,7 @@ from tersely.prompting import PromptSettings
 from tersely.registry import Part, build_part
 from tersely.types import Control, ExtractMode
 from tersely.verifiers.catalogue import build_verifier, with_extract
+from tersely.verifiers.python.verifier import PythonVerifier
 from tersely.verifiers.verifier import Verifier
 
 _DESCRIBED = PlainSerializer(lambda part: part.describe())
@@ -83,6 +86,23 @@ class EvalSettings(Sampling):
         if (self.control_limit or 0) > self.max_tokens:
             raise ValueError("the control's limit is above the evaluation's. Lower --control-limit.")
         return self
+
+
+class VoteSettings(Options):
+    """These settings say how `--gold self` finds the original's answers. It samples as an evaluation does.
+
+    Attributes:
+        samples: The number of responses that vote on each problem. Unless you set it, it is 8, and 1 for a
+            judge, which takes that reply as its reference.
+        majority: A problem is trained on only if more than this share of the samples give its answer, and no
+            other answer is as common.
+        problems: The number of training problems to vote on. Unless you set it, it is `steps` times
+            `prompts`, and at least 256.
+    """
+
+    samples: PositiveInt | None = None
+    majority: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    problems: PositiveInt | None = None
 
 
 class Goal(Options):
@@ -150,6 +170,12 @@ class GradingSettings(Options):
         """Whether `--extract last-number` would find more answers."""
         return self.verifier.name == "math" and self.extract == "committed"
 
+    def advice_on_answers(self, *, self_gold: bool) -> str:
+        """Say what to do where most responses commit to no answer."""
+        small = "For a small model, use --extract last-number."
+        advice = small if self.extracts_strictly else "Ask for the answer's form with --instruction."
+        return advice + " For free text, use --verifier judge." * self_gold
+
 
 class EvalConfig(GradingSettings):
     """Every command that runs a model has these settings.
@@ -159,12 +185,16 @@ class EvalConfig(GradingSettings):
         data: A file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
         profile: The hardware profile, which is detected unless you set it.
         seed: The seed of every random choice.
+        gold: Where the golds come from: the `data`, or with `self` the original model's own answers. `eval`
+            also takes the folder of an earlier evaluation or run that found those.
     """
 
     model: str
     data: str
     profile: str
     seed: int = 0
+    gold: str = "data"
+    vote: VoteSettings = VoteSettings()
     prompt: PromptSettings = PromptSettings()
     eval: EvalSettings = Field(EvalSettings(), validate_default=True)
     endpoint: Endpoint = Endpoint()
@@ -176,6 +206,20 @@ class EvalConfig(GradingSettings):
     def _give_brief(cls, settings: EvalSettings, given: ValidationInfo) -> EvalSettings:
         brief = settings.brief_instruction or given.data.get("verifier", Verifier).brief
         return settings.model_copy(update={"brief_instruction": brief})
+
+    @field_validator("gold")
+    @classmethod
+    def _check_gold(cls, gold: str, given: ValidationInfo) -> str:
+        if gold != "data" and isinstance(given.data.get("verifier"), PythonVerifier):
+            raise ValueError("the python verifier grades by tests. Drop --gold, or use --verifier judge.")
+        if gold in ("data", "self") or (cls is EvalConfig and Path(gold).is_dir()):
+            return gold
+        also = ", or the folder of an earlier evaluation" * (cls is EvalConfig)
+        raise ValueError(f"'{gold}' is no source of golds. Give --gold self{also}.")
+
+    def gold_source(self, *, optional: bool) -> GoldSource:
+        """Say where to read golds from. Where they are `optional`, data that has none will do."""
+        return "self" if self.gold != "data" else "either" if optional else "data"
 
 
 class RunConfig(EvalConfig):
@@ -307,6 +351,12 @@ class TrainConfig(RunConfig):
     def samples_elsewhere(self) -> bool:
         """Whether responses come from another engine, or from older weights, than the learner's."""
         return self.sampler.uses_vllm or self.overlap
+
+    @property
+    def needs_grades(self) -> bool:
+        """Whether any part learns from which responses are correct."""
+        plain = (self.limit, FixedLimit), (self.refiner, NoRefiner), (self.filter, KeepAll)
+        return not self.loss.teacher or self.select.measures or any(type(p) is not kind for p, kind in plain)
 
     @property
     def parts(self) -> list[Part]:

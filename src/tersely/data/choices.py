@@ -16,7 +16,7 @@ _OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?[).:]\s+")
 
 
 def read_choices(
-    row: Mapping[str, Any], layout: Layout, first_index: int | None
+    row: Mapping[str, Any], layout: Layout, first_index: int | None, *, with_gold: bool = True
 ) -> tuple[list[str], str] | None:
     """Read the choices' texts and the gold's letter, or None if the row has no choices."""
     answer = cell(row, layout.answer)
@@ -33,7 +33,7 @@ def read_choices(
     if not (listed := _listed(row, layout)):
         return None
     labels, texts = listed
-    return texts, _letter(answer, labels, texts, first_index)
+    return texts, _letter(answer, labels, texts, first_index) if with_gold else ""
 
 
 def listing(texts: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any
 
-from tersely.data.conversations import as_turns
+from tersely.data.conversations import as_turns, completion_message
 from tersely.errors import InputError, suggest
 from tersely.options import Options
 from tersely.rows import cell, column_key
@@ -25,6 +25,7 @@ _USUAL_NAMES = {
         ("question", "problem"),
         ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
         _dressed("the math maths word full", "question problem prompt", "text statement description"),
+        ("request.messages", "body.messages", "input.messages"),  # as a log of API calls has them
         ("input", "inputs", "task", "text", "q"),
     ),
     "answer": (
@@ -53,6 +54,7 @@ _MORE_NAMES = {
     "question": ("ticket", "message", "utterance", "sentence", "review", "document", "content", "body"),
     "answer": ("expected", "expectedoutput", "reference", "category", "intent", "class", "sentiment"),
 }
+_LOGGED_REPLIES = ("output", "response", "completion")
 _DISTRACTOR = re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d+")
 _BEFORE_QUESTION = ("body", "context", "passage")
 
@@ -66,6 +68,7 @@ class Columns(Options):
         solution: The column of the worked solution.
         thinking: The column of the thinking that goes before the solution.
         choices: The column of a multiple-choice problem's choices.
+        trust_replies: Take every logged reply as its row's gold, even one that commits to no short answer.
     """
 
     question: str | tuple[str, ...] | None = None
@@ -73,6 +76,7 @@ class Columns(Options):
     solution: str | None = None
     thinking: str | None = None
     choices: str | None = None
+    trust_replies: bool = False
 
     def recognises(self, cells: Sequence[str]) -> bool:
         """Tell whether a line of a table is its header."""
@@ -87,6 +91,7 @@ class Layout:
     """The column of each role in one file. `answer` is None where a conversation's last message has the gold.
 
     `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
+    `reply` holds what a model once replied. Where that is plain text, it is the `answer` column too.
     """
 
     question: tuple[str, ...]
@@ -99,6 +104,20 @@ class Layout:
     picture: str | None
     teacher_trace: str | None
     tools: str | None
+    reply: str | None = None
+
+
+class NoGoldsError(InputError):
+    """The data has prompts, and no golds."""
+
+    ADVICE = (
+        "With --gold self, the original model's own answers are the golds. For free text, --verifier judge "
+        "compares replies."
+    )
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} {self.ADVICE}")
+        self.cause = cause
 
 
 def find_layout(
@@ -108,8 +127,12 @@ def find_layout(
     verifier: Verifier | None = None,
     *,
     asked: bool = True,
+    self_gold: bool = False,
 ) -> Layout:
-    """Find each role's column, for maths or another `verifier`. Only `asked` rows need a question."""
+    """Find each role's column, for maths or another `verifier`.
+
+    Only `asked` rows need a question, and rows that will get a `self_gold` need no gold.
+    """
     names = _names(rows)
     taken = {column_key(name) for name in verifier.own_columns} if verifier else set()
     tiers = {
@@ -135,7 +158,7 @@ def find_layout(
                 if key in names and key not in taken and names[key] not in questions
             ]
             if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
-                if role == "question" and not asked:
+                if (role == "question" and not asked) or (role == "answer" and self_gold):
                     return None
                 if role == "answer" and verifier and verifier.source and not verifier.requires_gold:
                     return None  # the user's code reads the row itself
@@ -152,15 +175,20 @@ def find_layout(
         after = [names["input"]] if column_key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
     answer = chosen.answer or guess("answer") or chosen.solution
-    in_messages = questions and any(isinstance(as_turns(cell(row, questions[-1])), list) for row in rows)
-    lacks_gold = not (answer or in_messages) and (verifier is None or verifier.requires_gold)
-    if (asked and not questions) or lacks_gold:
-        role = "question" if asked and not questions else "answer"
-        without = ", or do without golds by --verifier FILE.py:FUNCTION or judge" * (role == "answer")
+    reply = answer if answer and not chosen.answer and column_key(answer) in _LOGGED_REPLIES else None
+    if reply and any(completion_message(cell(row, reply)) for row in rows):
+        answer, taken = None, taken | {column_key(reply)}
+    has = f"it has {', '.join(names.values()) or 'none'}"
+    if asked and not questions:
         raise InputError(
-            f"'{source}' has no column that looks like the {role}; "
-            f"it has {', '.join(names.values()) or 'none'}. "
-            f"Name it with --set columns.{role}=NAME{without}."
+            f"'{source}' has no column that looks like the question; {has}. "
+            "Name it with --set columns.question=NAME."
+        )
+    in_messages = questions and any(isinstance(as_turns(cell(row, questions[-1])), list) for row in rows)
+    if not (answer or in_messages or reply or self_gold) and (verifier is None or verifier.requires_gold):
+        raise NoGoldsError(
+            f"'{source}' has no column that looks like the answer; {has}. "
+            "If it has one, name it with --set columns.answer=NAME."
         )
     solution, thinking = chosen.solution or guess("solution"), chosen.thinking or guess("thinking")
     listed = chosen.choices or guess("choices")
@@ -174,7 +202,8 @@ def find_layout(
         answer_type=names.get("answertype"),
         picture=names.get("picture"),
         teacher_trace=names.get("teachertrace"),
-        tools=names.get("tools"),
+        tools=next((names[key] for key in ("tools", "request.tools", "body.tools") if key in names), None),
+        reply=reply,
     )
 
 

@@ -42,6 +42,23 @@ def read_messages(pieces: Sequence[Any]) -> list[Message]:
     return [Message(role="user", content=encodable(text))]
 
 
+def completion_message(value: Any) -> Any:
+    """Find the message in a chat completion as OpenAI's API returns it, or None if the value is none."""
+    body = unpack(value)
+    body = body.get("body", body) if isinstance(body, Mapping) else None
+    choices = body.get("choices") if isinstance(body, Mapping) else None
+    first = choices[0] if isinstance(choices, list) and choices else None
+    return first.get("message") if isinstance(first, Mapping) else None
+
+
+def read_completion(value: Any) -> Message | None:
+    """Read the reply in a logged chat completion. A refusal or a failed call has none."""
+    turn = completion_message(value)
+    if not (isinstance(turn, Mapping) and (turn.get("content") or turn.get("tool_calls"))):
+        return None
+    return _message({**turn, "role": "assistant"})
+
+
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     """Read tools in OpenAI's form, or bare functions. A column that only names tools defines none."""
     tools = unpack(value)

@@ -6,22 +6,25 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tersely.data import choices
-from tersely.data.columns import Columns, Layout, find_layout
+from tersely.data.columns import Columns, Layout, NoGoldsError, find_layout
 from tersely.data.formats.rows import Row
-from tersely.data.problems import for_maths, for_verifier, read_prompt
+from tersely.data.problems import GoldRules, for_maths, for_verifier, read_prompt
 from tersely.data.sources.lookup import Purpose, folder_of, read_source
 from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
 from tersely.errors import InputError
-from tersely.rows import UnusableRowError
+from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError
 from tersely.types import Problem
 from tersely.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
+
+# Where golds come from: the data, the original model, or that model only if the data has none.
+GoldSource = Literal["data", "self", "either"]
 
 _LISTED_REJECTIONS = 10
 
@@ -43,7 +46,8 @@ class Reading:
     """What a source gave. A problem's id is its line, and `layouts` has each file's columns.
 
     `suggestion` is the verifier that fits better, where the rows were read as maths. `doubts` are
-    warnings about rows that were kept.
+    warnings about rows that were kept. Of the rejected rows, those `without_gold` lack only that, and
+    `logged_replies` counts those among them whose reply commits to none.
     """
 
     problems: list[Problem] = field(default_factory=list)
@@ -51,6 +55,8 @@ class Reading:
     layouts: dict[str, Layout] = field(default_factory=dict)
     suggestion: Suggestion | None = None
     doubts: list[str] = field(default_factory=list)
+    without_gold: list[Rejection] = field(default_factory=list)
+    logged_replies: int = 0
 
     def reject(self, reasons: Mapping[str, str]) -> None:
         """Take out the problems with these ids."""
@@ -81,13 +87,15 @@ class Reading:
 class RowReader:
     """Reads rows for a verifier, which is that for maths if none is given.
 
-    Rows that will not be `graded` need no gold, and rows that will not be `asked` need no question.
+    Rows that will not be `graded` need no gold, and rows that will not be `asked` need no question. With
+    `self_gold`, their golds are left for the original model to give.
     """
 
     columns: Columns
     verifier: Verifier | None = None
     graded: bool = True
     asked: bool = True
+    self_gold: bool = False
 
     @property
     def reads_maths(self) -> bool:
@@ -101,7 +109,9 @@ class RowReader:
             reading.rejected.extend(Rejection(file, row.line, row.fault or "") for row in rows)
             return
         other = None if self.reads_maths else self.verifier
-        layout = reading.layouts[file] = find_layout(whole, self.columns, file, other, asked=self.asked)
+        layout = find_layout(whole, self.columns, file, other, asked=self.asked, self_gold=self.self_gold)
+        reading.layouts[file] = layout
+        rules = GoldRules(self.graded and not self.self_gold, self.columns.trust_replies)
         first_index = None if other else choices.first_index(whole, layout)
         blank = dict.fromkeys(name for values in whole for name in values)
         for row in rows:
@@ -110,40 +120,73 @@ class RowReader:
                     raise UnusableRowError(row.fault)
                 values = row.values if len(row.values) == len(blank) else blank | row.values
                 problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout, asked=self.asked)
+                problem = replace(problem, self_gold=True) if self.self_gold else problem
                 reading.problems.append(
-                    for_verifier(problem, reply, layout, other, folder, self.graded)
+                    for_verifier(problem, reply, layout, other, folder, rules)
                     if other
-                    else for_maths(problem, reply, layout, first_index, self.graded)
+                    else for_maths(problem, reply, layout, first_index, rules)
                 )
             except UnusableRowError as error:
                 reading.rejected.append(Rejection(file, row.line, str(error)))
+                reading.without_gold += reading.rejected[-1:] if isinstance(error, NoGoldError) else []
+                reading.logged_replies += isinstance(error, LoggedReplyError)
 
 
 def read_problems(
-    source: str, columns: Columns, *, purpose: Purpose, graded: bool = True, verifier: Verifier | None = None
+    source: str,
+    columns: Columns,
+    *,
+    purpose: Purpose,
+    graded: bool = True,
+    verifier: Verifier | None = None,
+    gold: GoldSource = "data",
 ) -> Reading:
     """Read every row of a source. If none is a maths problem, the error names a verifier that fits."""
-    reading, reader = Reading(), RowReader(columns, verifier, graded)
+    reader = RowReader(columns, verifier, graded, self_gold=gold == "self")
     with _no_collection():
         files = read_source(source, purpose, columns.recognises)
-        if reader.reads_maths and graded:
-            reading.suggestion = suggest_verifier([row.values for row in next(iter(files.values()))], columns)
         try:
-            for file, rows in files.items():
-                reader.read(reading, file, rows, folder_of(source, file), f"{file}:" * (len(files) > 1))
-        except InputError:
-            if not reading.suggestion:
+            return _read_files(source, files, reader)
+        except NoGoldsError as error:
+            if gold != "either":
                 raise
-            reading.problems.clear()
-    if reading.problems:
-        return reading
+            reading = _read_files(source, files, replace(reader, self_gold=True))
+            reading.doubts.append(f"{error.cause} Only its prompts are used here. {error.ADVICE}")
+            return reading
+
+
+def _read_files(source: str, files: Mapping[str, Sequence[Row]], reader: RowReader) -> Reading:
+    reading = Reading()
+    if reader.reads_maths and reader.graded:
+        first = next(iter(files.values()))
+        reading.suggestion = suggest_verifier([row.values for row in first], reader.columns)
+    try:
+        for file, rows in files.items():
+            reader.read(reading, file, rows, folder_of(source, file), f"{file}:" * (len(files) > 1))
+    except InputError:
+        if not reading.suggestion:
+            raise
+        reading.problems.clear()
+    if not reading.problems:
+        raise _nothing_usable(source, reading)
+    if reading.logged_replies:
+        reading.doubts.append(
+            f"Rows whose logged reply is no gold: {reading.logged_replies:,}. {NoGoldsError.ADVICE} To take "
+            "every logged reply as it is, set columns.trust_replies=true."
+        )
+    return reading
+
+
+def _nothing_usable(source: str, reading: Reading) -> InputError:
     if reading.suggestion:
-        raise WrongVerifierError(source, reading.suggestion)
+        return WrongVerifierError(source, reading.suggestion)
+    if 2 * len(reading.without_gold) > len(reading.rejected):
+        return NoGoldsError(f"No row of '{source}' has a gold ({reading.without_gold[0]}).")
     if reading.rejected:
-        raise InputError(
+        return InputError(
             f"'{source}' has no usable problem ({reading.rejected[0]}). Fix the rows, or name the columns."
         )
-    raise InputError(f"'{source}' has no usable problem at all. Add rows with a question and an answer.")
+    return InputError(f"'{source}' has no usable problem at all. Add rows with a question and an answer.")
 
 
 def load_problems(
@@ -177,9 +220,8 @@ def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
     digest = hashlib.sha256()
     for problem in problems:
         more = [problem.context] if problem.tools or problem.spec else []
-        digest.update(
-            json.dumps([problem.messages, problem.solution if solutions else problem.gold, *more]).encode()
-        )
+        gold = None if problem.self_gold else problem.gold  # a vote's follows from the rest
+        digest.update(json.dumps([problem.messages, problem.solution if solutions else gold, *more]).encode())
     return digest.hexdigest()
 
 

@@ -1,16 +1,29 @@
 """Turning one row into a problem, as its verifier needs it."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from tersely import thinking
 from tersely.data import cells, choices, conversations
 from tersely.data.columns import Layout
 from tersely.errors import first_line
 from tersely.prompting import reply_text, with_instruction
-from tersely.rows import UnusableRowError, cell, encodable, unpack
+from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, encodable, unpack
 from tersely.types import Message, Problem
+from tersely.verifiers.math.extraction import commits_to_short_answer
 from tersely.verifiers.verifier import Verifier
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class GoldRules:
+    """Whether a row is unusable without a gold, and whether any logged reply will do as one."""
+
+    required: bool
+    trust_replies: bool
 
 
 def read_prompt(
@@ -22,6 +35,7 @@ def read_prompt(
     unasked = not asked and not any(isinstance(piece, str | list) and piece for piece in pieces)
     messages = [Message(role="user", content="")] if unasked else conversations.read_messages(pieces)
     reply = messages.pop() if messages[-1]["role"] == "assistant" else None
+    reply = reply or conversations.read_completion(cell(row, layout.reply))
     if layout.picture and str(cell(row, layout.picture) or "none").lower() != "none":
         raise UnusableRowError("it needs a picture")
     problem = Problem(
@@ -37,21 +51,22 @@ def read_prompt(
 
 
 def for_maths(
-    problem: Problem, last: Message | None, layout: Layout, first_index: int | None, graded: bool
+    problem: Problem, last: Message | None, layout: Layout, first_index: int | None, rules: GoldRules
 ) -> Problem:
     """Add the gold and the solution, with the choices or the form of the answer that the row asks for."""
     row, reply = problem.columns, last and reply_text(last)
     answer = unpack(cell(row, layout.answer)) if layout.answer else reply
+    doubted = layout.answer in (None, layout.reply) and not rules.trust_replies
     texts: list[str] = []
     worked, tolerance = None, 0.0
-    if listed := choices.read_choices(row, layout, first_index):
+    if listed := choices.read_choices(row, layout, first_index, with_gold=not problem.self_gold):
         texts, gold = listed
         request = choices.listing(texts)
     else:
         try:
-            gold, worked = cells.read_gold(answer)
+            gold, worked = _read_gold(answer, cells.read_gold, _logged_maths_gold if doubted else None)
         except UnusableRowError:
-            if graded:
+            if rules.required:
                 raise
             gold, worked = "", answer
         gold, request, tolerance = cells.answer_form(cell(row, layout.answer_type), gold)
@@ -59,21 +74,26 @@ def for_maths(
         (_solution(problem, layout), reply, worked), cell(row, layout.thinking), gold
     )
     messages = with_instruction(problem.messages, request)
+    gold = "" if problem.self_gold else gold
     return replace(
         problem, messages=messages, gold=gold, solution=solution, choices=tuple(texts), tolerance=tolerance
     )
 
 
 def for_verifier(
-    problem: Problem, last: Message | None, layout: Layout, verifier: Verifier, folder: Path, graded: bool
+    problem: Problem, last: Message | None, layout: Layout, verifier: Verifier, folder: Path, rules: GoldRules
 ) -> Problem:
     """Add the gold and the solution, and let the verifier take what else it needs from the row."""
     row, reply = problem.columns, last and reply_text(last)
-    answer = cell(row, layout.answer)
+    answer, logged = cell(row, layout.answer), layout.answer == layout.reply
     if reply and (answer in (None, "") or "tool_calls" in (last or ())):
-        answer = verifier.reply_in(reply, opens_thinking=False)
-    required = graded and verifier.requires_gold
-    gold = verifier.read_gold(answer) if required or _holds_anything(answer) else ""
+        answer, logged = verifier.reply_in(reply, opens_thinking=False), True
+    elif logged and isinstance(answer, str) and not rules.trust_replies:
+        answer = verifier.reply_in(answer, opens_thinking=False)
+    gold = ""
+    if not problem.self_gold and ((rules.required and verifier.requires_gold) or _holds_anything(answer)):
+        doubted = logged and rules.required and not rules.trust_replies
+        gold = _read_gold(answer, verifier.read_gold, verifier.read_logged_gold if doubted else None)
     thoughts = cell(row, layout.thinking)
     written = next(filter(_holds_anything, (_solution(problem, layout), reply, thoughts and gold)), None)
     solution = encodable(cells.with_thinking(thoughts, written)) if isinstance(written, str) else None
@@ -85,6 +105,27 @@ def for_verifier(
         raise UnusableRowError(
             f"the verifier's prepare() raised {type(error).__name__}: {first_line(error)}"
         ) from error
+
+
+def _read_gold(value: Any, read: Callable[[Any], T], read_logged: Callable[[str], T] | None) -> T:
+    """Read a gold, with `read_logged` if it is a logged reply, and tell a missing one from a faulty one."""
+    doubt = read_logged if isinstance(value, str) and value.strip() else None
+    try:
+        return (doubt or read)(value)
+    except UnusableRowError as error:
+        if doubt:
+            cause = str(error).replace("its gold", "it", 1) if str(error).startswith("its gold ") else error
+            raise LoggedReplyError(f"its logged reply is no gold, since {cause}") from None
+        if not _holds_anything(value):
+            raise NoGoldError(str(error)) from None
+        raise
+
+
+def _logged_maths_gold(response: str) -> tuple[str, str | None]:
+    if not commits_to_short_answer(reply := thinking.reply(response) or ""):
+        raise UnusableRowError("it commits to no short answer")
+    gold, worked = cells.read_gold(reply)
+    return gold, worked if reply == response else response.strip()
 
 
 def _solution(problem: Problem, layout: Layout) -> Any:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tersely import thinking
 from tersely.data.columns import Columns, find_layout
-from tersely.data.conversations import as_turns
+from tersely.data.conversations import as_turns, completion_message
 from tersely.errors import InputError
 from tersely.rows import cell, first_cell, unpack
 from tersely.verifiers.exact import ExactVerifier
@@ -47,6 +48,7 @@ def suggest_verifier(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Sug
         if layout.choices or layout.distractors:
             return None
         golds = [unpack(cell(row, layout.answer)) or _last_reply(row).get("content") for row in rows]
+        golds = [unpack(thinking.reply(gold)) if isinstance(gold, str) else gold for gold in golds]
     queries = [first_cell(row, "sql", "gold_sql", "query") for row in rows]
     texts = [gold.strip() for gold in golds if isinstance(gold, str) and gold.strip()]
 
@@ -103,5 +105,6 @@ def _calls_a_tool(row: Mapping[str, Any], gold: Any) -> bool:
 
 def _last_reply(row: Mapping[str, Any]) -> Mapping[str, Any]:
     turns = as_turns(first_cell(row, "messages", "conversations", "prompt"))
-    last = turns[-1] if isinstance(turns, list) else None
+    last = turns[-1] if isinstance(turns, list) and turns else None
+    last = completion_message(cell(row, "response")) or last
     return last if isinstance(last, Mapping) and last.get("role") == "assistant" else {}

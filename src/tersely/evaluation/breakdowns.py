@@ -40,9 +40,12 @@ def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
             levels = _levels(values)
             break
     else:
-        names = {0.0: "never solved", 1.0: "always solved"}
+        solved = "agreeing" if groups[0].problem.self_gold else "solved"
+        names = {0.0: f"never {solved}", 1.0: f"always {solved}"}
         rates = [group.successes / len(group.rollouts) for group in groups]
-        levels = [(-rate if rate in names else -0.5, names.get(rate, "sometimes solved")) for rate in rates]
+        levels = [
+            (-rate if rate in names else -0.5, names.get(rate, f"sometimes {solved}")) for rate in rates
+        ]
     members: dict[tuple[float, str], list[Group]] = {}
     for level, group in zip(levels, groups, strict=True):
         members.setdefault(level, []).append(group)

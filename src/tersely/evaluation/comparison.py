@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tersely.config.schema import Goal
 from tersely.evaluation import intervals
 from tersely.evaluation.intervals import Estimate, Values
+from tersely.types import Measure
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -50,6 +51,9 @@ class Comparison:
         reply_tokens_after: The rest of `tokens_after`.
         left_out: The rows that the verdict does not cover, or that training did not see. Each entry has the
             `part` that they are missing from, the `reason`, their number as `problems`, and the first `ids`.
+        measure: `accuracy`, or `agreement` where the golds are the original's own answers. The `accuracy_`
+            fields then hold each model's agreement with those, and the original's is on fresh samples.
+        no_majority: In agreement, the number of problems on which the original had no clear majority.
     """
 
     verdict: Verdict
@@ -72,6 +76,8 @@ class Comparison:
     reply_tokens_before: float | None = None
     reply_tokens_after: float | None = None
     left_out: list[dict[str, Any]] = field(default_factory=list)
+    measure: Measure = "accuracy"
+    no_majority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -129,13 +135,19 @@ def requirements(before: Outcomes, after: Outcomes, goal: Goal) -> tuple[Require
     )
 
 
-def judge(before: Outcomes, after: Outcomes, goal: Goal) -> Comparison:
+def judge(before: Outcomes, after: Outcomes, goal: Goal, measure: Measure = "accuracy") -> Comparison:
     accuracy, cut = both = requirements(before, after, goal)
     verdicts, problems = {part.verdict for part in both}, len(before.accuracy)
     verdict: Verdict = "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
     needed = _problems_needed(both, problems) if verdict == "inconclusive" else None
-    reason = f"{_about_accuracy(accuracy)} {_about_length(cut)}"
-    if needed:
+    reason = f"{_about_accuracy(accuracy, measure)} {_about_length(cut)}"
+    if measure == "agreement" and verdict != "fail" and before.accuracy.mean() <= max(0, -accuracy.least):
+        verdict, needed = "inconclusive", None
+        reason = (
+            f"The original agrees with itself only {before.accuracy.mean():.1%} of the time, so agreement "
+            f"shows nothing here. Use a verifier that suits its replies. {_about_length(cut)}"
+        )
+    elif needed:
         outcome = "pass" if all(part.margin > 0 for part in both) else "fail"
         reason += f" If these figures hold, about {needed:,} problems would settle it as a {outcome}."
     elif verdict == "inconclusive":
@@ -155,6 +167,7 @@ def judge(before: Outcomes, after: Outcomes, goal: Goal) -> Comparison:
         goal_max_loss=goal.max_loss / 100,
         problems=problems,
         problems_needed=needed,
+        measure=measure,
     )
 
 
@@ -165,13 +178,14 @@ def _problems_needed(parts: tuple[Requirement, ...], problems: int) -> int | Non
     return math.ceil(needed) if math.isfinite(needed) else None
 
 
-def _about_accuracy(accuracy: Requirement) -> str:
+def _about_accuracy(accuracy: Requirement, measure: Measure) -> str:
     low, high, least = (100 * share for share in (*accuracy.estimate.interval, accuracy.least))
     goal = f"the goal is {least + 0:+g} or better"
+    it = "Accuracy" if measure == "accuracy" else "Agreement with the original"
     return {
-        "pass": f"Accuracy holds: its change is at least {low:+.1f} points, and {goal}.",
-        "fail": f"Accuracy falls short: its change is at most {high:+.1f} points, and {goal}.",
-        "inconclusive": f"Accuracy is in doubt: its change is {low:+.1f} to {high:+.1f} points, and {goal}.",
+        "pass": f"{it} holds: its change is at least {low:+.1f} points, and {goal}.",
+        "fail": f"{it} falls short: its change is at most {high:+.1f} points, and {goal}.",
+        "inconclusive": f"{it} is in doubt: its change is {low:+.1f} to {high:+.1f} points, and {goal}.",
     }[accuracy.verdict]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tersely.config.schema import EvalConfig
 from tersely.errors import first_few
 from tersely.evaluation.problem_sets import open_grader
-from tersely.types import Problem
+from tersely.types import Problem, measure_of
 
 
 def try_own_answers(config: EvalConfig, problems: Sequence[Problem]) -> Iterator[str]:
@@ -16,7 +16,7 @@ def try_own_answers(config: EvalConfig, problems: Sequence[Problem]) -> Iterator
     No row is left out for it, since only the user knows whether a gold is meant to be a whole reply.
     """
     verifier = config.verifier
-    if not (verifier.source or verifier.chat_models()):
+    if not (verifier.source or verifier.chat_models()) or measure_of(problems) == "agreement":
         return
     answers = [(problem.solution or problem.gold, problem) for problem in problems]
     cases = [

@@ -4,7 +4,7 @@ import copy
 import gc
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Any
 from tersely.config.schema import EvalConfig
 from tersely.data.loading import fingerprint
 from tersely.errors import InputError
+from tersely.evaluation.agreement.vote import Golds
 from tersely.evaluation.breakdowns import Table
 from tersely.evaluation.controls import sample_under_control
-from tersely.evaluation.journal import Journal, open_journal
+from tersely.evaluation.journal import Journal, open_journal, plan_of
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
 from tersely.evaluation.stored import write_evaluation
@@ -34,7 +35,7 @@ from tersely.rollout.served_policy import ServedPolicy
 from tersely.seeds import derive_seed
 from tersely.startup.paths import open_saved_model
 from tersely.storage.files import versions
-from tersely.types import Group, Problem
+from tersely.types import Group, Problem, measure_of
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ log = logging.getLogger(__name__)
 class Evaluator:
     """Fixes the problems, the token limit and the seeds, so that every model meets the same test.
 
-    `left_out` lists the rows that are missing from it, and it is called `part` there.
+    `left_out` lists the rows that are missing from it, and it is called `part` there. Problems that take
+    the original's answers as their golds get them from `golds`.
     """
 
     def __init__(
@@ -52,8 +54,10 @@ class Evaluator:
         chat: ChatFormat | None,
         left_out: Sequence[dict[str, Any]] = (),
         part: str = "the test",
+        golds: Golds | None = None,
     ) -> None:
-        self._config, self._chat = config, chat
+        self._config, self._chat, self._golds = config, chat, golds
+        self.measure = measure_of(problems)
         self.left_out = list(left_out)
         self.problems = problems[: config.eval.limit]
         self.max_tokens = config.eval.max_tokens
@@ -92,19 +96,20 @@ class Evaluator:
     @property
     def plan(self) -> dict[str, Any]:
         """Everything that decides the responses, which a resumed evaluation must share."""
-        config = self._config.model_dump(mode="json", include={"model", "seed", "extract", "eval", "prompt"})
-        verifier = self._config.verifier
-        # A verifier that kept failing is fixed, or given more time, before its evaluation goes on.
-        options = {name: value for name, value in verifier.record()["options"].items() if name != "timeout"}
-        config["verifier"] = {"kind": verifier.name, **options}
-        return {
-            "config": config,
-            "model_files": _files_of(self._config.model),
-            "data_fingerprint": fingerprint(self.problems),
-            "data_lines": _digest(problem.id for problem in self.problems),
-        }
+        lines = f"{derive_seed(*(problem.id for problem in self.problems)):x}"
+        return plan_of(self._config) | {"data_fingerprint": fingerprint(self.problems), "data_lines": lines}
+
+    def find_golds(self) -> int | None:
+        """Give the problems the original's answers, if they take those, and count the unclear votes."""
+        if self.measure == "accuracy":
+            return None
+        assert self._golds
+        self.problems = self._golds.fill_in(self.problems)
+        unclear = self._golds.unclear(self.problems)
+        return None if unclear is None else len(unclear)
 
     def sample(self, policy: Policy, journal: Journal | None = None) -> list[Group]:
+        """Sample every problem that the journal lacks. They must have their golds."""
         groups = journal.finished(self.problems, self.max_tokens) if journal else {}
         waiting = [index for index, problem in enumerate(self.problems) if problem.id not in groups]
         with progress_bar("Evaluating", len(waiting)) as advance:
@@ -125,12 +130,15 @@ class Evaluator:
         """
         plan = self.plan
         with open_journal(out, plan, self._config) if resumable else nullcontext() as journal:
+            no_majority = self.find_golds()
             groups = self.sample(policy, journal)
             evaluation = summarise(groups, policy.grader.verifier, self._config.eval.difficulty_columns)
             if self._config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
-        if evaluation.no_answer > 0.5 and self._config.extracts_strictly:
-            log.warning("Most responses commit to no answer. For a small model, use --extract last-number.")
+        evaluation, self_gold = replace(evaluation, no_majority=no_majority), self.measure == "agreement"
+        if evaluation.no_answer > 0.5 and (self._config.extracts_strictly or self_gold):
+            advice = self._config.advice_on_answers(self_gold=self_gold)
+            log.warning(f"Most responses commit to no answer. {advice}")
         config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
         about = {"config": config, "verifier": self._config.verifier.record(), "left_out": self.left_out}
         about |= {"refused": policy.refused} if policy.refused else {}
@@ -178,13 +186,3 @@ def load_policy(config: EvalConfig, model: Path | None = None) -> TokenPolicy:
     servers = [Server(url, settings) for url in settings.servers]
     servers = servers or [ManagedServer(name, settings, Hardware.detect(config.hardware))]
     return TokenPolicy(chat, VllmSampler(servers, settings, chat, FixedModel(name)), open_grader(config))
-
-
-def _files_of(model: str) -> str:
-    """Hash the times of a model's files, to tell its folder from the same folder after more training."""
-    files = sorted(path for path in Path(model).glob("*") if path.is_file())
-    return _digest(path.stat().st_mtime_ns for path in files)
-
-
-def _digest(values: Iterable[int | str]) -> str:
-    return f"{derive_seed(*values):x}"

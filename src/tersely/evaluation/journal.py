@@ -13,13 +13,15 @@ from tersely.config.layers import flatten
 from tersely.config.schema import EvalConfig
 from tersely.config.stored import with_defaults
 from tersely.errors import InputError
-from tersely.evaluation.stored import Row, sample_rows
+from tersely.evaluation.stored import group_of, sample_rows
+from tersely.seeds import derive_seed
 from tersely.storage.files import exclusive, read_record, write_record
-from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout
+from tersely.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
 _PLAN, _ENTRIES, _LOCK = ".plan.json", ".finished.jsonl", ".lock"
+VOTES = ".votes.jsonl"
 
 
 class Journal:
@@ -39,7 +41,7 @@ class Journal:
             for line in lines:
                 try:
                     rows = json.loads(line[: line.index(b"\n")])
-                    groups[rows[0]["id"]] = _group(by_id[rows[0]["id"]], rows, token_limit)
+                    groups[rows[0]["id"]] = group_of(by_id[rows[0]["id"]], rows, token_limit)
                 except (ValueError, LookupError, TypeError):
                     break
                 size += len(line)
@@ -67,6 +69,19 @@ def open_journal(folder: Path, plan: Mapping[str, Any], config: EvalConfig) -> I
         yield Journal(entries)
 
 
+def plan_of(config: EvalConfig) -> dict[str, Any]:
+    """Describe everything but the problems that decides an evaluation's responses and their grades."""
+    settings = config.model_dump(
+        mode="json", include={"model", "seed", "extract", "eval", "prompt", "gold", "vote"}
+    )
+    # A verifier that kept failing is fixed, or given more time, before its evaluation goes on.
+    options = {
+        name: value for name, value in config.verifier.record()["options"].items() if name != "timeout"
+    }
+    settings["verifier"] = {"kind": config.verifier.name, **options}
+    return {"config": settings, "model_files": _files_of(config.model)}
+
+
 def check_same_plan(
     folder: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any], config: EvalConfig
 ) -> None:
@@ -83,20 +98,11 @@ def check_same_plan(
 
 
 def holds_only_a_journal(folder: Path) -> bool:
-    own = {_PLAN, f".{_PLAN}.draft", _ENTRIES, _LOCK}
+    own = {_PLAN, f".{_PLAN}.draft", _ENTRIES, _LOCK, VOTES}
     return folder.is_dir() and all(entry.name in own for entry in folder.iterdir())
 
 
-def _group(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
-    rollouts = tuple(
-        Rollout(
-            (UNKNOWN_TOKEN,) * row["tokens"],
-            row["response"],
-            Grade(row["status"], row["answer"], row.get("reason", "")),
-            thinking_tokens=row.get("thinking_tokens"),
-        )
-        for row in rows
-    )
-    return Group(
-        problem, (), rollouts, token_limit, sum(rollout.correct for rollout in rollouts) / len(rollouts)
-    )
+def _files_of(model: str) -> str:
+    """Hash the times of a model's files, to tell its folder from the same folder after more training."""
+    files = sorted(path for path in Path(model).glob("*") if path.is_file())
+    return f"{derive_seed(*(path.stat().st_mtime_ns for path in files)):x}"

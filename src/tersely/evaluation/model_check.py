@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tersely.config.schema import EvalSettings, TrainConfig
 from tersely.errors import first_few
+from tersely.evaluation.agreement.vote import Vote
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.readiness import Readiness, measure_readiness
 from tersely.models.chat_format import ChatFormat
@@ -33,7 +34,9 @@ class ModelCheck:
         if self.overlong:
             listed = first_few(self.overlong)
             yield f"Prompts over {self.prompt_room} tokens are left out ({len(self.overlong):,}): {listed}."
-        yield from self.responses.warnings(maths=config.verifier.name == "math")
+        yield from self.responses.warnings(
+            config.advice_on_answers(self_gold=self.responses.measure == "agreement")
+        )
 
 
 def check_model(
@@ -47,7 +50,12 @@ def check_model(
     chosen = random.Random(derive_seed(config.seed, "check")).sample(usable, min(problem_count, len(usable)))
     reach = max(config.max_tokens, min(_BEYOND_THE_LIMIT * config.max_tokens, config.eval.max_tokens))
     drawing = EvalSettings(**config.sampling.model_dump(), samples=samples, max_tokens=reach)
-    groups = Evaluator(chosen, config.model_copy(update={"eval": drawing}), chat).sample(load_policy(config))
+    policy = load_policy(config)
+    voting = config.model_copy(update={"eval": config.eval.model_copy(update={"max_tokens": reach})})
+    golds = Vote(voting, chat, lambda: policy)
+    evaluator = Evaluator(chosen, config.model_copy(update={"eval": drawing}), chat, golds=golds)
+    no_majority = evaluator.find_golds()
+    groups = evaluator.sample(policy)
     first = chat.prompt(problems[0].messages, problems[0].tools)
     return ModelCheck(
         chat_template=bool(chat.tokenizer.chat_template),
@@ -57,5 +65,5 @@ def check_model(
         context_length=chat.context_length,
         prompt_room=room,
         overlong=overlong,
-        responses=measure_readiness(groups, config.max_tokens),
+        responses=measure_readiness(groups, config.max_tokens, no_majority),
     )

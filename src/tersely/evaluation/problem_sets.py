@@ -40,16 +40,22 @@ def load_set(
     purpose: Purpose,
     *,
     graded: bool = True,
+    golds_optional: bool = False,
     known: Failing | None = None,
     most: int | None = None,
 ) -> ProblemSet:
     """Read a source, and warn of the rows that are left out. Only the first `most` problems are needed.
 
+    With `golds_optional`, data that has no golds is read as prompts alone.
+
     A resume gives the failures that are `known`, so that a test near its time limit cannot change the data.
     """
     if source is None:
         return ProblemSet([], [], {})
-    reading = read_problems(source, config.columns, purpose=purpose, graded=graded, verifier=config.verifier)
+    gold = config.gold_source(optional=golds_optional)
+    reading = read_problems(
+        source, config.columns, purpose=purpose, graded=graded, verifier=config.verifier, gold=gold
+    )
     failing = drop_failing(reading, config, known, most) if graded else {}
     reading.warn()
     lines = [f"{row.file}:{row.line}" for row in reading.rejected]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tersely.types import Group
+from tersely.types import Group, Measure, measure_of, thinking_share
 
 # Below this share of rewarded responses, training has shortened a model and ruined it.
 SCARCE = 0.02
@@ -16,7 +16,8 @@ class Readiness:
     """How a model does when sampled up to `sampled_to` tokens, in shares from 0 to 1.
 
     `lengths` holds percentiles of the responses' tokens. `correct_that_fit` is a share of the correct ones,
-    and `rewarded` the share of all that are both correct and within `limit`.
+    and `rewarded` the share of all that are both correct and within `limit`. Where the `measure` is
+    agreement, correct means agreeing with the model's own majority, and `no_majority` is a share of problems.
     """
 
     problems: int
@@ -31,15 +32,15 @@ class Readiness:
     lengths: dict[str, int]
     correct_that_fit: float | None
     rewarded: float
+    thinking_share: float | None = None
+    measure: Measure = "accuracy"
+    no_majority: float | None = None
 
-    def warnings(self, *, maths: bool = True) -> Iterator[str]:
+    def warnings(self, advice_on_answers: str) -> Iterator[str]:
         if self.no_answer > 0.5:
-            fix = (
-                "For a small model, use --extract last-number."
-                if maths
-                else "Ask for its form with --instruction."
-            )
-            yield f"Most responses commit to no answer. {fix}"
+            yield f"Most responses commit to no answer. {advice_on_answers}"
+        elif self.no_majority == 1:
+            yield "No problem has a clear majority to learn from. For free text, use --verifier judge."
         elif self.accuracy < SCARCE:
             yield f"Only {self.accuracy:.1%} of responses are right, too few to learn from. Use easier data."
         elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < FEW_OF_THE_CORRECT:
@@ -50,7 +51,7 @@ class Readiness:
             )
 
 
-def measure_readiness(groups: Sequence[Group], token_limit: int) -> Readiness:
+def measure_readiness(groups: Sequence[Group], token_limit: int, no_majority: int | None = None) -> Readiness:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     lengths = sorted(rollout.tokens for rollout in rollouts)
     fits = [rollout.tokens <= token_limit for rollout in rollouts if rollout.correct]
@@ -67,4 +68,7 @@ def measure_readiness(groups: Sequence[Group], token_limit: int) -> Readiness:
         lengths={f"p{rank}": lengths[len(lengths) * rank // 100] for rank in (10, 50, 90)},
         correct_that_fit=fmean(fits) if fits else None,
         rewarded=sum(fits) / len(rollouts),
+        thinking_share=thinking_share(rollouts),
+        measure=measure_of(group.problem for group in groups),
+        no_majority=None if no_majority is None else no_majority / len(groups),
     )

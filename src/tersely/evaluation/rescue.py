@@ -8,6 +8,7 @@ from typing import Any
 
 from tersely.algorithms.critique.refiner import Critique, Refinement
 from tersely.config.schema import EvalConfig
+from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.problem_sets import load_set
 from tersely.hardware.device import Hardware
@@ -26,6 +27,8 @@ def measure_rescues(config: EvalConfig, refiners: Mapping[str, Critique], out: P
     """Try each refiner on the problems that every sample fails, write the folder, and return the summary."""
     for helper in {helper for refiner in refiners.values() for helper in refiner.chat_models()}:
         check_chat_model(helper)
+    if config.gold != "data":
+        raise InputError("`rescue` needs the data's own golds. Remove the setting `gold`.")
     problems = load_set(config.data, config, "train", most=config.eval.limit).problems
     if not all(problem.gold for problem in problems):
         refiners = {kind: refiner for kind, refiner in refiners.items() if kind != "ground-truth"}

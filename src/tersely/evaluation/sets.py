@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from tersely.config.schema import EvalConfig
+from tersely.evaluation.agreement.vote import EarlierGolds, Vote
 from tersely.evaluation.evaluator import Evaluator, open_policy
-from tersely.evaluation.journal import check_same_plan, holds_only_a_journal
+from tersely.evaluation.journal import VOTES, check_same_plan, holds_only_a_journal
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
@@ -24,21 +25,26 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     for out in configs:
         if out not in finished and not holds_only_a_journal(out):
             check_unused(out)
-    sets = {out: load_set(c.data, c, "eval", most=c.eval.limit) for out, c in configs.items()}
+    sets = {
+        out: load_set(c.data, c, "eval", golds_optional=True, most=c.eval.limit) for out, c in configs.items()
+    }
     shared = next(iter(configs.values()))
     chat = None if shared.endpoint.url else ChatFormat.load(shared.model, shared.prompt)
     if chat:
         chat.warn_of_unused_variables()
     for judge in shared.verifier.chat_models():
         check_chat_model(judge)
-    evaluators = {
-        out: Evaluator(sets[out].problems, config, chat, sets[out].left_out)
-        for out, config in configs.items()
-    }
+    policy = cache(lambda: open_policy(shared))
+    earlier = None if shared.gold in ("data", "self") else EarlierGolds(Path(shared.gold), shared)
+    evaluators = {}
+    for out, config in configs.items():
+        golds = earlier or Vote(config, chat, policy, out / VOTES)
+        evaluators[out] = Evaluator(sets[out].problems, config, chat, sets[out].left_out, golds=golds)
+        if earlier:  # a missing one is found before the model loads
+            evaluators[out].find_golds()
     for out, stored in finished.items():
         check_same_plan(out, stored.record, evaluators[out].plan, configs[out])
 
-    policy = cache(lambda: open_policy(shared))
     results = {}
     for out, evaluator in evaluators.items():
         if len(configs) > 1:

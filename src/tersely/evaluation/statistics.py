@@ -10,7 +10,7 @@ import numpy as np
 
 from tersely.evaluation import breakdowns, intervals
 from tersely.evaluation.breakdowns import Table
-from tersely.types import Group, Rollout, token_split
+from tersely.types import Group, Measure, Rollout, measure_of, thinking_share, token_split
 from tersely.verifiers.verifier import Verifier
 
 
@@ -42,6 +42,11 @@ class Evaluation:
         mean_thinking_tokens: The part of `mean_tokens` that comes before the reply. It is None if a server
             did not count it, or an earlier release made the evaluation.
         mean_reply_tokens: The rest of `mean_tokens`.
+        thinking_share: The share of all tokens that come before the reply, where those were counted.
+        measure: `accuracy`, or `agreement` where the golds are the original model's own answers. Every
+            accuracy here is then the share of responses that agree with those.
+        no_majority: The number of problems on which this evaluation's vote had no clear majority. They count
+            like the others, with their commonest answer as the gold.
     """
 
     problems: int
@@ -62,6 +67,9 @@ class Evaluation:
     parallel: Table
     mean_thinking_tokens: float | None = None
     mean_reply_tokens: float | None = None
+    thinking_share: float | None = None
+    measure: Measure = "accuracy"
+    no_majority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,8 @@ def summarise(
         traces=breakdowns.traces(rollouts),
         parallel=[],
         **token_split(rollouts),
+        thinking_share=thinking_share(rollouts),
+        measure=measure_of(group.problem for group in groups),
     )
 
 

@@ -1,10 +1,9 @@
 """An evaluation's folder: summary.json and samples.jsonl."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import MISSING, asdict, fields
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,27 +12,35 @@ from typing import Any
 
 import numpy as np
 
-from tersely.config.schema import Goal
 from tersely.errors import InputError, first_few
-from tersely.evaluation.comparison import Comparison, Outcomes, judge
 from tersely.evaluation.statistics import Evaluation
-from tersely.inference.settings import Sampling
-from tersely.prompting import PromptSettings
 from tersely.storage.files import json_line, read_record, whole_folder, write_record
-from tersely.types import Group, response_row
-
-log = logging.getLogger(__name__)
+from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
 
 SUMMARY, SAMPLES = "summary.json", "samples.jsonl"
 
 Row = dict[str, Any]
-_Key = tuple[str, str, str, int]  # question, gold, context, and how often the three came before
+Key = tuple[str, str, str, int]  # question, gold, context, and how often the three came before
 _UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 1}
 _NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
 
 
 def sample_rows(group: Group) -> list[Row]:
     return [{**response_row(group.problem, rollout), "sample": i} for i, rollout in enumerate(group.rollouts)]
+
+
+def group_of(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
+    """Rebuild a group from its rows, which keep the number of its tokens and not their ids."""
+    rollouts = tuple(
+        Rollout(
+            (UNKNOWN_TOKEN,) * row["tokens"],
+            row["response"],
+            Grade(row["status"], row["answer"], row.get("reason", "")),
+            thinking_tokens=row.get("thinking_tokens"),
+        )
+        for row in rows
+    )
+    return Group(problem, (), rollouts, token_limit, solve_rate(rollouts))
 
 
 def write_evaluation(
@@ -82,16 +89,20 @@ class StoredEvaluation:
         if next(rows, None):
             raise self._damaged(SAMPLES, "it has more responses than the summary counts")
 
-    def keyed_groups(self) -> Iterator[tuple[_Key, list[Row]]]:
+    def keyed_groups(self) -> Iterator[tuple[Key, list[Row]]]:
         seen: Counter[tuple[str, str, str]] = Counter()
         for rows in self.groups():
-            context = "" if self.is_maths else rows[0].get("context", "")  # format version 1 stored none
-            problem = rows[0]["problem"], rows[0]["gold"], context
+            gold, context = rows[0]["gold"], rows[0].get("context", "")
+            if self.result.measure == "agreement":  # a gold is then the model's, and no part of the problem
+                gold = ""
+            elif self.is_maths:  # format version 1 stored none
+                context = ""
+            problem = rows[0]["problem"], gold, context
             yield (*problem, seen[problem]), rows
             seen[problem] += 1
 
     @cached_property
-    def means(self) -> dict[_Key, tuple[float, float]]:
+    def means(self) -> dict[Key, tuple[float, float]]:
         """Each problem's accuracy and tokens."""
         return {
             key: (fmean(row["correct"] for row in rows), fmean(row["tokens"] for row in rows))
@@ -135,77 +146,6 @@ class StoredEvaluation:
 
     def _damaged(self, name: str, cause: str) -> InputError:
         return InputError(f"'{self.folder / name}' is damaged: {cause}. Restore it, or evaluate again.")
-
-
-def pair(before: StoredEvaluation, after: StoredEvaluation) -> tuple[Outcomes, Outcomes]:
-    """Match two evaluations' problems by question and gold, in any order. Repeats count as one problem."""
-    if difference := _difference(before, after):
-        raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
-    repeats: dict[tuple[str, str, str], list[_Key]] = {}
-    for key in before.means:
-        repeats.setdefault(key[:3], []).append(key)
-
-    def outcomes(side: StoredEvaluation) -> Outcomes:
-        means = [np.mean([side.means[key] for key in keys], axis=0) for keys in repeats.values()]
-        return Outcomes(*np.transpose(means))
-
-    return outcomes(before), outcomes(after)
-
-
-def compare_stored(before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> Comparison:
-    if difference := _verifier_difference(before, after):
-        raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
-    outcomes = pair(before, after)
-    if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
-        log.warning(
-            "The evaluations had other versions of the verifier (%s and %s), which may grade otherwise.",
-            *versions,
-        )
-    names = [name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)]
-    prompts = [side.record["config"].get("prompt", {}) for side in (before, after)]
-    names += [
-        f"prompt.{n}"
-        for n in PromptSettings.model_fields
-        if (prompts[0].get(n) or None) != (prompts[1].get(n) or None)
-    ]
-    names += sorted({*before.record.get("refused", ())} ^ {*after.record.get("refused", ())} - {*names})
-    if names:
-        log.warning("The evaluations differ in %s, which may explain part of the change.", ", ".join(names))
-    (thinking_before, reply_before), (thinking_after, reply_after) = before.token_split, after.token_split
-    return replace(
-        judge(*outcomes, goal),
-        thinking_tokens_before=thinking_before,
-        thinking_tokens_after=thinking_after,
-        reply_tokens_before=reply_before,
-        reply_tokens_after=reply_after,
-        left_out=before.record.get("left_out", []),
-    )
-
-
-def _verifier_difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
-    if (names := (before.verifier["name"], after.verifier["name"]))[0] != names[1]:
-        return "their verifiers differ ({} and {}). Use the same --verifier for both.".format(*names)
-    first, second = before.verifier["options"], after.verifier["options"]
-    for name in first:
-        if first[name] != second.get(name, first[name]):  # a later release may add an option
-            values = f"{first[name]!r:.60} and {second[name]!r:.60}"
-            return f"their verifiers differ in verifier.{name} ({values}). Use the same for both."
-    return None
-
-
-def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
-    if unmatched := before.means.keys() ^ after.means.keys():
-        return (
-            f"their problems differ ({len(before.means):,} and {len(after.means):,}, of which "
-            f"{len(unmatched):,} have no match). Evaluate both with the same --data and --limit."
-        )
-    if before.is_maths and before.extract != after.extract:
-        return (
-            f"their graders differ ({before.extract} and {after.extract}). Use the same --extract for both."
-        )
-    if (limits := (before.result.max_tokens, after.result.max_tokens))[0] != limits[1]:
-        return "their token limits differ ({} and {}). Use the same --max-tokens for both.".format(*limits)
-    return None
 
 
 def _way_to_one(folder: Path) -> str:

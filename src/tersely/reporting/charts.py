@@ -48,10 +48,12 @@ class Chart:
     svg: Markup = field(init=False)
 
 
-def accuracy_and_length(measured: Mapping[str, Evaluation], goal: tuple[float, float] | None) -> Chart:
+def accuracy_and_length(
+    measured: Mapping[str, Evaluation], goal: tuple[float, float] | None, measure: str
+) -> Chart:
     """Plot accuracy against length. `goal` is the most tokens and the least accuracy that meet it."""
-    chart = Chart("Accuracy against length, with 95% intervals")
-    with _drawing(chart, "mean tokens", "accuracy") as axes:
+    chart = Chart(f"{measure.capitalize()} against length, with 95% intervals")
+    with _drawing(chart, "mean tokens", measure) as axes:
         for (label, result), colour, marker in zip(measured.items(), cycle(_COLOURS), cycle(_MARKERS)):
             x, y = result.mean_tokens, result.pass_at_1
             across, up = (
@@ -112,7 +114,7 @@ def _drawing(chart: Chart, across: str, up: str) -> Iterator[Axes]:
         figure = Figure(layout="constrained")
         axes = figure.add_subplot(xlabel=across, ylabel=up)
         yield axes
-        if up.startswith(("accuracy", "share")):
+        if up.startswith(("accuracy", "agreement", "share")):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         labels = axes.get_legend_handles_labels()[1]
         columns = 2 if all(len(label) < _LONGEST_LABEL / 2 for label in labels) else 1

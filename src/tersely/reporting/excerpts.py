@@ -13,11 +13,10 @@ from tersely.evaluation.stored import Row, StoredEvaluation
 
 _EACH_KIND = 2
 _LOGGED = 4
+_OUTCOMES = (True, True), (False, True), (True, False), (False, False)  # before and after
 _KINDS = {
-    (True, True): "Right both times",
-    (False, True): "Now right",
-    (True, False): "Now wrong",
-    (False, False): "Wrong both times",
+    "accuracy": ("Right both times", "Now right", "Now wrong", "Wrong both times"),
+    "agreement": ("Agrees both times", "Now agrees", "Now differs", "Differs both times"),
 }
 
 
@@ -37,17 +36,18 @@ class Logged:
 
 
 def changes(before: StoredEvaluation, after: StoredEvaluation) -> list[Change]:
+    kinds = dict(zip(_OUTCOMES, _KINDS[before.result.measure], strict=True))
     was_right = {key: rows[0]["correct"] for key, rows in before.keyed_groups()}
     counts: Counter[str] = Counter()
     shown = {}
     for key, (row, *_) in after.keyed_groups():
-        counts[kind := _KINDS[was_right[key], row["correct"]]] += 1
+        counts[kind := kinds[was_right[key], row["correct"]]] += 1
         if counts[kind] <= _EACH_KIND:
             shown[key] = kind, row
     earlier = {key: rows[0] for key, rows in before.keyed_groups() if key in shown}
     return [
         Change(kind, counts[kind], [(earlier[key], row) for key, (own, row) in shown.items() if own == kind])
-        for kind in _KINDS.values()
+        for kind in kinds.values()
         if counts[kind]
     ]
 

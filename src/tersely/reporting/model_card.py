@@ -8,6 +8,7 @@ from typing import Any
 from tersely.markdown import code
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
+from tersely.types import describe_agreement
 
 _UNTESTED = "This model has no verdict. `tersely eval` and `tersely compare` test it beside its original."
 _SERVING = (
@@ -29,10 +30,13 @@ def describe_model(run: RunFolder) -> dict[str, str]:
 
 def _verdict(proof: Mapping[str, Any]) -> str:
     (least, most), (low, high) = proof["accuracy_change_ci"], proof["token_cut_ci"]
+    measure = proof.get("measure", "accuracy")
+    meaning = f" {describe_agreement(proof['no_majority'])}" if measure == "agreement" else ""
     return (
-        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {proof['reason']}\n\n"
+        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {proof['reason']}"
+        f"{meaning}\n\n"
         "| | Original | This model | Change (95% interval) |\n|---|---|---|---|\n"
-        f"| Accuracy | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
+        f"| {measure.capitalize()} | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
         f"{100 * proof['accuracy_change']:+.1f} points ({100 * least:+.1f} to {100 * most:+.1f}) |\n"
         f"| Tokens | {proof['tokens_before']:,.1f} | {proof['tokens_after']:,.1f} | "
         f"{-proof['token_cut']:+.1%} ({-high:+.1%} to {-low:+.1%}) |"

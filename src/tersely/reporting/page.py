@@ -14,12 +14,12 @@ from tersely.reporting.charts import Chart, Line
 from tersely.reporting.subjects import Subject, read_subjects
 from tersely.storage.files import whole_file
 from tersely.storage.run_folder import ROLLOUTS
-from tersely.types import describe_control, describe_left_out
+from tersely.types import describe_agreement, describe_control, describe_left_out
 
 # By title: the axis, and the metrics that are drawn on it.
 _CURVES = {
-    "Accuracy while training": (
-        "accuracy",
+    "{Measure} while training": (
+        "{measure}",
         {"accuracy": "training, within the limit", "eval_pass_at_1": "held out"},
     ),
     "Length while training": (
@@ -32,6 +32,7 @@ _CURVES = {
     "Conformance": ("reward", {"reward_conformance": ""}),
     "Groups rescued by a critique": ("groups", {"groups_rescued": ""}),
     "Supervised loss": ("nats a token", {"supervised_loss": ""}),
+    "Divergence from the teacher": ("nats a token", {"teacher_kl": ""}),
 }
 
 
@@ -43,6 +44,7 @@ def write_report(folders: Sequence[Path], file: Path, goal: Goal) -> None:
         for label, evaluation in subject.measured.items()
     }
     plain = {label: one for label, one in measured.items() if not one.settings.get("control")}
+    measure = " or ".join(sorted(set().union(*(subject.measures for subject in subjects)))) or "accuracy"
     page = (
         _templates()
         .get_template("report.html")
@@ -50,8 +52,9 @@ def write_report(folders: Sequence[Path], file: Path, goal: Goal) -> None:
             subjects=subjects,
             measured=measured,
             plain=plain,
-            results=list(_results(subjects, measured, plain)),
-            curves=list(_curves([subject for subject in subjects if subject.metrics])),
+            measure=measure,
+            results=list(_results(subjects, measured, plain, measure)),
+            curves=list(_curves([subject for subject in subjects if subject.metrics], measure)),
         )
     )
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -80,6 +83,7 @@ def _templates() -> jinja2.Environment:
         "changes": excerpts.changes,
         "first_responses": excerpts.first_responses,
         "logged": lambda run: excerpts.logged(run.path / ROLLOUTS),
+        "describe_agreement": describe_agreement,
         "describe_control": describe_control,
         "describe_left_out": describe_left_out,
     }
@@ -90,6 +94,7 @@ def _results(
     subjects: Sequence[Subject],
     measured: Mapping[str, StoredEvaluation],
     plain: Mapping[str, StoredEvaluation],
+    measure: str,
 ) -> Iterator[Chart]:
     if not measured:
         return
@@ -99,11 +104,13 @@ def _results(
         if (v := subject.verdict)
     }
     results = {label: evaluation.result for label, evaluation in measured.items()}
-    yield charts.accuracy_and_length(results, corners.pop() if len(corners) == 1 else None)
+    yield charts.accuracy_and_length(results, corners.pop() if len(corners) == 1 else None, measure)
     plain = plain or measured
     yield charts.histogram({label: [tokens for tokens, _ in one.lengths] for label, one in plain.items()})
     by_limit = {label: _line(results[label].by_limit, "limit", "accuracy") for label in plain}
-    yield charts.lines("Accuracy under a token limit", "token limit", "accuracy", by_limit, doubling=True)
+    yield charts.lines(
+        f"{measure.capitalize()} under a token limit", "token limit", measure, by_limit, doubling=True
+    )
     if timed := {
         f"{label}: {name}": _line(result.parallel, "seconds", key)
         for label, result in results.items()
@@ -111,11 +118,11 @@ def _results(
         if result.parallel
     }:
         yield charts.lines(
-            "Parallel thinking: 1, 2, 4, … samples at once", "seconds a problem", "accuracy", timed
+            "Parallel thinking: 1, 2, 4, … samples at once", "seconds a problem", measure, timed
         )
 
 
-def _curves(runs: Sequence[Subject]) -> Iterator[Chart]:
+def _curves(runs: Sequence[Subject], measure: str) -> Iterator[Chart]:
     rows = {run.name: _steps(run) for run in runs}
     for title, (axis, metrics) in _CURVES.items():
         series = {
@@ -125,13 +132,18 @@ def _curves(runs: Sequence[Subject]) -> Iterator[Chart]:
             if (line := _line(steps, "step", key))[0]
         }
         if series:
-            yield charts.lines(title, "step", axis, series)
+            yield charts.lines(
+                title.format(Measure=measure.capitalize()), "step", axis.format(measure=measure), series
+            )
 
 
 def _steps(subject: Subject) -> list[dict[str, Any]]:
-    """List the first evaluation, then the metrics. Only a supervised loss says how training goes."""
+    """List the first evaluation, then the metrics. Only a loss without rewards says how training goes."""
     steps = [
-        row | {"supervised_loss": row["loss"]} if row["accuracy"] is None else row for row in subject.metrics
+        row
+        if row.get("informative") is not None
+        else row | {"teacher_kl" if row["sampled_tokens"] else "supervised_loss": row["loss"]}
+        for row in subject.metrics
     ]
     if subject.run and (first := subject.run.evaluations().get(0)):
         start = StoredEvaluation(first).result

@@ -7,10 +7,11 @@ from typing import Any
 
 from tersely.config.schema import Goal
 from tersely.errors import InputError
-from tersely.evaluation.stored import SUMMARY, StoredEvaluation, compare_stored
+from tersely.evaluation.pairing import compare_stored, on_equal_terms
+from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
-from tersely.types import describe_control
+from tersely.types import Measure, describe_control
 
 Record = dict[str, Any]
 
@@ -39,13 +40,21 @@ class Subject:
         config = self.record["config"]
         return str([*config.get("stages", {"": config}).values()][-1].get("verifier", {}).get("kind", "math"))
 
+    @property
+    def measures(self) -> set[Measure]:
+        """What its evaluations measure, and its training if that is graded against the original's answers."""
+        voted: set[Measure] = {"agreement"} if "vote" in self.record else set()
+        return {one.result.measure for one in self.measured.values()} | voted
+
     def judge(self, before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> None:
         try:
-            self.verdict = self.verdict or asdict(compare_stored(before, after, goal))
+            judged = after if self.verdict else on_equal_terms(before, after)
+            self.verdict = self.verdict or asdict(compare_stored(before, judged, goal))
         except InputError as error:
             self.remark = str(error)
         else:
-            self.before, self.after = before, after
+            self.before, self.after = before, judged
+            self.measured = {label: judged if one is after else one for label, one in self.measured.items()}
 
 
 def read_subjects(folders: Sequence[Path], goal: Goal) -> list[Subject]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 
 from tersely.chat import ChatModelSettings, Question, Reply
 from tersely.errors import ServiceError
@@ -22,6 +23,7 @@ Case = tuple[str, Problem]  # a reply, and the problem that it answers
 
 _FEWEST_FAILING_PROBLEMS = 3  # one odd row must not stop a run, however many samples it has
 _LONGEST_REASON = 1000
+_EMPTY = "The reply is empty."
 
 
 class Grader:
@@ -47,6 +49,9 @@ class Grader:
         return any(not model.url for model in self.verifier.chat_models())
 
     def grade(self, reply: str, problem: Problem) -> Grade:
+        if problem.lacks_gold:
+            answer = self.verifier.answer_in(reply, problem)
+            return _storable(Grade("ungraded", answer) if answer else Grade("no_answer"))
         if isinstance(self.verifier, JudgeVerifier):
             return self._judge(self.verifier, [(reply, problem)])[0]
         return _storable(self._verify(reply, problem))
@@ -69,7 +74,10 @@ class Grader:
             for grade in graded:
                 if grade.failed:
                     self._fail(grade, group.problem)
-                elif grade.status != "no_answer":  # which a verifier may give without being tried
+                elif grade.status not in (
+                    "no_answer",
+                    "ungraded",
+                ):  # which a verifier may give without being tried
                     self._failing.clear()
 
     def _fail(self, grade: Grade, problem: Problem) -> None:
@@ -91,16 +99,18 @@ class Grader:
     def _judge(self, judge: JudgeVerifier, cases: Sequence[Case]) -> list[Grade]:
         assert self._ask
         asked = {
-            index: judge.question(reply, replace(problem, messages=self._prompt.apply(problem.messages)))
+            index: judge.questions(reply, replace(problem, messages=self._prompt.apply(problem.messages)))
             for index, (reply, problem) in enumerate(cases)
-            if reply.strip()
+            if reply.strip() and not problem.lacks_gold
         }
-        reviews = dict(zip(asked, self._ask(judge.chat_models()[0], [*asked.values()]), strict=True))
-        empty = Grade("no_answer", reason="The reply is empty.")
-        return [
-            _storable(judge.verdict(reply, reviews[i])) if i in asked else empty
-            for i, (reply, _) in enumerate(cases)
-        ]
+        reviews = iter(self._ask(judge.chat_models()[0], [*chain.from_iterable(asked.values())]))
+
+        def graded(index: int, reply: str, problem: Problem) -> Grade:
+            if index in asked:
+                return _storable(judge.verdict(reply, [*islice(reviews, len(asked[index]))]))
+            return self.grade(reply, problem) if reply.strip() else Grade("no_answer", reason=_EMPTY)
+
+        return [graded(index, *case) for index, case in enumerate(cases)]
 
 
 def _isolated(verifier: Verifier) -> Callable[[str, Problem], Grade]:

@@ -54,8 +54,11 @@ class Controller:
         evaluation = StoredEvaluation(self.run.folder.evaluation(step))
         lengths = evaluation.lengths
         if step == 0:
-            self.decisions = ControllerState.begin(
-                lengths, self.config.goal.cut / 100, self.config.max_tokens
+            cut, most = self.config.goal.cut / 100, self.config.max_tokens
+            # A teacher does the shortening itself, and a tight limit would only hide the ends of responses.
+            taught = self.config.loss.teacher
+            self.decisions = (
+                ControllerState(most, most, most) if taught else ControllerState.begin(lengths, cut, most)
             )
             for doubt in self.forecaster.doubts():
                 log.warning(doubt)

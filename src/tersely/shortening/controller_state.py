@@ -96,10 +96,14 @@ class ControllerState:
         elif (
             forecast.fell and sum(candidate.forecast.fell for candidate in self.candidates) + 1 == _MOST_FALLS
         ):
-            self.finished, action = True, f"accuracy has fallen {_MOST_FALLS} times, so training ends"
+            self.finished, action = (
+                True,
+                f"{forecast.measure} has fallen {_MOST_FALLS} times, so training ends",
+            )
         elif forecast.fell:
             self._back_off()
-            action = f"accuracy fell, so it goes back to step {self.safe_step}, with a limit of {self.limit}"
+            back = f"goes back to step {self.safe_step}, with a limit of {self.limit}"
+            action = f"{forecast.measure} fell, so it {back}"
         else:
             if forecast.cut_chance < SURE:
                 self._tighten(lengths)

@@ -11,7 +11,8 @@ from tersely.config.schema import EvalConfig, Goal
 from tersely.errors import InputError
 from tersely.evaluation.comparison import Comparison, Proof
 from tersely.evaluation.evaluator import Evaluator, load_policy
-from tersely.evaluation.stored import SUMMARY, StoredEvaluation, compare_stored
+from tersely.evaluation.pairing import compare_stored
+from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.reporting.page import write_report
 from tersely.storage.files import write_record
 from tersely.storage.run_folder import RunFolder
@@ -35,6 +36,7 @@ def final_test(
     Evaluations that the folder already has are not made again, unless the verifier has changed. `left_out`
     lists what training did not see.
     """
+    test.find_golds()  # before a second model takes the memory
     token_limit = min(token_limit, test.max_tokens)
     kinds: dict[Control, int | None] = {"brief": None, "cut": token_limit, "forced": token_limit}
     controls = {
@@ -83,4 +85,6 @@ def _evaluate(
                 raise
             log.warning("The control '%s' is left out. %s", name, error)
         else:
-            log.info(f"Test, {name}: accuracy {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens")
+            log.info(
+                f"Test, {name}: {result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
+            )

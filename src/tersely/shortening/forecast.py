@@ -11,8 +11,10 @@ from statistics import NormalDist, fmean, variance
 from tersely.config.schema import Goal
 from tersely.evaluation.comparison import Requirement, requirements
 from tersely.evaluation.intervals import Z, unseen_share
+from tersely.evaluation.pairing import pair
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
-from tersely.evaluation.stored import Row, StoredEvaluation, pair
+from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.types import Measure
 
 _OFTEN_CUT_OFF = 0.1
 _NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
@@ -31,9 +33,10 @@ class Forecast:
     cut_chance: float
     fell: bool
     short_enough: bool
+    measure: Measure = "accuracy"
 
     def __str__(self) -> str:
-        return f"accuracy {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+.1%}"
+        return f"{self.measure} {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+.1%}"
 
     @property
     def chance(self) -> float:
@@ -53,12 +56,16 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Forecaster:
-    """Forecasts the final test from validations. `original` is the folder of the original's validation."""
+    """Forecasts the final test from validations. `original` is the folder of the original's validation.
+
+    Training that is `rewarded` needs responses that are both correct and short to learn from.
+    """
 
     original: Path
     goal: Goal
     test_problems: int
     test_samples: int
+    rewarded: bool = True
 
     @cached_property
     def _before(self) -> StoredEvaluation:
@@ -75,6 +82,7 @@ class Forecaster:
             cut_chance=_chance(cut, size_ratio),
             fell=accuracy.margin < -accuracy.estimate.error,
             short_enough=cut.margin >= 0,
+            measure=candidate.result.measure,
         )
 
     def doubts(self) -> list[str]:
@@ -90,23 +98,25 @@ class Forecaster:
         accuracy = len(correct) / len(rows)
         target = (1 - self.goal.cut / 100) * fmean(row["tokens"] for row in rows)
         fit = sum(tokens <= target for tokens in correct)
-        if accuracy < SCARCE:
+        measure = self._before.result.measure
+        right, good = ("right", "correct") if measure == "accuracy" else ("consistent", "consistent")
+        if self.rewarded and accuracy < SCARCE:
             yield (
-                f"The goal may be out of reach: only {accuracy:.1%} of the original's responses are right, "
+                f"The goal may be out of reach: only {accuracy:.1%} of the original's responses are {right}, "
                 "too few to learn from. Use easier data or a stronger model."
             )
-        elif fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows):
+        elif self.rewarded and (fit < FEW_OF_THE_CORRECT * len(correct) or fit <= _NEXT_TO_NONE * len(rows)):
             how_many = f"only {fit}" if fit else "none"
             yield (
                 f"The goal may be out of reach: it asks for {target:.0f} tokens a response, which fits "
-                f"{how_many} of the original's {len(correct)} correct ones. A lower --cut is safer."
+                f"{how_many} of the original's {len(correct)} {good} ones. A lower --cut is safer."
             )
         if accuracy <= self.goal.max_loss / 100:
-            yield f"The original is right {accuracy:.1%} of the time, and the goal lets it lose all that."
+            yield f"The original is {right} {accuracy:.1%} of the time, and the goal lets it lose all that."
         if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > _OFTEN_CUT_OFF:
             yield (
                 f"The evaluation's limit cuts off {cut_off:.0%} of the original's responses, which "
-                "understates its accuracy and its length. Raise it with --set eval.max_tokens=N."
+                f"understates its {measure} and its length. Raise it with --set eval.max_tokens=N."
             )
 
     def _about_the_test(self, groups: Sequence[Sequence[Row]]) -> Iterator[str]:
@@ -122,9 +132,9 @@ class Forecaster:
             needed = 1 + bisect_left(range(1, 10**9), True, key=lambda count: points(count) <= max_loss)
             fix = f"Give --eval-data {needed:,} problems or more, or raise" if max_loss > 0 else "Raise"
             yield (
-                f"The test is too small to show that accuracy merely holds: {self.test_problems:,} problems "
-                f"measure its change to {reach:.1f} points at best, so a pass needs a gain of "
-                f"{reach - max_loss:.1f} or more. {fix} --max-loss."
+                f"The test is too small to show that {self._before.result.measure} merely holds: "
+                f"{self.test_problems:,} problems measure its change to {reach:.1f} points at best, so a "
+                f"pass needs a gain of {reach - max_loss:.1f} or more. {fix} --max-loss."
             )
 
 

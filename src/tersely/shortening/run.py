@@ -9,6 +9,7 @@ from tersely.config.schema import ShortenConfig
 from tersely.evaluation.comparison import Proof
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.hardware.ranks import Ranks
 from tersely.shortening.candidates import choose_model
 from tersely.shortening.controller import Controller
@@ -30,21 +31,23 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
     """Run `shorten`, or go on from any point of it. Only the final test samples the test problems."""
     earlier = check_folder(folder, resume=resume)
     data = read_data(config, earlier)
-    given = load_set(
-        config.split.validation_data, config, "eval", known=earlier and earlier.get("failing_rows")
-    )
+    known, optional = earlier and earlier.get("failing_rows"), not config.needs_grades
+    given = load_set(config.split.validation_data, config, "eval", golds_optional=optional, known=known)
     split = split_data(
         data.train, given.problems, data.held_out.problems, config, stored_split(folder, earlier)
     )
     log.info("Split: %s.", split)
     about = {"held_out": split.held_out, "failing_rows": {**data.record["failing_rows"], **given.failing}}
     run = prepare_run(
-        config, RunData(split.train, replace(given, problems=split.validation), data.record | about)
+        config,
+        RunData(split.train, replace(given, problems=split.validation), data.record | about),
+        folder.votes,
     )
     assert run.evaluator
     validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
-    test = Evaluator(split.test, config, run.chat, data.held_out.left_out)
-    forecaster = Forecaster(folder.evaluation(0), config.goal, len(test.problems), config.eval.samples)
+    test = Evaluator(split.test, config, run.chat, data.held_out.left_out, golds=run.vote)
+    sizes = len(test.problems), config.eval.samples
+    forecaster = Forecaster(folder.evaluation(0), config.goal, *sizes, rewarded=not config.loss.teacher)
     with folder.locked():
         if earlier and folder.search.exists():
             check_same_run(earlier, run.record, config)
@@ -57,15 +60,12 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
             choose_model(config, folder, run.original, state, validator, forecaster)
         shutil.rmtree(folder.candidates, ignore_errors=True)
         search = read_record(folder.search)
-        return final_test(
-            folder,
-            test,
-            config,
-            config.goal,
-            search["chosen"]["limit"],
-            search["doubts"],
-            run.record["left_out"],
-        )
+        left_out = (run.record | (folder.record() or {}))["left_out"]  # the stored one knows of the vote
+        limit = search["chosen"]["limit"]
+        if config.loss.teacher:  # which trains under no tight limit, so the controls get a reward's first
+            lengths = StoredEvaluation(folder.evaluation(0)).lengths
+            limit = ControllerState.begin(lengths, config.goal.cut / 100, limit).limit
+        return final_test(folder, test, config, config.goal, limit, search["doubts"], left_out)
 
 
 def _train(

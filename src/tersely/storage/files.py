@@ -46,6 +46,16 @@ def read_record(path: Path) -> dict[str, Any]:
     raise InputError(f"'{path}' was written by a newer Tersely. Upgrade to open it.")
 
 
+def whole_lines(path: Path) -> list[bytes]:
+    """Read a file that grows by lines, and cut off a last one that a kill left unfinished."""
+    if not path.exists():
+        return []
+    *lines, torn = path.read_bytes().split(b"\n")
+    if torn:
+        os.truncate(path, path.stat().st_size - len(torn))
+    return lines
+
+
 def check_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written to, before the work and not after it."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())

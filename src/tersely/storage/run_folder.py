@@ -40,6 +40,7 @@ class RunFolder:
         self.model = path / "model"
         self.master = path / "master"
         self.selection = path / "selection.json"
+        self.votes = path / "votes.jsonl"
         self.candidates = path / "candidates"
         self.search = path / "search.json"
         self.split = path / "split.json"

@@ -19,7 +19,9 @@ def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, res
         if isinstance(config, Pipeline):
             run_pipeline(config, folder, ranks, resume=resume)
         else:
-            train_run(prepare_run(config, read_data(config, earlier)), folder, ranks, resume=resume)
+            train_run(
+                prepare_run(config, read_data(config, earlier), folder.votes), folder, ranks, resume=resume
+            )
         if first.report:
             write_report([folder.path], folder.report, Goal())
 

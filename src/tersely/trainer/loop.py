@@ -17,6 +17,7 @@ from tersely.progress import report_step
 from tersely.storage.run_folder import METRICS, ROLLOUTS, Checkpoint, RunFolder
 from tersely.trainer.interrupts import deferred_interrupts
 from tersely.trainer.monitoring.trackers import tracking
+from tersely.types import Measure
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Loop:
     evaluate: Callable[[int], Evaluation] | None = None
     diagnose: Callable[[Sequence[Metrics]], Iterable[tuple[str, str]]] = lambda _: ()
     controller: Steering | None = None
+    measure: Measure = "accuracy"  # of the training problems
 
     def run(self, checkpoint: Checkpoint | None, *, evaluate_first: bool = True) -> None:
         """Train from the start, or from the step after the checkpoint, to the end."""
@@ -86,7 +88,7 @@ class Loop:
                 track(history[-1])
                 left = self._steps_left(done, history)
                 pace = fmean(row["seconds"] for row in history[-5:])
-                report_step(history[-1], done + math.ceil(left), left * pace)
+                report_step(history[-1], done + math.ceil(left), left * pace, self.measure)
                 self._warn(history, warned)
                 stop = interrupted.is_set()
                 steered = self.controller and "eval_pass_at_1" in history[-1]
@@ -159,9 +161,8 @@ class Loop:
         if self.evaluate is None:
             return {}
         result = self.evaluate(number)
-        log.info(
-            f"Evaluation at step {number}: accuracy {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
-        )
+        figures = f"{result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
+        log.info(f"Evaluation at step {number}: {figures}")
         if self.controller:
             self.controller.steer(number, last=last)
         return {"eval_pass_at_1": result.pass_at_1, "eval_mean_tokens": result.mean_tokens}

@@ -30,7 +30,7 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
     for name, config in pipeline.stages.items():
         with about_stage(name):
             earlier = stages[name].record() if resume and stages[name].has_trained() else None
-            runs[name] = prepare_run(config, read_data(config, earlier))
+            runs[name] = prepare_run(config, read_data(config, earlier), folder.votes)
     with folder.locked():
         if earlier := folder.earlier_record(resume=resume):
             _check_same_pipeline(earlier, runs, stages)

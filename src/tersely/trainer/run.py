@@ -22,10 +22,12 @@ from tersely.trainer.monitoring.diagnosis import diagnose
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.saving import publish, save_unrounded
 from tersely.trainer.setup.engines import Engines
+from tersely.trainer.setup.golds import with_own_golds
 from tersely.trainer.setup.preparation import PreparedRun
 from tersely.trainer.setup.run_record import check_same_run
 from tersely.trainer.solve_rates import select_by_solve_rate
 from tersely.trainer.supervised import SupervisedStep
+from tersely.types import measure_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,8 @@ def open_run(
     ):
         if earlier := folder.earlier_record(resume=resume):
             check_same_run(earlier, prepared.record, config)
-        gc.collect()  # the stage before must be gone before this one takes its memory
+        prepared = with_own_golds(prepared, folder)
+        gc.collect()  # the stage before, or the model that voted, must be gone before the learner loads
         model = str(start.resolve()) if start else config.model
         engines = Engines.prepare(config, model, chat, ranks, prepared.workload, earlier)
         temperature = config.sampling.temperature if isinstance(config, TrainConfig) else 1.0
@@ -98,7 +101,8 @@ def reinforcement_loop(run: OpenRun, config: TrainConfig) -> Loop:
         _evaluation(run, lambda: policy),
     )
     budget = config.steps, config.stop_after_tokens
-    return Loop(config, run.folder, run.learner, step, *budget, evaluate, partial(diagnose, config=config))
+    warnings, measure = partial(diagnose, config=config), measure_of(problems)
+    return Loop(config, run.folder, run.learner, step, *budget, evaluate, warnings, measure=measure)
 
 
 def supervised_loop(run: OpenRun, config: SftConfig) -> Loop:

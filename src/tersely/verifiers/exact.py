@@ -4,6 +4,7 @@ import re
 import unicodedata
 from typing import ClassVar
 
+from tersely.rows import UnusableRowError
 from tersely.types import Grade, Problem
 from tersely.verifiers.verifier import Isolation, Verifier
 
@@ -18,6 +19,7 @@ _WRAPPERS = [
     )
 ]
 _MOST_WRAPPERS = 6
+_MOST_LOGGED_WORDS, _MOST_LOGGED_CHARACTERS = 4, 60
 
 
 class ExactVerifier(Verifier):
@@ -40,6 +42,15 @@ class ExactVerifier(Verifier):
 
     def same_answer(self, first: str, second: str) -> bool:
         return _folded(first) == _folded(second)
+
+    def read_logged_gold(self, reply: str) -> str:
+        answer = _layers(reply)[-1]
+        if len(answer.split()) > _MOST_LOGGED_WORDS or len(answer) > _MOST_LOGGED_CHARACTERS:
+            raise UnusableRowError("it is longer than a label")
+        return self.read_gold(reply)
+
+    def answer_in(self, reply: str, problem: Problem) -> str:
+        return _layers(reply)[-1]
 
     @property
     def one_right_answer(self) -> bool:

@@ -25,7 +25,8 @@ class FunctionVerifier(Verifier):
     threshold: float = 1.0
 
     def verify(self, reply: str, problem: Problem) -> Grade:
-        returned = finish(self.function(reply.strip(), deepcopy(dict(problem.columns))))
+        voted = dict.fromkeys(("gold", "answer"), problem.gold) if problem.self_gold else {}
+        returned = finish(self.function(reply.strip(), deepcopy(dict(problem.columns)) | voted))
         if isinstance(returned, Grade):
             return returned
         score, reason = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")

@@ -92,6 +92,14 @@ class Verifier(Part):
             raise UnusableRowError("its gold is missing")
         return encodable(str(value).strip())
 
+    def read_logged_gold(self, reply: str) -> str:
+        """Turn a logged reply into a gold, or raise `UnusableRowError` if it commits to no answer."""
+        return self.read_gold(reply)
+
+    def answer_in(self, reply: str, problem: Problem) -> str | None:
+        """Find a reply's answer with no gold at hand, in a form that can serve as the gold."""
+        return reply.strip()
+
     def reference_reply(self, problem: Problem) -> str | None:
         """Return a reply from the data that must be correct, or else the row is unusable."""
         return None

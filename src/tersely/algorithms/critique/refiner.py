@@ -84,7 +84,7 @@ class Critique(Refiner):
         return self.model_copy(update={"critique": kind, "prompts": self.prompts.model_copy(update=request)})
 
     def check(self, plan: Plan) -> None:
-        if self.critique == "ground-truth" and not all(problem.gold for problem in plan.problems):
+        if self.critique == "ground-truth" and not all(p.gold or p.self_gold for p in plan.problems):
             raise InputError(
                 "A `ground-truth` critique needs a gold in every row. Set refiner.critique=verifier."
             )

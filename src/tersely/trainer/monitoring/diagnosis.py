@@ -28,11 +28,20 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
     if not latest["groups_kept"] or sum(row["groups_kept"] < config.prompts for row in recent) == _PATIENCE:
         filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
         yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
-    if len(recent) == _PATIENCE and not any(row["informative"] and row["grad_norm"] for row in recent):
+    rewarded = config.loss.teacher is None
+    if (
+        rewarded
+        and len(recent) == _PATIENCE
+        and not any(row["informative"] and row["grad_norm"] for row in recent)
+    ):
         stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
         yield "stalled", f"{stalled} {_cause(latest, config)}"
-    if len(history) == _PATIENCE and 0 < (rewarded := fmean(row["accuracy"] for row in history)) < SCARCE:
-        scarce = f"Only {rewarded:.1%} of responses so far are correct within the limit, so training may"
+    if (
+        rewarded
+        and len(history) == _PATIENCE
+        and 0 < (share := fmean(r["accuracy"] for r in history)) < SCARCE
+    ):
+        scarce = f"Only {share:.1%} of responses so far are correct within the limit, so training may"
         yield "scarce", f"{scarce} shorten the model and ruin it. See why with `tersely check --model`."
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield (

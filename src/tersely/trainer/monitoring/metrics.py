@@ -43,6 +43,7 @@ class StepResult:
             **self.batch.counts,
             **_sample_metrics(self.batch),
             **_reward_metrics(self.batch, self.advantages),
+            **({"informative": None} if self.config.loss.teacher else {}),
             **update_metrics(self.updates, self.ranks),
             **_drift_metrics(self.updates, self.config.loss.correction_cap),
             **{f"seconds_{stage}": seconds for stage, seconds in self.batch.seconds.items()},
@@ -73,7 +74,8 @@ def _sample_metrics(batch: Batch) -> dict[str, Any]:
     Metrics:
         sampled_tokens: The tokens that the step sampled, dropped groups and refinements included.
         max_tokens: The token limit of this step. `shorten` changes it as it goes.
-        accuracy: The share of responses that finished and are correct. It is null in fine-tuning.
+        accuracy: The share of responses that finished and are correct. With `--gold self` it is their
+            agreement with the original. It is null where nothing is graded, as in fine-tuning.
         mean_tokens: The mean length of a response, with its stop token.
         mean_thinking_tokens: The part of that which comes before the reply, the thinking's markers included.
         mean_reply_tokens: The rest of it.
@@ -85,11 +87,12 @@ def _sample_metrics(batch: Batch) -> dict[str, Any]:
         grader_errors: The responses on which the verifier failed. They earn nothing.
     """
     rollouts = [rollout for group in batch.sampled for rollout in group.rollouts]
+    graded = not all(group.problem.lacks_gold for group in batch.sampled)
     statuses = Counter(rollout.grade.status for rollout in rollouts)
     return {
         "sampled_tokens": batch.counts["sampled_tokens"] + sum(rollout.tokens for rollout in rollouts),
         "max_tokens": batch.token_limit,
-        "accuracy": statuses["correct"] / len(rollouts),
+        "accuracy": statuses["correct"] / len(rollouts) if graded else None,
         "mean_tokens": fmean(rollout.tokens for rollout in rollouts),
         **token_split(rollouts),
         "truncated": statuses["cut_off"] / len(rollouts),
@@ -108,7 +111,7 @@ def _reward_metrics(batch: Batch, advantages: Sequence[Sequence[float]]) -> dict
         reward_NAME: The mean of the reward called NAME, times its weight.
         constant_rewards: The names of the rewards that gave every response the same, and so taught nothing.
         informative: The share of groups with an advantage other than 0. Near 0, the problems are too easy or
-            too hard to learn from.
+            too hard to learn from. It is null in `distill`, which reads no advantage.
         groups: The groups that were sampled, in all rounds.
         groups_kept: The groups that passed the filter and were trained on, at most `prompts`.
         groups_all_correct: The groups in which every response is correct.
@@ -136,7 +139,7 @@ def update_metrics(batches: Sequence[MiniBatch], ranks: int) -> dict[str, Any]:
         trained_tokens: The response tokens that went through a backward pass.
         rank_tokens: With several ranks, each rank's share of `trained_tokens`.
         loss: The mean loss of the updates. In reinforcement learning it stays near 0 while the model learns,
-            so watch `grad_norm` and `accuracy` instead.
+            so watch `grad_norm` and `accuracy` instead. In `distill` it is the divergence from the teacher.
         grad_norm: The mean norm of the gradient, before clipping.
         updates: The optimiser steps that were taken.
         skipped_updates: The updates that were skipped because their gradient was not finite.

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import SftConfig, TrainConfig
 from tersely.data.repeats import describe_repeats, find_repeats
 from tersely.errors import InputError
-from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.agreement.vote import Vote
+from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.problem_sets import ProblemSet, load_set
 from tersely.hardware.device import rank_counts
 from tersely.inference.vllm.launch import find_interpreter
@@ -40,7 +42,10 @@ class RunData:
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """A run that has passed its checks. It trains on `problems`, or in fine-tuning on `examples`."""
+    """A run that has passed its checks. It trains on `problems`, or in fine-tuning on `examples`.
+
+    The `vote` has not been held yet, so problems that take the original's answers still lack them.
+    """
 
     config: TrainConfig | SftConfig
     record: dict[str, Any]
@@ -50,18 +55,27 @@ class PreparedRun:
     evaluator: Evaluator | None
     workload: Workload
     original: SavedModel
+    vote: Vote
 
 
 def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None = None) -> RunData:
     """Read the run's data. `earlier` is the record of the run to resume."""
     known = earlier and earlier.get("failing_rows")
-    train = load_set(config.data, config, "train", graded=isinstance(config, TrainConfig), known=known)
-    held_out = load_set(config.eval_data, config, "eval", known=known, most=config.eval.limit)
+    graded, optional = isinstance(config, TrainConfig), trains_without_golds(config)
+    train = load_set(config.data, config, "train", graded=graded, golds_optional=optional, known=known)
+    held_out = load_set(
+        config.eval_data, config, "eval", golds_optional=optional, known=known, most=config.eval.limit
+    )
     about = {"left_out": train.left_out, "failing_rows": {**train.failing, **held_out.failing}}
+    about |= {"vote": earlier["vote"]} if earlier and "vote" in earlier else {}
     return RunData(train.problems, held_out, describe_run(config, train.problems) | about)
 
 
-def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
+def trains_without_golds(config: TrainConfig | SftConfig) -> bool:
+    return isinstance(config, TrainConfig) and not config.needs_grades
+
+
+def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> PreparedRun:
     """Check the model's files, the prompts, the parts, the servers and the memory."""
     chat = ChatFormat.load(config.model, config.prompt)
     chat.warn_of_unused_variables()
@@ -69,8 +83,11 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
         check_chat_model(judge)
     check_trackers(config)
     held_out, record = data.held_out.problems, data.record
+    vote = Vote(config, chat, lambda: load_policy(config), votes, record.get("vote", {}).get("plan"))
     evaluator = (
-        Evaluator(held_out, config, chat, data.held_out.left_out, "the evaluation") if held_out else None
+        Evaluator(held_out, config, chat, data.held_out.left_out, "the evaluation", vote)
+        if held_out
+        else None
     )
     problems, examples = config.select.before_measuring(data.train, config.seed), []
     if isinstance(config, SftConfig):
@@ -83,6 +100,10 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
         problems, overlong = fitting_problems(problems, chat, *room, "training")
         record = record | {"left_out": record["left_out"] + overlong}
         _check_parts(config, problems)
+        if (
+            trains_without_golds(config) and config.verifier.chat_models()
+        ):  # a judge would be paid for nothing
+            problems = [replace(problem, gold="", self_gold=True) for problem in problems]
         wordiest = max(problems, key=lambda problem: len(str((problem.messages, problem.tools))))
         longest = len(chat.prompt(wordiest.messages, wordiest.tools).token_ids) + config.max_tokens
     for warning in describe_repeats(
@@ -100,7 +121,9 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData) -> PreparedRun:
             )
     work = workload(config, longest, evaluator.longest if evaluator else 0)
     check_memory(config, work)
-    return PreparedRun(config, record, chat, problems, examples, evaluator, work, open_original(config.model))
+    return PreparedRun(
+        config, record, chat, problems, examples, evaluator, work, open_original(config.model), vote
+    )
 
 
 def _check_parts(config: TrainConfig, problems: Sequence[Problem]) -> None:

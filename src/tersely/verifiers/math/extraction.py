@@ -50,24 +50,29 @@ _WITHDRAWAL = re.compile(
     r"|scratch that|I (?:withdraw|retract)|wait,? no\b|no,? wait)",
     re.IGNORECASE,
 )
+_LABEL = re.compile(r"<|#|(?:final )?answer\b[*_ ]{0,4}[:：=\n]", re.IGNORECASE)
+_PROSE_WORD = re.compile(r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)[^\W\d_]{2,}")
+_QUALIFIER = re.compile(r"\A(?:about|approximately|around|exactly|roughly) ", re.IGNORECASE)
 _LONGEST_PHRASE = 400
 
 
 @dataclass(frozen=True)
 class _Commitment:
-    """A place where a response states an answer. `answer` is None if it did not give exactly one there."""
+    """A place where a response states an answer. `answer` is None if it did not give exactly one there.
+
+    `text` is all that stands there, after the box, tag or phrase that marks it.
+    """
 
     start: int
     end: int
     answer: str | None
     boxed: bool = False
+    text: str = ""
 
 
 def extract_answer(reply: str, mode: ExtractMode = "committed") -> str | None:
     """Return the last answer that a reply commits to, unless it is one of several guesses or is withdrawn."""
-    boxes = list(_boxes(reply))
-    found = sorted([*boxes, *_statements(reply, boxes, mode)], key=lambda commitment: commitment.start)
-    if not found:
+    if not (found := _commitments(reply, mode)):
         return last_number(reply) if mode == "last-number" else None
     last = found[-1]
     if _WITHDRAWAL.search(reply, last.end) or _OTHER_GUESS.match(reply, last.end):
@@ -91,6 +96,20 @@ def extract_answer(reply: str, mode: ExtractMode = "committed") -> str | None:
     return ", ".join(dict.fromkeys(reversed(answers)))
 
 
+def commits_to_short_answer(reply: str) -> bool:
+    """Tell whether a reply is a value, or commits to one. That is stricter than `extract_answer`.
+
+    In a reply that nobody wrote as a gold, "the answer is" may be plain speech, as in "in your inbox".
+    """
+    if not (found := _commitments(reply, "committed")):
+        return "\n" not in reply.strip() and _is_value(reply.strip())
+    last = found[-1]
+    most_words = 6 if last.boxed else 2 if _LABEL.match(reply, last.start) else -1
+    return extract_answer(reply) is not None and (
+        _is_value(last.text) or len(_words(last.text)) <= most_words
+    )
+
+
 def bare_choice(reply: str) -> str | None:
     """Return the letter of a reply that is one choice and nothing more, such as `D) yolk sac`."""
     line = reply.strip().strip("*")
@@ -109,6 +128,28 @@ def last_number(text: str) -> str | None:
     return numbers[-1] if numbers else None
 
 
+def _commitments(reply: str, mode: ExtractMode) -> list[_Commitment]:
+    boxes = list(_boxes(reply))
+    return sorted([*boxes, *_statements(reply, boxes, mode)], key=lambda commitment: commitment.start)
+
+
+def _words(text: str) -> list[str]:
+    return _PROSE_WORD.findall(_MATH.sub(" ", text))
+
+
+def _is_value(text: str) -> bool:
+    """Tell whether a text is a number, a formula, a choice or a yes, with at most a unit or a qualifier."""
+    text = _QUALIFIER.sub("", text)
+    words = _words(text)
+    if _CHOICE.match(text) or text.lower().rstrip(".!") in ("yes", "no", "true", "false"):
+        return len(words) <= 6
+    if not words:
+        return any(character.isalnum() or character in "∞∅" for character in text)
+    return (
+        bool(_NUMBER.search(text) or _MATH.search(text)) and len(words) <= 3 and not text.startswith(words[0])
+    )
+
+
 def _boxes(reply: str) -> Iterator[_Commitment]:
     position = 0
     while match := _BOX.search(reply, position):
@@ -122,7 +163,7 @@ def _boxes(reply: str) -> Iterator[_Commitment]:
             content = re.split(r"[\s$]", reply[match.end() : match.end() + _LONGEST_PHRASE], maxsplit=1)[0]
             position = match.end() + len(content)
         if content.strip():  # an empty box only repeats the instruction
-            yield _Commitment(match.start(), position, content.strip(), boxed=True)
+            yield _Commitment(match.start(), position, content.strip(), boxed=True, text=content)
 
 
 def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode) -> Iterator[_Commitment]:
@@ -147,7 +188,7 @@ def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode) -> Iter
             continue
         if in_words and mode == "last-number" and _NUMBER.search(reply):
             continue
-        yield _Commitment(start, finish, text if in_words else _answer_in(text, mode))
+        yield _Commitment(start, finish, text if in_words else _answer_in(text, mode), text=text)
 
 
 def _answer_in(sentence: str, mode: ExtractMode) -> str | None:

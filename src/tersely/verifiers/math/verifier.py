@@ -44,13 +44,15 @@ class MathVerifier(Verifier):
         return reply
 
     def verify(self, reply: str, problem: Problem) -> Grade:
-        answer = extract_answer(reply[-_LAST_CHARACTERS:], self.extract)
-        if answer is None and re.fullmatch("[A-J]", problem.gold):
-            answer = bare_choice(reply)
-        if answer is None:
+        if (answer := self.answer_in(reply, problem)) is None:
             return Grade("no_answer")
-        answer = letter_of(answer, problem.choices) or answer
         return Grade(_compare(problem.gold, answer, self.timeout, problem.tolerance), answer)
+
+    def answer_in(self, reply: str, problem: Problem) -> str | None:
+        answer = extract_answer(reply[-_LAST_CHARACTERS:], self.extract)
+        if answer is None and (problem.lacks_gold or re.fullmatch("[A-J]", problem.gold)):
+            answer = bare_choice(reply)
+        return answer and (letter_of(answer, problem.choices) or answer)
 
     def same_answer(self, first: str, second: str) -> bool:
         return _compare(first, second, self.timeout) == "correct"

@@ -86,8 +86,8 @@ class SqlVerifier(Verifier):
             wanted = run_query(database, problem.gold, deadline)
         except TimeoutError:
             return Grade("timeout", query, f"The gold query ran for over {self.timeout:g} s.")
-        except sqlite3.Error as error:
-            return Grade("error", query, f"The gold query fails: {error}.")
+        except (sqlite3.Error, ValueError, MemoryError) as error:  # in a vote, any query is tried as the gold
+            return Grade("wrong" if problem.self_gold else "error", query, f"The gold query fails: {error}.")
         try:
             found = run_query(database, query, deadline, most_rows=len(wanted.rows) + 1)
         except TimeoutError:
@@ -101,6 +101,9 @@ class SqlVerifier(Verifier):
 
     def same_answer(self, first: str, second: str) -> bool:
         return _words(first) == _words(second)
+
+    def answer_in(self, reply: str, problem: Problem) -> str | None:
+        return _query_in(reply)
 
     def read_gold(self, value: Any) -> str:
         text = super().read_gold(value)

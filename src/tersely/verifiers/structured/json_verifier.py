@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -75,6 +76,9 @@ class JsonVerifier(Verifier):
 
     def same_answer(self, first: str, second: str) -> bool:
         return json_values.same_json(first, second)
+
+    def answer_in(self, reply: str, problem: Problem) -> str | None:
+        return self.verify(reply, replace(problem, gold="")).answer
 
     def read_gold(self, value: Any) -> str:
         text = super().read_gold(value)

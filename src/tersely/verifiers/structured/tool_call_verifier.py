@@ -1,6 +1,7 @@
 """The verifier for tool calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from tersely.rows import UnusableRowError, encodable, unpack
@@ -34,6 +35,9 @@ class ToolCallVerifier(Verifier):
 
     def same_answer(self, first: str, second: str) -> bool:
         return json_values.same_json(first, second)
+
+    def answer_in(self, reply: str, problem: Problem) -> str | None:
+        return self.verify(reply, replace(problem, gold="[]")).answer
 
     def read_gold(self, value: Any) -> str:
         text, value = super().read_gold(value), unpack(value)

@@ -1,0 +1,1 @@
+"""Measuring without golds: the original model's own answers take their place."""

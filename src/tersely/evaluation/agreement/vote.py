@@ -1,0 +1,157 @@
+"""Finding the original model's own answers: by a vote among its samples, or in an earlier evaluation."""
+
+import json
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Protocol
+
+from tersely.config.schema import EvalConfig, EvalSettings, VoteSettings
+from tersely.errors import InputError, first_few
+from tersely.evaluation.agreement.tally import Tally, count_votes
+from tersely.evaluation.journal import plan_of
+from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.inference.settings import Sampling
+from tersely.models.chat_format import ChatFormat
+from tersely.progress import progress_bar
+from tersely.rollout.policy import Policy, Task
+from tersely.seeds import derive_seed
+from tersely.storage.files import whole_lines
+from tersely.storage.migrations import FORMAT_VERSION
+from tersely.storage.run_folder import RunFolder
+from tersely.types import Group, Problem
+
+log = logging.getLogger(__name__)
+
+_USUAL_SAMPLES = 8
+
+
+class Golds(Protocol):
+    """Gives problems the original's answers as their golds."""
+
+    def fill_in(self, problems: Sequence[Problem]) -> list[Problem]: ...
+
+    def unclear(self, problems: Sequence[Problem]) -> list[Problem] | None:
+        """List the problems whose gold had no clear majority, if that is known."""
+
+
+class Vote:
+    """Samples each prompt from the original, once, and adds its tally to `file` as soon as it is counted.
+
+    Each line names the `plan` that it was sampled under. Lines of another plan are kept, and not used.
+    """
+
+    def __init__(
+        self,
+        config: EvalConfig,
+        chat: ChatFormat | None,
+        open_original: Callable[[], Policy],
+        file: Path | None = None,
+        plan: str | None = None,
+    ) -> None:
+        # Free text has no majority, and at temperature 0 all samples are alike.
+        usual = 1 if config.verifier.name == "judge" or not config.eval.temperature else _USUAL_SAMPLES
+        drawing = config.eval.model_dump(include={*Sampling.model_fields, "max_tokens"})
+        self._settings = EvalSettings(**drawing, samples=config.vote.samples or usual)
+        deciding = config.model_copy(update={"eval": self._settings, "gold": "self", "vote": VoteSettings()})
+        self.plan = plan or f"{derive_seed(json.dumps(plan_of(deciding), sort_keys=True)):x}"
+        self._config, self._chat, self._open_original, self._file = config, chat, open_original, file
+        self._tallies: dict[str, Tally] = {}
+        self._turn = threading.Lock()
+
+    @property
+    def samples(self) -> int:
+        return self._settings.samples
+
+    def fill_in(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Give each problem its commonest answer. The original is loaded only if a tally is missing."""
+        if self._missing(problems):
+            self._read()
+        if missing := self._missing(problems):
+            self._sample(missing)
+        return [replace(problem, gold=self._tallies[_key(problem)].gold) for problem in problems]
+
+    def unclear(self, problems: Sequence[Problem]) -> list[Problem]:
+        return [p for p in problems if not self._tallies[_key(p)].is_clear(self._config.vote.majority)]
+
+    def tokens(self, problems: Sequence[Problem]) -> int:
+        return sum(self._tallies[key].tokens for key in {*map(_key, problems)})
+
+    def _missing(self, problems: Sequence[Problem]) -> dict[str, Problem]:
+        return {key: problem for problem in problems if (key := _key(problem)) not in self._tallies}
+
+    def _sample(self, problems: dict[str, Problem]) -> None:
+        log.info(f"Taking golds from the original: {len(problems):,} prompts x {self.samples} samples.")
+        tasks = [
+            Task(
+                problem, derive_seed(self._config.seed, "vote", key), self.samples, self._token_limit(problem)
+            )
+            for key, problem in problems.items()
+        ]
+        policy = self._open_original()
+        with progress_bar("Voting", len(tasks)) as advance:
+
+            def count(group: Group) -> None:
+                tally, sound = count_votes(policy.grader, group)
+                self._tallies[_key(group.problem)] = tally
+                if sound:  # otherwise a resume counts it again
+                    self._write(group.problem, tally)
+                advance()
+
+            policy.sample(tasks, self._settings, count)
+
+    def _token_limit(self, problem: Problem) -> int:
+        most = self._settings.max_tokens
+        return min(most, self._chat.room_after(problem.messages, problem.tools)) if self._chat else most
+
+    def _read(self) -> None:
+        for line in whole_lines(self._file) if self._file else ():
+            with suppress(ValueError, KeyError, TypeError):  # a damaged line is only counted again
+                row = json.loads(line)
+                if row["plan"] == self.plan:
+                    self._tallies[row["prompt"]] = Tally(
+                        **{name: row[name] for name in Tally.__annotations__}
+                    )
+
+    def _write(self, problem: Problem, tally: Tally) -> None:
+        if self._file:
+            about = {"format_version": FORMAT_VERSION, "plan": self.plan, "prompt": _key(problem)}
+            with self._turn, self._file.open("a", encoding="utf-8", newline="\n") as file:
+                file.write(json.dumps({"id": problem.id, **asdict(tally), **about}) + "\n")
+
+
+class EarlierGolds:
+    """Takes the golds of an earlier evaluation, or of a run's test, so that another model meets the same."""
+
+    def __init__(self, folder: Path, config: EvalConfig) -> None:
+        run = RunFolder(folder)
+        inside = (run.tests / "before", run.evaluation(0))
+        stored = StoredEvaluation(next((path for path in inside if (path / SUMMARY).exists()), folder))
+        if stored.result.measure != "agreement":
+            raise InputError(f"'{folder}' took its golds from the data. Leave out --gold to do the same.")
+        if (name := stored.verifier["name"]) != config.verifier.name:
+            raise InputError(
+                f"The golds in '{folder}' are for the verifier '{name}'. Give that as --verifier."
+            )
+        self._folder = folder
+        self._golds = {
+            (rows[0]["problem"], rows[0].get("context", "")): rows[0]["gold"] for rows in stored.groups()
+        }
+
+    def fill_in(self, problems: Sequence[Problem]) -> list[Problem]:
+        if missing := [p.id for p in problems if (p.question, p.context) not in self._golds]:
+            raise InputError(
+                f"'{self._folder}' has no gold for {len(missing):,} of the problems (lines "
+                f"{first_few(missing)}). Give the --data and --limit that it was evaluated with."
+            )
+        return [replace(p, gold=self._golds[p.question, p.context]) for p in problems]
+
+    def unclear(self, problems: Sequence[Problem]) -> None:
+        return None
+
+
+def _key(problem: Problem) -> str:
+    return f"{derive_seed(problem.question, problem.context):x}"

@@ -1,0 +1,65 @@
+"""Giving a run the original model's own answers as its golds, before the learner takes the memory."""
+
+import logging
+from dataclasses import replace
+
+from tersely.config.schema import TrainConfig
+from tersely.data.epochs import ShuffledEpochs
+from tersely.errors import InputError
+from tersely.seeds import derive_seed
+from tersely.storage.run_folder import RunFolder
+from tersely.trainer.setup.preparation import PreparedRun
+from tersely.types import Problem, left_out, measure_of
+
+log = logging.getLogger(__name__)
+
+_FEWEST_VOTED = 256
+
+
+def with_own_golds(run: PreparedRun, folder: RunFolder) -> PreparedRun:
+    """Hold the votes that training and its evaluations need. Training keeps the problems with a clear one."""
+    config, vote = run.config, run.vote
+    trains_on_votes = isinstance(config, TrainConfig) and config.needs_grades
+    voted = _to_vote_on(run) if trains_on_votes and measure_of(run.problems) == "agreement" else []
+    evaluated = run.evaluator.problems if run.evaluator and run.evaluator.measure == "agreement" else []
+    if not (voted or evaluated):
+        return run
+    if not folder.exists():  # the votes are then known as a run's, if it is stopped among them
+        folder.write_record(run.record)
+    voted = vote.fill_in([*voted, *evaluated])[: len(voted)]
+    unclear = dict.fromkeys(problem.id for problem in vote.unclear(voted))
+    summary = {"plan": vote.plan, "problems": len(voted), "no_majority": len(unclear)}
+    record = run.record | {
+        "vote": summary | {"sampled_tokens": vote.tokens([*voted, *evaluated])},
+        "left_out": run.record["left_out"]
+        + left_out("training", "the original's samples have no clear majority", [*unclear]),
+    }
+    if not voted:
+        return replace(run, record=record)
+    clear = [problem for problem in voted if problem.id not in unclear]
+    if not clear:
+        raise InputError(_no_majority(run, voted))
+    log.info(
+        f"{len(clear):,} of {len(voted):,} problems have a clear majority. The rest stay out of training."
+    )
+    return replace(run, problems=clear, record=record)
+
+
+def _to_vote_on(run: PreparedRun) -> list[Problem]:
+    """Choose as many problems as the steps can draw. A resume keeps that choice, whatever its steps."""
+    config = run.config
+    assert isinstance(config, TrainConfig)
+    wanted = config.vote.problems or max(_FEWEST_VOTED, config.steps * config.prompts)
+    count = min(run.record.get("vote", {}).get("problems", wanted), len(run.problems))
+    return ShuffledEpochs(run.problems, derive_seed(config.seed, "vote")).take(count)
+
+
+def _no_majority(run: PreparedRun, voted: list[Problem]) -> str:
+    if 2 * sum(problem.lacks_gold for problem in voted) > len(voted):
+        cause = (
+            "Most responses were cut off at eval.max_tokens, or gave no answer that the verifier takes. "
+            + run.config.advice_on_answers(self_gold=True)
+        )
+    else:
+        cause = "Its answers differ too much. Lower vote.majority, or for free text use --verifier judge."
+    return f"The original has no clear majority on any of {len(voted):,} problems. {cause}"
