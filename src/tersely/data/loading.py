@@ -151,7 +151,10 @@ def read_problems(
             if gold != "either":
                 raise
             reading = _read_files(source, files, replace(reader, self_gold=True))
-            reading.doubts.append(f"{error.cause} Only its prompts are used here. {error.ADVICE}")
+            reading.doubts.append(
+                f"{error.cause} So only its prompts are used, and the model is measured against its own "
+                "answers. To train on those, add --gold self. For free text, add --verifier judge."
+            )
             return reading
 
 

@@ -14,7 +14,7 @@ from tersely.config.layers import merge
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL = {
-    "all": {"extract": "last-number", "eval": {"max_tokens": 12}},
+    "all": {"extract": "last-number", "eval": {"max_tokens": 12}, "vote": {"samples": 1}},
     "train": {"steps": 1, "prompts": 2, "max_tokens": 12, "report": False},
     "sft": {"steps": 1, "report": False},
     "shorten": {"steps": 1},
@@ -38,6 +38,7 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
     rows = [{"question": f"{n}+1?", "answer": n + 1, "solution": f"{n}+1={n + 1}"} for n in range(20)]
     for name, part in (("problems", rows[:16]), ("solutions", rows[:16]), ("test", rows[16:])):
         write_jsonl(tmp_path / f"{name}.jsonl", part)
+    write_jsonl(tmp_path / "logs.jsonl", [{"prompt": row["question"]} for row in rows])
     write_jsonl(tmp_path / "pairs.jsonl", [{"student": ["a", "b"], "teacher": ["a"]}])
 
     for number, (language, code) in enumerate(examples(page)):

@@ -136,7 +136,8 @@ def _records(document: Any, is_header: IsHeader) -> list[Any]:
     asks = is_header(
         [key for key, value in document.items() if isinstance(value, str) or _is_conversation(value)]
     )
-    if asks and not any(is_header([*records[0]]) for records in wrapped):
+    is_logged_call = isinstance(request := document.get("request"), dict) and "messages" in request
+    if is_logged_call or (asks and not any(is_header([*records[0]]) for records in wrapped)):
         return [document]
     if len(wrapped) > 1:
         raise ValueError("it holds several lists of records, and a file should hold one")
