@@ -170,12 +170,6 @@ class GradingSettings(Options):
         """Whether `--extract last-number` would find more answers."""
         return self.verifier.name == "math" and self.extract == "committed"
 
-    def advice_on_answers(self, *, self_gold: bool) -> str:
-        """Say what to do where most responses commit to no answer."""
-        small = "For a small model, use --extract last-number."
-        advice = small if self.extracts_strictly else "Ask for the answer's form with --instruction."
-        return advice + " For free text, use --verifier judge." * self_gold
-
 
 class EvalConfig(GradingSettings):
     """Every command that runs a model has these settings.

@@ -18,6 +18,7 @@ from tersely.evaluation.breakdowns import Table
 from tersely.evaluation.controls import sample_under_control
 from tersely.evaluation.journal import Journal, open_journal, plan_of
 from tersely.evaluation.problem_sets import open_grader
+from tersely.evaluation.readiness import advice_on_answers
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
@@ -135,10 +136,9 @@ class Evaluator:
             evaluation = summarise(groups, policy.grader.verifier, self._config.eval.difficulty_columns)
             if self._config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
-        evaluation, self_gold = replace(evaluation, no_majority=no_majority), self.measure == "agreement"
-        if evaluation.no_answer > 0.5 and (self._config.extracts_strictly or self_gold):
-            advice = self._config.advice_on_answers(self_gold=self_gold)
-            log.warning(f"Most responses commit to no answer. {advice}")
+        evaluation, strict = replace(evaluation, no_majority=no_majority), self._config.extracts_strictly
+        if evaluation.no_answer > 0.5 and (strict or self.measure == "agreement"):
+            log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")
         config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
         about = {"config": config, "verifier": self._config.verifier.record(), "left_out": self.left_out}
         about |= {"refused": policy.refused} if policy.refused else {}

@@ -34,9 +34,7 @@ class ModelCheck:
         if self.overlong:
             listed = first_few(self.overlong)
             yield f"Prompts over {self.prompt_room} tokens are left out ({len(self.overlong):,}): {listed}."
-        yield from self.responses.warnings(
-            config.advice_on_answers(self_gold=self.responses.measure == "agreement")
-        )
+        yield from self.responses.warnings(maths=config.extracts_strictly)
 
 
 def check_model(

@@ -36,9 +36,9 @@ class Readiness:
     measure: Measure = "accuracy"
     no_majority: float | None = None
 
-    def warnings(self, advice_on_answers: str) -> Iterator[str]:
+    def warnings(self, *, maths: bool = True) -> Iterator[str]:
         if self.no_answer > 0.5:
-            yield f"Most responses commit to no answer. {advice_on_answers}"
+            yield f"Most responses commit to no answer. {advice_on_answers(maths, self.measure)}"
         elif self.no_majority == 1:
             yield "No problem has a clear majority to learn from. For free text, use --verifier judge."
         elif self.accuracy < SCARCE:
@@ -49,6 +49,13 @@ class Readiness:
                 f"({self.rewarded:.1%} of all), too few to learn from: training may shorten the model and "
                 "ruin it. Raise --max-tokens."
             )
+
+
+def advice_on_answers(extracts_strictly: bool, measure: Measure) -> str:
+    """Say what to do where most responses commit to no answer."""
+    small = "For a small model, use --extract last-number."
+    advice = small if extracts_strictly else "Ask for its form with --instruction."
+    return advice + " For free text, use --verifier judge." * (measure == "agreement")
 
 
 def measure_readiness(groups: Sequence[Group], token_limit: int, no_majority: int | None = None) -> Readiness:

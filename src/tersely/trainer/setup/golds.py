@@ -6,6 +6,7 @@ from dataclasses import replace
 from tersely.config.schema import TrainConfig
 from tersely.data.epochs import ShuffledEpochs
 from tersely.errors import InputError
+from tersely.evaluation.readiness import advice_on_answers
 from tersely.seeds import derive_seed
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.setup.preparation import PreparedRun
@@ -56,10 +57,8 @@ def _to_vote_on(run: PreparedRun) -> list[Problem]:
 
 def _no_majority(run: PreparedRun, voted: list[Problem]) -> str:
     if 2 * sum(problem.lacks_gold for problem in voted) > len(voted):
-        cause = (
-            "Most responses were cut off at eval.max_tokens, or gave no answer that the verifier takes. "
-            + run.config.advice_on_answers(self_gold=True)
-        )
+        advice = advice_on_answers(run.config.extracts_strictly, "agreement")
+        cause = f"Most responses were cut off at eval.max_tokens, or commit to no answer. {advice}"
     else:
         cause = "Its answers differ too much. Lower vote.majority, or for free text use --verifier judge."
     return f"The original has no clear majority on any of {len(voted):,} problems. {cause}"
