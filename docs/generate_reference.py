@@ -171,7 +171,7 @@ def _default(value: Any) -> str:
     if isinstance(value, Options):
         return ""
     if isinstance(value, str):
-        return f"`{value}`" if len(value) < 50 else "See `tersely recipes critique`"
+        return f"`{value}`" if "{" not in value and "\n" not in value else "See `tersely recipes critique`"
     return "none" if value in (None, (), {}) else f"`{json.dumps(value)}`"
 
 

@@ -213,7 +213,7 @@ class Example:
         sampler_log_probs: The log-probs under the engine that sampled it.
         old_log_probs: The learner's log-probs before this step's first update. It is None in that update.
         reference_log_probs: The log-probs under the starting model, if the loss needs them.
-        teacher_prompt_ids: The prompt under which a teacher reads the response, if the loss has one.
+        teacher_prompt_ids: The prompt under which a teacher reads the response, in `distill`.
     """
 
     prompt_ids: tuple[int, ...]
@@ -234,7 +234,7 @@ class TokenScores:
     Attributes:
         log_probs: The log-prob of each token.
         entropy: The entropy at each token, if the loss needs it.
-        teacher_kl: The reverse KL divergence from the teacher at each token, if the loss has one.
+        teacher_kl: The reverse KL divergence from the teacher at each token, in `distill`.
     """
 
     log_probs: Tensor

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import NonNegativeInt, StringConstraints
 
-from tersely.algorithms.losses import Loss, TeacherSettings
+from tersely.algorithms.losses import Loss
 from tersely.types import Example, TokenScores
 
 if TYPE_CHECKING:
@@ -17,7 +17,8 @@ class Distill(Loss):
     """CRISP's loss (arXiv 2603.05433) is the reverse KL divergence from a teacher, at each sampled token.
 
     The teacher is a frozen copy of the model, whose prompt also says to be concise. The divergence is exact,
-    over the whole vocabulary. The loss reads no reward, so training needs no gold.
+    over the whole vocabulary, so vLLM and `overlap` switch on no importance sampling. The loss reads no
+    reward, so training needs no gold.
 
     Attributes:
         instruction: What the teacher's prompt adds to the last user message.
@@ -31,9 +32,8 @@ class Distill(Loss):
     )
     refresh_every: NonNegativeInt = 50
 
-    @property
-    def teacher(self) -> TeacherSettings:
-        return TeacherSettings(self.instruction, self.refresh_every)
+    def refreshes_after(self, step: int) -> bool:
+        return self.refresh_every > 0 and step % self.refresh_every == 0
 
     def needs_old_log_probs(self, example: Example) -> bool:
         return self.correction_cap is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
@@ -16,16 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _LARGEST_LOG_RATIO = 20.0
-
-
-class TeacherSettings(NamedTuple):
-    """What a teacher's prompt adds, and the steps between its refreshes, of which 0 means never."""
-
-    instruction: str
-    refresh_every: int
-
-    def is_refreshed_after(self, step: int) -> bool:
-        return self.refresh_every > 0 and step % self.refresh_every == 0
 
 
 class Loss(Part):
@@ -67,11 +57,6 @@ class Loss(Part):
     def needs_entropy(self) -> bool:
         """Whether scores should carry each token's `entropy`."""
         return False
-
-    @property
-    def teacher(self) -> TeacherSettings | None:
-        """The teacher that the loss learns from, and not from advantages. Scores then have `teacher_kl`."""
-        return None
 
     @property
     def corrects_sampler(self) -> bool:

@@ -144,7 +144,7 @@ def _inherited(stored: Layer) -> Layer:
 
 def _with_importance_sampling(config: TrainConfig) -> TrainConfig:
     loss = config.loss
-    if "correction_cap" in loss.model_fields_set or loss.teacher:  # its divergence is over every token
+    if "correction_cap" in loss.model_fields_set or config.teacher:  # its divergence is over every token
         return config
     if config.sampling.truncates:
         conflict = (

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from tersely.algorithms.advantages import Advantage, Centred
+from tersely.algorithms.distillation import Distill
 from tersely.algorithms.filters import Filter, KeepAll
 from tersely.algorithms.limits import FixedLimit, Limit
 from tersely.algorithms.losses import Clipped, Loss
@@ -347,10 +348,15 @@ class TrainConfig(RunConfig):
         return self.sampler.uses_vllm or self.overlap
 
     @property
+    def teacher(self) -> Distill | None:
+        """The loss, if it learns from a teacher and not from advantages."""
+        return self.loss if isinstance(self.loss, Distill) else None
+
+    @property
     def needs_grades(self) -> bool:
         """Whether any part learns from which responses are correct."""
         plain = (self.limit, FixedLimit), (self.refiner, NoRefiner), (self.filter, KeepAll)
-        return not self.loss.teacher or self.select.measures or any(type(p) is not kind for p, kind in plain)
+        return not self.teacher or self.select.measures or any(type(p) is not kind for p, kind in plain)
 
     @property
     def parts(self) -> list[Part]:

@@ -56,7 +56,7 @@ class Controller:
         if step == 0:
             cut, most = self.config.goal.cut / 100, self.config.max_tokens
             # A teacher does the shortening itself, and a tight limit would only hide the ends of responses.
-            taught = self.config.loss.teacher
+            taught = self.config.teacher
             self.decisions = (
                 ControllerState(most, most, most) if taught else ControllerState.begin(lengths, cut, most)
             )

@@ -47,7 +47,7 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
     validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
     test = Evaluator(split.test, config, run.chat, data.held_out.left_out, golds=run.vote)
     sizes = len(test.problems), config.eval.samples
-    forecaster = Forecaster(folder.evaluation(0), config.goal, *sizes, rewarded=not config.loss.teacher)
+    forecaster = Forecaster(folder.evaluation(0), config.goal, *sizes, rewarded=not config.teacher)
     with folder.locked():
         if earlier and folder.search.exists():
             check_same_run(earlier, run.record, config)
@@ -62,7 +62,7 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
         search = read_record(folder.search)
         left_out = (run.record | (folder.record() or {}))["left_out"]  # the stored one knows of the vote
         limit = search["chosen"]["limit"]
-        if config.loss.teacher:  # which trains under no tight limit, so the controls get a reward's first
+        if config.teacher:  # which trains under no tight limit, so the controls get a reward's first
             lengths = StoredEvaluation(folder.evaluation(0)).lengths
             limit = ControllerState.begin(lengths, config.goal.cut / 100, limit).limit
         return final_test(folder, test, config, config.goal, limit, search["doubts"], left_out)

@@ -39,7 +39,7 @@ class ReinforcementStep:
                 self._ahead = aside.submit(self._collect, step + 1)
             result = learn_from(batch, config, self._learner, self._policy.chat, lr)
         with batch.timing("syncing"):
-            if (teacher := config.loss.teacher) and teacher.is_refreshed_after(step):
+            if config.teacher and config.teacher.refreshes_after(step):
                 self._learner.refresh_teacher()
             self._policy.sampler.load_weights(self._learner.weights())
         return result

@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from tersely.algorithms.losses import TeacherSettings
+from tersely.algorithms.distillation import Distill
 from tersely.config.schema import TrainConfig
 from tersely.learner.learner import Trainable, Update
 from tersely.models.chat_format import ChatFormat
@@ -59,14 +59,14 @@ def _examples(
             weight,
             rollout.origin,
             None if rollout.log_probs is None else torch.tensor(rollout.log_probs),
-            teacher_prompt_ids=_teacher_prompt(group.problem, config.loss.teacher, chat),
+            teacher_prompt_ids=_teacher_prompt(group.problem, config.teacher, chat),
         )
         for (group, rollout, advantage), weight in zip(rows, weights, strict=True)
     )
     return [example for example in examples if not config.loss.ignores(example)]
 
 
-def _teacher_prompt(problem: Problem, teacher: TeacherSettings | None, chat: ChatFormat) -> tuple[int, ...]:
+def _teacher_prompt(problem: Problem, teacher: Distill | None, chat: ChatFormat) -> tuple[int, ...]:
     if teacher is None:
         return ()
     return chat.prompt(with_instruction(problem.messages, teacher.instruction), problem.tools).token_ids

@@ -271,6 +271,13 @@ def test_shorten_takes_distillation_and_votes_only_on_what_it_tests(tiny, prompt
     }
 
 
+def test_distillation_asks_no_judge_and_warns_of_rewards_that_it_cannot_learn(train, server, caplog):
+    settings = {"verifier.model": "judge", "verifier.url": server.url, "rewards.overlong": True}
+    (row,) = train(recipe="distill", steps=1, verifier="judge", settings=settings).metrics
+    assert (len(server.requests), row["updates"]) == (1, 1)  # the one that tries the server
+    assert "only logged: overlong" in caplog.text
+
+
 def test_a_run_of_format_version_2_keeps_the_logged_replies_that_it_took(train, tmp_path):
     rows = [
         {"prompt": f"{number:b}=?", "response": ("2", "It is 2 again")[number % 2]} for number in range(4)

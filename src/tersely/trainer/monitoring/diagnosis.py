@@ -28,7 +28,7 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
     if not latest["groups_kept"] or sum(row["groups_kept"] < config.prompts for row in recent) == _PATIENCE:
         filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
         yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
-    rewarded = config.loss.teacher is None
+    rewarded = config.teacher is None
     if (
         rewarded
         and len(recent) == _PATIENCE

@@ -43,7 +43,7 @@ class StepResult:
             **self.batch.counts,
             **_sample_metrics(self.batch),
             **_reward_metrics(self.batch, self.advantages),
-            **({"informative": None} if self.config.loss.teacher else {}),
+            **({"informative": None} if self.config.teacher else {}),
             **update_metrics(self.updates, self.ranks),
             **_drift_metrics(self.updates, self.config.loss.correction_cap),
             **{f"seconds_{stage}": seconds for stage, seconds in self.batch.seconds.items()},

@@ -49,7 +49,7 @@ def workload(
         longest=longest or (config.max_prompt_tokens or _USUAL_PROMPT_TOKENS) + config.max_tokens,
         longest_evaluated=evaluated,
         reference=config.loss.needs_reference,
-        teacher=config.loss.teacher is not None,
+        teacher=config.teacher is not None,
         overlap=config.overlap,
         others=tuple(ModelShape.load(name) for name in local if name),
     )

@@ -61,7 +61,8 @@ class PreparedRun:
 def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None = None) -> RunData:
     """Read the run's data. `earlier` is the record of the run to resume."""
     known = earlier and earlier.get("failing_rows")
-    graded, optional = isinstance(config, TrainConfig), trains_without_golds(config)
+    graded = isinstance(config, TrainConfig)
+    optional = isinstance(config, TrainConfig) and not config.needs_grades
     train = load_set(config.data, config, "train", graded=graded, golds_optional=optional, known=known)
     held_out = load_set(
         config.eval_data, config, "eval", golds_optional=optional, known=known, most=config.eval.limit
@@ -69,10 +70,6 @@ def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None
     about = {"left_out": train.left_out, "failing_rows": {**train.failing, **held_out.failing}}
     about |= {"vote": earlier["vote"]} if earlier and "vote" in earlier else {}
     return RunData(train.problems, held_out, describe_run(config, train.problems) | about)
-
-
-def trains_without_golds(config: TrainConfig | SftConfig) -> bool:
-    return isinstance(config, TrainConfig) and not config.needs_grades
 
 
 def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> PreparedRun:
@@ -94,15 +91,14 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
         examples = worked_examples(problems, chat, config)
         longest = max(len(example.prompt_ids) + len(example.token_ids) for example in examples)
     else:
-        teacher = config.loss.teacher  # whose prompt is longer by its instruction
+        teacher = config.teacher  # whose prompt is longer by its instruction
         told = len(chat.encode(f"\n\n{teacher.instruction}")) + 1 if teacher else 0
         room = prompt_room(chat, config.max_tokens + told, config.max_prompt_tokens)
         problems, overlong = fitting_problems(problems, chat, *room, "training")
         record = record | {"left_out": record["left_out"] + overlong}
         _check_parts(config, problems)
-        if (
-            trains_without_golds(config) and config.verifier.chat_models()
-        ):  # a judge would be paid for nothing
+        # A judge would be paid for grades that nothing learns from.
+        if not config.needs_grades and config.verifier.chat_models():
             problems = [replace(problem, gold="", self_gold=True) for problem in problems]
         wordiest = max(problems, key=lambda problem: len(str((problem.messages, problem.tools))))
         longest = len(chat.prompt(wordiest.messages, wordiest.tools).token_ids) + config.max_tokens
@@ -131,6 +127,8 @@ def _check_parts(config: TrainConfig, problems: Sequence[Problem]) -> None:
         part.check(Plan(problems, config.max_tokens))
         for model in part.chat_models():
             check_chat_model(model)
+    if not config.needs_grades and (unread := [name for name in config.rewards if name != "correct"]):
+        log.warning(f"The loss `distill` reads no reward, so these are only logged: {', '.join(unread)}.")
     local_overlap = config.overlap and not config.sampler.servers
     if local_overlap and (rank_counts()[0] > 1 or not has_fast_path(outline_model(config.model).config)):
         raise InputError(
