@@ -171,7 +171,8 @@ def _default(value: Any) -> str:
     if isinstance(value, Options):
         return ""
     if isinstance(value, str):
-        return f"`{value}`" if "{" not in value and "\n" not in value else "See `tersely recipes critique`"
+        is_template = len(value) >= 50 and ("{" in value or "\n" in value)
+        return "See `tersely recipes critique`" if is_template else f"`{value}`"
     return "none" if value in (None, (), {}) else f"`{json.dumps(value)}`"
 
 
