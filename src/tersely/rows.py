@@ -2,10 +2,14 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date
 from typing import Any
+
+_LONGEST_SHORT_CELL = 100
 
 
 class UnusableRowError(Exception):
@@ -39,6 +43,22 @@ def cell(row: Mapping[str, Any], column: str | None) -> Any:
 def first_cell(row: Mapping[str, Any], *columns: str) -> Any:
     """Return the value of the first of these columns that holds anything."""
     return next((value for column in columns if (value := cell(row, column)) not in (None, "", [])), None)
+
+
+def short_columns(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Keep the cells that can name a slice, as JSON holds them. Those in an object get dotted names."""
+    kept: dict[str, Any] = {}
+    for name, value in row.items():
+        value = value.strip() if isinstance(value, str) else str(value) if isinstance(value, date) else value
+        if isinstance(value, Mapping) and not prefix:
+            kept |= short_columns(value, f"{name}.")
+        elif (
+            isinstance(value, int)
+            or (isinstance(value, float) and math.isfinite(value))
+            or (isinstance(value, str) and 0 < len(value) <= _LONGEST_SHORT_CELL and value.isprintable())
+        ) and f"{name}".isprintable():
+            kept[f"{prefix}{name}"] = value
+    return kept
 
 
 def unpack(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,6 +19,7 @@ class ChatServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.keys, self.script = [], [], []
+        self.pause = 0  # the seconds after each byte of an answer
         self.respond = lambda body: completion("OK")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -38,7 +40,9 @@ class _Handler(BaseHTTPRequestHandler):
             for name, value in {"Content-Length": len(content), **headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(content)
+            for start in range(0, len(content), size := 1 if server.pause else len(content) or 1):
+                self.wfile.write(content[start : start + size])
+                time.sleep(server.pause)
 
     def log_message(self, *_):
         pass

@@ -12,8 +12,8 @@ from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
 from tersely.config.schema import EvalConfig, Goal
 from tersely.data.loading import load_problems
-from tersely.evaluation.comparison import Proof
 from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.verdict.proof import Proof
 from tersely.storage.run_folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,9 +82,7 @@ def _test(folder: RunFolder, config: EvalConfig) -> Demo:
     problems = load_problems(config.data, config.columns, purpose="eval")
     with folder.locked():
         shutil.rmtree(folder.tests / "after", ignore_errors=True)  # a resumed demo may have trained on
-        proof = final_test(
-            folder, Evaluator(problems, config, ChatFormat.load(MODEL)), config, Goal(), _TOKEN_LIMIT
-        )
+        proof = final_test(folder, Evaluator(problems, config, ChatFormat.load(MODEL)), Goal(), _TOKEN_LIMIT)
     before, after = (StoredEvaluation(folder.tests / name).groups() for name in ("before", "after"))
     pairs = islice(zip(before, after, strict=True), _SHOWN_PROBLEMS)
     return Demo(**vars(proof), examples=[(first[0], second[0]) for first, second in pairs])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tersely.config.layers import given
-from tersely.config.schema import Goal
+from tersely.config.schema import Goal, Price
 from tersely.errors import InputError
 from tersely.progress import show_messages
 from tersely.storage.files import check_writable
@@ -14,6 +14,8 @@ def report(
     out: str | Path | None = None,
     cut: float | None = None,
     max_loss: float | None = None,
+    price_per_mtok: float | None = None,
+    requests_per_day: float | None = None,
 ) -> Path:
     """Write one HTML file about runs and evaluations. It opens offline.
 
@@ -38,5 +40,6 @@ def report(
         raise InputError(f"'{file}' exists and is no HTML file. Give --out a name that ends in .html.")
     if paths[0].is_dir():
         check_writable(file.parent)
-    write_report(paths, file, Goal.parse(given(cut=cut, max_loss=max_loss)))
+    price = Price.parse(given(per_mtok=price_per_mtok, requests_per_day=requests_per_day))
+    write_report(paths, file, Goal.parse(given(cut=cut, max_loss=max_loss)), price)
     return file

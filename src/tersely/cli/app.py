@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import tersely
-from tersely.cli import evaluations, files, findings, output, verdicts
+from tersely.cli import evaluations, files, findings, output, runs, verdicts
 from tersely.cli.flags import as_command
 from tersely.cli.serve import serve
 from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE
@@ -17,18 +17,40 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _START, _STEPS, _SCALE, _PAPERS = "Start here", "Step by step", "Larger runs", "For single papers and graders"
 _TIMED_PROBLEMS = 8
 _Sets = Annotated[list[str] | None, typer.Option(help="The problems, as for `train`. May be repeated.")]
+_JUDGED = "It exits with 3 unless the verdict is a pass."
+_Out = Annotated[str | None, typer.Option(help="The run folder to write to. A dry run needs none.")]
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what the run would do and take.")]
 _Parallel = Annotated[bool, typer.Option("--parallel", help="Also time 1, 2, 4, ... samples at once.")]
 
 
 def _add(group: str, function: Callable[..., Any], show: Callable[[Any], None], **options: Any) -> None:
     """Add a command that calls a public function and shows its result."""
-    judged = function in (tersely.shorten, tersely.compare)
 
     def run(as_json: bool, **arguments: Any) -> None:
-        (verdicts if judged else output).present(lambda: function(**arguments), show, as_json)
+        output.present(lambda: function(**arguments), show, as_json)
 
-    epilog = "It exits with 3 unless the verdict is a pass." if judged else None
-    app.command(function.__name__, rich_help_panel=group, epilog=epilog)(as_command(function, run, **options))
+    app.command(function.__name__, rich_help_panel=group)(as_command(function, run, **options))
+
+
+def _shorten(as_json: bool, dry_run: bool, out: str | None, resume: bool, **options: Any) -> None:
+    if dry_run and resume:
+        raise tersely.InputError(
+            "A dry run is for a run that has not begun. For this one, use `tersely status`."
+        )
+    if dry_run:
+        output.present(lambda: tersely.dry_run(**options), runs.show_dry_run, as_json)
+    elif out is None:
+        raise tersely.InputError("Give --out, the run folder to write to.")
+    else:
+        verdicts.present(
+            lambda: tersely.shorten(out=out, resume=resume, **options), verdicts.show_proof, as_json
+        )
+
+
+def _compare(as_json: bool, before: str, after: str | None, more: list[Path] | None, **options: Any) -> None:
+    verdicts.present(
+        lambda: tersely.compare(before, after, *more or (), **options), verdicts.show_comparison, as_json
+    )
 
 
 def _evaluate(as_json: bool, model: str, data: list[str] | None, out: str, **options: Any) -> None:
@@ -52,7 +74,9 @@ def _recipes(as_json: bool, name: str | None) -> None:
     )
 
 
-_add(_START, tersely.shorten, verdicts.show_proof, default_recipe=SHORTEN_RECIPE)
+app.command("shorten", rich_help_panel=_START, epilog=_JUDGED)(
+    as_command(tersely.shorten, _shorten, default_recipe=SHORTEN_RECIPE, out=_Out, dry_run=_DryRun)
+)
 _add(_START, tersely.check, findings.show_check)
 _add(_START, tersely.demo, verdicts.show_demo, default_recipe=SHORTEN_RECIPE)
 _add(_STEPS, tersely.train, output.show_run, default_recipe=DEFAULT_RECIPE)
@@ -60,9 +84,13 @@ _add(_STEPS, tersely.sft, output.show_run)
 app.command("eval", rich_help_panel=_STEPS)(
     as_command(tersely.evaluate, _evaluate, data=_Sets, parallel=_Parallel)
 )
-_add(_STEPS, tersely.compare, verdicts.show_comparison, positional=True)
+app.command("compare", rich_help_panel=_STEPS, epilog=_JUDGED)(
+    as_command(tersely.compare, _compare, positional=True)
+)
 app.command("report", rich_help_panel=_STEPS)(as_command(tersely.report, _report, positional=True))
 _add(_STEPS, tersely.export, output.show_export, positional=True)
+_add(_STEPS, tersely.status, runs.show_status, positional=True)
+_add(_STEPS, tersely.clean, runs.show_cleaned, positional=True)
 app.command("recipes", rich_help_panel=_STEPS)(as_command(tersely.recipes, _recipes, positional=True))
 _add(_SCALE, tersely.estimate, output.show_memory)
 app.command(

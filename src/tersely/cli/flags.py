@@ -19,11 +19,21 @@ _DEFAULTS = {
     name: str(_FIELDS[name].default).removesuffix(".0")
     for name in ("cut", "max_loss", "samples", "temperature", "seed", "extract", "save_every", "epochs")
 }
-_REPEATED = {"settings": "--set", "rewards": "--reward", "critiques": "--critique"}
+_REPEATED = {
+    "settings": "--set",
+    "rewards": "--reward",
+    "critiques": "--critique",
+    "slices": "--slice",
+    "guard_data": "--guard-data",
+}
+_RENAMED = _REPEATED | {"from_run": "--from"}
 _METAVARS = {
     "settings": "KEY=VALUE",
     "rewards": "FILE.py:FUNCTION",
     "gold": "self",
+    "slices": "COLUMN",
+    "guard_data": "[NAME=]DATA",
+    "from_run": "RUN",
     "cut": "PERCENT",
     "max_loss": "POINTS",
     "verifier": "NAME|FILE.py:FUNCTION",
@@ -42,7 +52,8 @@ def as_command(
 ) -> Callable[..., None]:
     """Make a typer command with the function's arguments, which calls `run(as_json, **arguments)`.
 
-    With `positional`, the function's positional inputs stay so. `own_flags` replace derived flags by name.
+    With `positional`, the function's positional inputs stay so. `own_flags` replace derived flags by name,
+    or add switches.
     """
     described = argument_help(function)
 
@@ -53,6 +64,8 @@ def as_command(
             annotation, default = own_flags[name], None
         elif positional and argument.kind is not Parameter.KEYWORD_ONLY and name != "out":
             annotation = Annotated[kind, Argument(help=text)]
+            follows_another = argument.kind is Parameter.VAR_POSITIONAL and name != next(iter(described))
+            default = None if follows_another else default
         else:
             if default == () or type(None) in get_args(argument.annotation):
                 default = None
@@ -71,7 +84,11 @@ def as_command(
         run(as_json, **arguments | {name: () for name in _REPEATED if arguments.get(name, ()) is None})
 
     flags = [*map(parameter, inspect.signature(function).parameters.values())]
-    flags.append(Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json))
+    switches = {
+        name: own for name, own in own_flags.items() if name not in inspect.signature(function).parameters
+    }
+    for name, annotation in (switches | {"as_json": Json}).items():
+        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=annotation))
     vars(command)["__signature__"] = inspect.Signature(flags)
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     command.__doc__ = (function.__doc__ or "").partition("\n")[0]
@@ -79,7 +96,7 @@ def as_command(
 
 
 def _flag(name: str) -> str:
-    return _REPEATED.get(name, "--" + name.replace("_", "-"))
+    return _RENAMED.get(name, "--" + name.replace("_", "-"))
 
 
 def _flag_type(argument: Parameter) -> Any:

@@ -1,6 +1,7 @@
 """Verdicts on standard output, and in the exit status."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from textwrap import shorten
 from typing import TypeVar
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
+from tersely.reporting.worth import describe_worth
 from tersely.types import describe_agreement, describe_control, describe_left_out
 
 C = TypeVar("C", bound=Comparison)
@@ -22,13 +24,15 @@ def present(job: Callable[[], C], show: Callable[[C], None], as_json: bool) -> N
 
 
 def show_comparison(result: Comparison) -> None:
+    for show in (_show_runs, _show_slices, _show_worst):
+        show(result)
     rows = table("", "Before", "After", "Change", "95% interval")
     rows.add_row(
         result.measure.capitalize(),
         f"{result.accuracy_before:.1%}",
         f"{result.accuracy_after:.1%}",
         f"{100 * result.accuracy_change:+.1f} points",
-        " to ".join(f"{100 * bound:+.1f}" for bound in result.accuracy_change_ci),
+        _points(result.accuracy_change_ci),
     )
     rows.add_row(
         "Tokens",
@@ -47,8 +51,56 @@ def show_comparison(result: Comparison) -> None:
     console.print(result.reason)
     if result.measure == "agreement":
         console.print(describe_agreement(result.no_majority))
+    for doubt in result.doubts:
+        if doubt not in result.reason:
+            console.print(f"Doubt: {doubt}", style="yellow")
     for entry in result.left_out:
         console.print(describe_left_out(entry))
+
+
+def _show_runs(result: Comparison) -> None:
+    if not result.runs:
+        return
+    rows = table("Run", "Settings", result.measure.capitalize(), "Tokens", "Verdict")
+    rows.add_row("baseline", "", f"{result.accuracy_before:.1%}", f"{result.tokens_before:.1f}")
+    for run in result.runs:
+        rows.add_row(
+            run["name"],
+            "\n".join(f"{key}={value}" for key, value in run["settings"].items()),
+            f"{run['accuracy_after']:.1%} ({_points(run['accuracy_change_ci'])})",
+            f"{run['tokens_after']:.1f} ({-run['token_cut']:+.1%})",
+            run["verdict"],
+        )
+    console.print(rows)
+    for run in result.runs[:-1]:
+        for doubt in run["doubts"]:
+            console.print(f"Doubt, on {run['name']}: {doubt}", style="yellow")
+    console.print(f"The rest is about {result.runs[-1]['name']}.")
+
+
+def _show_slices(result: Comparison) -> None:
+    rows = table("Slice", "Problems", "Before", "After", "Interval, points", "Tokens", "")
+    for one in (*result.slices, *result.guards):
+        shares = f"{one.accuracy_before:.1%}", f"{one.accuracy_after:.1%}", _points(one.accuracy_change_ci)
+        name, cut = f"{one.column}: {one.value}", f"{-one.token_cut:+.0%}"
+        rows.add_row(name, f"{one.problems:,}", *shares, cut, "regressed" * one.regressed)
+    if rows.rows:
+        console.print(rows)
+
+
+def _show_worst(result: Comparison) -> None:
+    rows = table("Fell most", "Solve rate", "Problem")
+    for one in result.worst:
+        question = "".join(
+            c if c.isprintable() else " " for c in shorten(one.problem, 200, placeholder=" ...")
+        )
+        rows.add_row(one.id, f"{one.solve_rate_before:.0%} to {one.solve_rate_after:.0%}", question)
+    if rows.rows:
+        console.print(rows)
+
+
+def _points(interval: Sequence[float]) -> str:
+    return " to ".join(f"{100 * bound:+.1f}" for bound in interval)
 
 
 def _tokens(mean: float | None) -> str:
@@ -62,9 +114,9 @@ def show_proof(proof: Proof) -> None:
         rows.add_row(describe_control(kind, proof.control_limit), *figures, control.verdict)
     console.print(rows)
     show_comparison(proof)
-    if proof.verdict != "pass":
-        for doubt in proof.doubts:
-            console.print(f"Noted before training: {doubt}")
+    print()
+    for label, text in describe_worth(proof.worth):
+        console.print(f"{label}: {text}")
     print(f"\nThe {'model' if proof.verdict == 'pass' else 'best model found'} is in {proof.model}")
     print(f"The report is in {proof.report}")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
@@ -33,7 +34,7 @@ from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.settings import LearnerSettings
 from tersely.models.saved.settings import ExportSettings
-from tersely.options import Options, split_names
+from tersely.options import Names, Options, split_names
 from tersely.prompting import PromptSettings
 from tersely.registry import Part, build_part
 from tersely.types import Control, ExtractMode
@@ -124,6 +125,34 @@ class Goal(Options):
         if abs(self.max_loss) > 100:
             raise ValueError(f"--max-loss is in points, up to 100, and it is {self.max_loss:g}. Lower it.")
         return self
+
+
+class Price(Options):
+    """These settings turn tokens into money, in the report and beside the verdict.
+
+    Attributes:
+        per_mtok: What a million generated tokens cost you, in dollars.
+        requests_per_day: The number of requests that you serve in a day.
+    """
+
+    per_mtok: PositiveFloat | None = None
+    requests_per_day: PositiveFloat | None = None
+
+
+class GuardSettings(Options):
+    """A guard is another task, which the shortened model must not lose. `guards` is a list of them.
+
+    Attributes:
+        data: Its problems.
+        verifier: Its verifier's name, or a table with a `kind` and options. Unless you set it, it is the one
+            that fits the rows.
+        limit: Take only this number of problems. Unless you set it, it is `split.test_limit`.
+    """
+
+    data: str
+    verifier: str | dict[str, JsonValue] | None = None
+    columns: Columns = Columns()
+    limit: PositiveInt | None = None
 
 
 class Split(Options):
@@ -400,11 +429,17 @@ class ShortenConfig(TrainConfig):
 
     Attributes:
         eval_every: The number of steps between validations.
+        slices: The columns by which the verdict is sliced. A difficulty column always is.
+        start_from: The earlier run whose model this one goes on from. Give it as --from.
     """
 
     eval_every: PositiveInt = 20
     goal: Goal = Goal()
     split: Split = Split()
+    slices: Names = ()
+    guards: tuple[GuardSettings, ...] = ()
+    price: Price = Price()
+    start_from: str | None = None
 
     @model_validator(mode="after")
     def _refuse_control(self) -> Self:

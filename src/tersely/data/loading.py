@@ -192,6 +192,13 @@ def _nothing_usable(source: str, reading: Reading) -> InputError:
     return InputError(f"'{source}' has no usable problem at all. Add rows with a question and an answer.")
 
 
+def fitting_verifier(source: str, columns: Columns) -> str:
+    """Name the built-in verifier that fits a source's rows."""
+    rows = next(iter(read_source(source, "eval", columns.recognises).values()))
+    suggestion = suggest_verifier([row.values for row in rows], columns)
+    return suggestion.kind if suggestion else "math"
+
+
 def load_problems(
     source: str, columns: Columns, *, purpose: Purpose, graded: bool = True, verifier: Verifier | None = None
 ) -> list[Problem]:

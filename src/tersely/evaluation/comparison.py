@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from tersely.config.schema import Goal
@@ -21,6 +20,72 @@ class Outcomes:
 
     accuracy: Values
     tokens: Values
+    thinking: Values | None = None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The change on the problems with one value of a column, or on one guard's data.
+
+    Attributes:
+        column: The column, or `guard` for a guard.
+        value: Its value, which is None where a row has none. For a guard it is the name of its data.
+        problems: The number of distinct problems.
+        accuracy_before: The original's accuracy on them.
+        accuracy_after: The changed model's accuracy.
+        accuracy_change: The second less the first.
+        accuracy_change_ci: The interval of that change. Those of all slices hold together 95% of the time.
+        token_cut: The share of their tokens that was saved.
+        regressed: Whether the whole interval lies beyond the loss that the goal allows.
+    """
+
+    column: str
+    value: Any
+    problems: int
+    accuracy_before: float
+    accuracy_after: float
+    accuracy_change: float
+    accuracy_change_ci: tuple[float, float]
+    token_cut: float
+    regressed: bool
+
+    def __str__(self) -> str:
+        return f"The slice {self.column} = {self.value!r} ({self.problems:,} problems)"
+
+
+@dataclass(frozen=True)
+class Guard(Slice):
+    """The change on another task, which the model must not lose. It has the fields of `Slice`.
+
+    Attributes:
+        verifier: The name of its own verifier.
+        measure: `accuracy`, or `agreement` if its data has no golds.
+    """
+
+    verifier: str
+    measure: Measure
+
+    def __str__(self) -> str:
+        return f"The guard {self.value!r} ({self.problems:,} problems)"
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A problem that the changed model solves less often.
+
+    Attributes:
+        id: The data's own `id`, or else its line.
+        problem: Its question.
+        gold: Its gold.
+        solve_rate_before: The share of the original's responses that are correct.
+        solve_rate_after: The same share of the changed model's.
+    """
+
+    id: str
+    problem: str
+    gold: str
+    solve_rate_before: float
+    solve_rate_after: float
 
 
 @dataclass(frozen=True)
@@ -29,7 +94,8 @@ class Comparison:
 
     Attributes:
         verdict: `pass` if both intervals clear the goal, `fail` if either lies wholly short of it, and
-            otherwise `inconclusive`.
+            otherwise `inconclusive`. A slice or a guard that regressed fails it too, and a doubt that voids
+            the comparison makes a pass inconclusive.
         reason: The verdict in plain sentences.
         accuracy_before: The original's accuracy.
         accuracy_after: The changed model's accuracy.
@@ -41,7 +107,7 @@ class Comparison:
         token_cut_ci: The 95% interval of that share.
         goal_cut: The goal's least cut.
         goal_max_loss: The goal's largest loss of accuracy.
-        problems: The number of distinct problems.
+        problems: The number of problems, with all copies of one as one.
         problems_needed: For an inconclusive verdict, the number of problems that would settle it four times
             in five, if the measured figures are true. It is None if they lie on the goal itself.
         thinking_tokens_before: The part of `tokens_before` that comes before the reply, or None if that was
@@ -54,6 +120,12 @@ class Comparison:
         measure: `accuracy`, or `agreement` where the golds are the original's own answers. The `accuracy_`
             fields then hold each model's agreement with those, and the original's is on fresh samples.
         no_majority: In agreement, the number of problems on which the original had no clear majority.
+        doubts: What speaks against the comparison, in plain sentences.
+        slices: The change for each value of the columns that were sliced by.
+        guards: The change on each guard's data.
+        worst: If asked for, the problems whose solve rate fell most.
+        runs: If several were compared with one baseline, a row for each: its `name`, the `settings` that
+            differ, and its verdict's fields.
     """
 
     verdict: Verdict
@@ -78,27 +150,11 @@ class Comparison:
     left_out: list[dict[str, Any]] = field(default_factory=list)
     measure: Measure = "accuracy"
     no_majority: int | None = None
-
-
-@dataclass(frozen=True)
-class Proof(Comparison):
-    """A proof is the verdict on a shortened model, with the fields of `Comparison`.
-
-    Attributes:
-        controls: The same comparison for each way of shortening the original without training.
-        control_limit: The token limit of the controls that end a response.
-        doubts: The warnings from before training.
-        folder: The run folder.
-        model: The folder of the model that was tested.
-        report: The HTML report.
-    """
-
-    controls: dict[str, Comparison]
-    control_limit: int
-    doubts: list[str]
-    folder: Path
-    model: Path
-    report: Path
+    doubts: list[str] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
+    worst: list[Regression] = field(default_factory=list)
+    runs: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -141,13 +197,7 @@ def judge(before: Outcomes, after: Outcomes, goal: Goal, measure: Measure = "acc
     verdict: Verdict = "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
     needed = _problems_needed(both, problems) if verdict == "inconclusive" else None
     reason = f"{_about_accuracy(accuracy, measure)} {_about_length(cut)}"
-    if measure == "agreement" and verdict != "fail" and before.accuracy.mean() <= max(0, -accuracy.least):
-        verdict, needed = "inconclusive", None
-        reason = (
-            f"The original agrees with itself only {before.accuracy.mean():.1%} of the time, so agreement "
-            f"shows nothing here. Use a verifier that suits its replies. {_about_length(cut)}"
-        )
-    elif needed:
+    if needed:
         outcome = "pass" if all(part.margin > 0 for part in both) else "fail"
         reason += f" If these figures hold, about {needed:,} problems would settle it as a {outcome}."
     elif verdict == "inconclusive":

@@ -1,6 +1,7 @@
 """Sampling a set of problems and writing the result."""
 
 import copy
+import datetime
 import gc
 import logging
 import time
@@ -57,7 +58,7 @@ class Evaluator:
         part: str = "the test",
         golds: Golds | None = None,
     ) -> None:
-        self._config, self._chat, self._golds = config, chat, golds
+        self.config, self._chat, self._golds = config, chat, golds
         self.measure = measure_of(problems)
         self.left_out = list(left_out)
         self.problems = problems[: config.eval.limit]
@@ -79,12 +80,26 @@ class Evaluator:
     def variant(self, model: Path | None = None, **settings: Any) -> "Evaluator":
         """Keep the problems and the token limit, for another model or under other `eval` settings."""
         changes = {
-            "model": str(model or self._config.model),
-            "eval": self._config.eval.model_copy(update=settings),
+            "model": str(model or self.config.model),
+            "eval": self.config.eval.model_copy(update=settings),
         }
         other = copy.copy(self)
-        other._config = self._config.model_copy(update=changes)
+        other.config = self.config.model_copy(update=changes)
         return other
+
+    def first(self, count: int) -> "Evaluator":
+        other = copy.copy(self)
+        other.problems = self.problems[:count]
+        return other
+
+    def adopt(self, policy: TokenPolicy) -> TokenPolicy:
+        """Give a policy that was opened for another task this one's prompts and verifier."""
+        return TokenPolicy(
+            replace(policy.chat, settings=self.config.prompt), policy.sampler, open_grader(self.config)
+        )
+
+    def seed_of(self, place: int) -> int:
+        return derive_seed(self.config.seed, "eval", place)
 
     @property
     def longest(self) -> int:
@@ -98,7 +113,7 @@ class Evaluator:
     def plan(self) -> dict[str, Any]:
         """Everything that decides the responses, which a resumed evaluation must share."""
         lines = f"{derive_seed(*(problem.id for problem in self.problems)):x}"
-        return plan_of(self._config) | {"data_fingerprint": fingerprint(self.problems), "data_lines": lines}
+        return plan_of(self.config) | {"data_fingerprint": fingerprint(self.problems), "data_lines": lines}
 
     def find_golds(self) -> int | None:
         """Give the problems the original's answers, if they take those, and count the unclear votes."""
@@ -106,7 +121,7 @@ class Evaluator:
             return None
         assert self._golds
         self.problems = self._golds.fill_in(self.problems)
-        unclear = self._golds.unclear(self.problems)
+        unclear = self._golds.unclear(self.problems, self.config.vote.majority)
         return None if unclear is None else len(unclear)
 
     def sample(self, policy: Policy, journal: Journal | None = None) -> list[Group]:
@@ -121,7 +136,7 @@ class Evaluator:
                     journal.add(group)
                 advance()
 
-            self._sample(policy, waiting, self._config.eval.samples, keep)
+            self._sample(policy, waiting, self.config.eval.samples, keep)
         return [groups[problem.id] for problem in self.problems]
 
     def run(self, policy: Policy, out: Path, *, resumable: bool = False) -> Evaluation:
@@ -130,29 +145,33 @@ class Evaluator:
         Only a saved model is `resumable`, since weights in training may differ when a step is run again.
         """
         plan = self.plan
-        with open_journal(out, plan, self._config) if resumable else nullcontext() as journal:
+        with open_journal(out, plan, self.config) if resumable else nullcontext() as journal:
             no_majority = self.find_golds()
             groups = self.sample(policy, journal)
-            evaluation = summarise(groups, policy.grader.verifier, self._config.eval.difficulty_columns)
-            if self._config.eval.parallel:
+            evaluation = summarise(groups, policy.grader.verifier, self.config.eval.difficulty_columns)
+            if self.config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
-        evaluation, strict = replace(evaluation, no_majority=no_majority), self._config.extracts_strictly
+        evaluation, strict = replace(evaluation, no_majority=no_majority), self.config.extracts_strictly
         if evaluation.no_answer > 0.5 and (strict or self.measure == "agreement"):
             log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")
-        config = self._config.model_dump(mode="json", include=set(EvalConfig.model_fields))
-        about = {"config": config, "verifier": self._config.verifier.record(), "left_out": self.left_out}
+        config = self.config.model_dump(mode="json", include=set(EvalConfig.model_fields))
+        about: dict[str, Any] = {
+            "config": config,
+            "verifier": self.config.verifier.record(),
+            "left_out": self.left_out,
+        }
         about |= {"refused": policy.refused} if policy.refused else {}
-        write_evaluation(out, evaluation, groups, plan | about | {"versions": versions()})
+        about |= {"versions": versions(), "date": datetime.date.today().isoformat()}
+        write_evaluation(out, evaluation, groups, plan | about)
         return evaluation
 
     def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
-        seed, token_limit = self._config.seed, self.max_tokens
-        tasks = [Task(self.problems[i], derive_seed(seed, "eval", i), samples, token_limit) for i in places]
-        sample_under_control(policy, tasks, token_limit, self._config.eval, on_graded)
+        tasks = [Task(self.problems[i], self.seed_of(i), samples, self.max_tokens) for i in places]
+        sample_under_control(policy, tasks, self.max_tokens, self.config.eval, on_graded)
 
     def _parallel(self, policy: Policy, groups: Sequence[Group], result: Evaluation) -> Table:
         """Time k responses to one problem at once, beside what they are worth."""
-        count = min(self._config.eval.parallel, len(groups))
+        count = min(self.config.eval.parallel, len(groups))
         places = [index * len(groups) // count for index in range(count)]
         table = []
         with progress_bar("Timing", len(result.pass_at_k) * count) as advance:

@@ -54,7 +54,27 @@ def mean_accuracy(accuracy: Values) -> Estimate:
 
 
 def accuracy_change(before: Values, after: Values) -> Estimate:
-    return _mean(after - before).within(-1, 1)
+    """Estimate the change. Its lower bound, on which a pass rests, allows for losses that the test missed."""
+    change = _mean(after - before)
+    return Estimate(change.value, _least_mean(after - before, -1, _TAIL), change.high).within(-1, 1)
+
+
+def one_of_several_changes(before: Values, after: Values, count: int) -> Estimate:
+    """Estimate one of `count` changes, so that all their intervals hold together (Bonferroni)."""
+    changes, tail = after - before, _TAIL / count
+    low, high = _least_mean(changes, -1, tail), -_least_mean(-changes, -1, tail)
+    return Estimate(float(changes.mean()), low, high).within(-1, 1)
+
+
+def least_accuracy(accuracy: Values) -> float:
+    return _least_mean(accuracy, 0, _TAIL)
+
+
+def least_reach(noise: float, problems: int) -> float:
+    """Estimate how far below a change of 0 its lower bound lies. `noise` is the variance of a problem's."""
+    unseen = 1 - math.pow(_TAIL, 1 / problems)
+    missed = 1 / (problems + 1)
+    return missed + math.hypot(Z * math.sqrt(noise / problems), unseen - missed)
 
 
 def mean_tokens(tokens: Values) -> Estimate:
@@ -68,6 +88,19 @@ def token_cut(before: Values, after: Values) -> Estimate:
     if len(before) < _FEWEST_TO_RESAMPLE:
         cut = cut.widened(unseen_share(len(before)) * max(1, ratio.value))
     return cut.within(-math.inf, 1)
+
+
+def _least_mean(values: Values, worst: float, tail: float) -> float:
+    """Bound a mean from below, even where the `worst` values are too rare for the sample to hold any.
+
+    This is Gaffke's bound (arXiv 1905.06208): one worst value joins the sample, and all get random weights.
+    For values of 0 and 1 it is the exact binomial bound.
+    """
+    distinct, counts = np.unique(np.append(values.round(9), min(worst, values.min())), return_counts=True)
+    random, means = np.random.default_rng(0), []
+    for rows in np.array_split(np.arange(RESAMPLES), math.ceil(RESAMPLES * len(counts) / _VALUES_AT_ONCE)):
+        means.append(random.dirichlet(counts, len(rows)) @ distinct)
+    return min(float(np.quantile(np.concatenate(means), tail)), float(values.mean()))
 
 
 def _mean(values: Values) -> Estimate:

@@ -10,14 +10,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
+from tersely.data.near_duplicates import Wording, cluster
 from tersely.errors import InputError, first_few
 from tersely.evaluation.statistics import Evaluation
+from tersely.rows import short_columns
 from tersely.storage.files import json_line, read_record, whole_folder, write_record
 from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
 
-SUMMARY, SAMPLES = "summary.json", "samples.jsonl"
+SUMMARY, SAMPLES, LATENCY = "summary.json", "samples.jsonl", "latency.json"
 
 Row = dict[str, Any]
 Key = tuple[str, str, str, int]  # question, gold, context, and how often the three came before
@@ -26,7 +26,10 @@ _NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct
 
 
 def sample_rows(group: Group) -> list[Row]:
-    return [{**response_row(group.problem, rollout), "sample": i} for i, rollout in enumerate(group.rollouts)]
+    problem, columns = group.problem, short_columns(group.problem.columns)
+    return [
+        {**response_row(problem, r), "sample": i, "columns": columns} for i, r in enumerate(group.rollouts)
+    ]
 
 
 def group_of(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
@@ -102,29 +105,28 @@ class StoredEvaluation:
             seen[problem] += 1
 
     @cached_property
-    def means(self) -> dict[Key, tuple[float, float]]:
-        """Each problem's accuracy and tokens."""
+    def means(self) -> dict[Key, tuple[float, ...]]:
+        """Each problem's accuracy, tokens and thinking tokens."""
+        names = "correct", "tokens", "thinking_tokens"
         return {
-            key: (fmean(row["correct"] for row in rows), fmean(row["tokens"] for row in rows))
+            key: tuple(fmean(row.get(name) or 0 for row in rows) for name in names)
             for key, rows in self.keyed_groups()
         }
+
+    @cached_property
+    def clusters(self) -> dict[Key, int]:
+        """A number for each problem, which its copies and rewordings share."""
+        return dict(zip(self.means, cluster([Wording(*key[:3]) for key in self.means]), strict=True))
+
+    @cached_property
+    def columns(self) -> dict[Key, Row]:
+        """Each problem's short columns. An evaluation of an earlier release has none."""
+        return {key: rows[0].get("columns", {}) for key, rows in self.keyed_groups()}
 
     @cached_property
     def lengths(self) -> list[tuple[int, bool]]:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
-
-    @cached_property
-    def token_split(self) -> tuple[float | None, float | None]:
-        """The mean tokens of the thinking and of the reply. Repeats count as one problem."""
-        if self.result.mean_thinking_tokens is None:
-            return None, None
-        repeats: dict[tuple[str, str, str], list[tuple[int, int]]] = {}
-        for key, rows in self.keyed_groups():
-            counts = [(row.get("thinking_tokens") or 0, row["tokens"]) for row in rows]
-            repeats.setdefault(key[:3], []).extend(counts)
-        thinking, total = np.mean([np.mean(counts, axis=0) for counts in repeats.values()], axis=0).tolist()
-        return thinking, total - thinking
 
     def _rows(self) -> Iterator[Row]:
         try:

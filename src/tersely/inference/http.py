@@ -1,11 +1,12 @@
 """JSON over HTTP, with time-outs and bounded retries."""
 
+import json
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from time import sleep, time
+from time import monotonic, sleep, time
 from typing import Any
 
 import httpx
@@ -42,32 +43,45 @@ class JsonClient:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
-    def post(self, url: str, body: Mapping[str, Any] | None = None, *, parse: bool = True) -> Any:
+    def post(
+        self, url: str, body: Mapping[str, Any] | None = None, *, parse: Callable[[bytes], Any] = json.loads
+    ) -> Any:
+        """Send a request. An answer on which `parse` raises `ValueError` is asked for again."""
         return self._send("POST", url, body, parse)
 
     def get(self, url: str) -> Any:
-        return self._send("GET", url, None, True)
+        return self._send("GET", url, None, json.loads)
 
-    def _send(self, method: str, url: str, body: Mapping[str, Any] | None, parse: bool) -> Any:
+    def _send(
+        self, method: str, url: str, body: Mapping[str, Any] | None, parse: Callable[[bytes], Any]
+    ) -> Any:
         for retry in range(self._settings.retries + 1):
             wait = min(_FIRST_WAIT * 2**retry, _LONGEST_BACKOFF) * random.uniform(0.5, 1)
             try:
-                response = self._client.request(method, url, json=body)
+                response, content = self._request(method, url, body)
                 if response.is_success:
-                    return response.json() if parse else response.text
+                    return parse(content)
             except (httpx.HTTPError, ValueError) as error:
                 failure = RequestError(self._quote(f"{type(error).__name__}: {error}"))
             else:
-                status = response.status_code
-                failure = RequestError(
-                    self._quote(f"HTTP {status}: {response.text}"), status, self.redact(response.text)
-                )
+                status, text = response.status_code, content.decode(errors="replace")
+                failure = RequestError(self._quote(f"HTTP {status}: {text}"), status, self.redact(text))
                 wait = max(wait, _retry_after(response))
                 if (status < 500 and status not in _PASSING) or wait > _LONGEST_WAIT:
                     break
             if retry < self._settings.retries:
                 sleep(wait)
         raise failure
+
+    def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> tuple[httpx.Response, bytes]:
+        """Read a whole answer within the time limit. httpx's own limit starts again with every byte."""
+        deadline, content = monotonic() + self._settings.timeout, bytearray()
+        with self._client.stream(method, url, json=body) as response:
+            for piece in response.iter_bytes():
+                if monotonic() > deadline:
+                    raise httpx.ReadTimeout("the answer was still coming at the time limit")
+                content += piece
+        return response, bytes(content)
 
     def redact(self, text: str) -> str:
         """Hide the key, which servers quote in their errors. A short one is a placeholder, such as EMPTY."""

@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from typing import Any
 
 from tersely.chat import Endpoint, Question, Reply
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 _OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _SAMPLING = (*_OFF, "seed", "top_p", "temperature")
 _BAD_REQUEST = (400, 422)
+_FINISHED = {"", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "function_call"}
+_ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repetition"}
 
 
 class ServerBackend:
@@ -56,7 +59,7 @@ class ServerBackend:
         while True:
             sent = {name: value for name, value in body.items() if name not in omitted}
             try:
-                answer = self._client.post(f"{self._settings.url}/chat/completions", sent)
+                answer = self._client.post(f"{self._settings.url}/chat/completions", sent, parse=_completed)
             except RequestError as error:
                 if error.status in _BAD_REQUEST and (changes := _remedy(error, sent)):
                     omitted = omitted ^ changes
@@ -102,10 +105,12 @@ class ServerBackend:
                 text = form.begin + thoughts.strip() + form.end + text
             tokens, thinking = _count_tokens(answer.get("usage") or {})
             text = self._client.redact(text.encode(errors="replace").decode())
-        except (LookupError, TypeError, AttributeError, ValueError):
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             return Reply(fault="failed", cause="its answer is not a chat completion")
+        if tokens < 0 or thinking < 0:
+            return Reply(fault="failed", cause="it reports a negative number of tokens")
         uncounted = not thinking and format_in(text, form).reply(text) != text
-        finished = choice.get("finish_reason") != "length"
+        finished = _finish_reason(choice) not in _ENDED_EARLY
         return Reply(text, tokens, finished, thinking_tokens=None if uncounted else thinking)
 
     def _refuse_bad_settings(self, error: RequestError) -> None:
@@ -121,6 +126,19 @@ class ServerBackend:
                 f"The server at {settings.url} has no chat model '{self._model}' ({error}). "
                 "Check the name, and that the address ends as in http://HOST:PORT/v1."
             ) from None
+
+
+def _completed(content: bytes) -> Any:
+    """Parse an answer, and refuse one that the server itself says it gave up on."""
+    answer = json.loads(content)
+    with suppress(LookupError, TypeError, AttributeError):  # what is no completion is named later
+        if (reason := _finish_reason(answer["choices"][0])) not in _FINISHED | _ENDED_EARLY:
+            raise ValueError(f"its finish_reason is {reason!r}")
+    return answer
+
+
+def _finish_reason(choice: Mapping[str, Any]) -> str:
+    return str(choice.get("finish_reason") or "").lower()
 
 
 def _remedy(error: RequestError, sent: Mapping[str, Any]) -> set[str]:
@@ -146,6 +164,8 @@ def _count_tokens(usage: Mapping[str, Any]) -> tuple[int, int]:
     completion = int(usage.get("completion_tokens") or 0)
     details = usage.get("completion_tokens_details") or {}
     thinking = int(details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0)
+    if completion < 0:
+        return completion, thinking
     if usage.get("total_tokens") and usage.get("prompt_tokens") is not None:
         outside = max(0, int(usage["total_tokens"]) - int(usage["prompt_tokens"]) - completion)
     else:

@@ -1,4 +1,4 @@
-"""The responses that a report shows. They are taken in order, so that none is picked for its looks."""
+"""The responses that a report shows. They are taken by rank or in order, and never for their looks."""
 
 import json
 from collections import Counter
@@ -10,8 +10,10 @@ from pathlib import Path
 from tersely.algorithms.process_mining.alignment import Move, align
 from tersely.algorithms.process_mining.conformance import bounded, compare_traces
 from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.verdict.slices import name_of, worst_keys
 
 _EACH_KIND = 2
+_WORST = 5
 _LOGGED = 4
 _OUTCOMES = (True, True), (False, True), (True, False), (False, False)  # before and after
 _KINDS = {
@@ -49,6 +51,25 @@ def changes(before: StoredEvaluation, after: StoredEvaluation) -> list[Change]:
         Change(kind, counts[kind], [(earlier[key], row) for key, (own, row) in shown.items() if own == kind])
         for kind in kinds.values()
         if counts[kind]
+    ]
+
+
+def regressions(
+    before: StoredEvaluation, after: StoredEvaluation
+) -> list[tuple[str, float, float, Row, Row]]:
+    """List the problems that fell most: each one's name and solve rates, a right response and a wrong."""
+    keys = worst_keys(before, after, _WORST)
+    right, wrong = (
+        {
+            key: next(row for row in rows if row["correct"] == wanted)
+            for key, rows in side.keyed_groups()
+            if key in keys
+        }
+        for side, wanted in ((before, True), (after, False))
+    )
+    return [
+        (name_of(right[key]), before.means[key][0], after.means[key][0], right[key], wrong[key])
+        for key in keys
     ]
 
 

@@ -23,6 +23,7 @@ _MATHS = re.compile(
 _CODE = re.compile(
     r"^[ \t]*```[^`\n]*\n(?P<block>.*?)(?:\n?[ \t]*```\n?|\Z)|`(?P<inline>[^`\n]{1,200})`", re.S | re.M
 )
+_BARE_PERCENT = re.compile(r"(?<!\\)((?:\\\\)*)%")  # which a model means as a sign, and LaTeX as a comment
 _CODE_VERIFIERS = ("python", "sql", "json", "tool-call")
 _TAG = re.compile("m[a-z]+")
 _ATTRIBUTES = {"accent", "columnalign", "display", "displaystyle", "linethickness", "mathvariant", "stretchy"}
@@ -63,7 +64,8 @@ def _with_formulas(text: str) -> Markup:
 def _formula(match: re.Match[str]) -> Markup:
     display = "block" if match.lastgroup in ("block", "bracketed", "environment") else "inline"
     try:
-        return _serialise(convert_to_element(match[str(match.lastgroup)], display=display))
+        latex = _BARE_PERCENT.sub(r"\1\\%", match[str(match.lastgroup)])
+        return _serialise(convert_to_element(latex, display=display))
     except Exception:  # models write broken LaTeX, on which the converter raises many unrelated types
         return escape(match[0])
 

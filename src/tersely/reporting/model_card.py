@@ -31,10 +31,11 @@ def describe_model(run: RunFolder) -> dict[str, str]:
 def _verdict(proof: Mapping[str, Any]) -> str:
     (least, most), (low, high) = proof["accuracy_change_ci"], proof["token_cut_ci"]
     measure = proof.get("measure", "accuracy")
+    doubts = "\n\nverdict.json lists doubts about this test." if proof.get("doubts") else ""
     meaning = f" {describe_agreement(proof['no_majority'])}" if measure == "agreement" else ""
     return (
         f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {proof['reason']}"
-        f"{meaning}\n\n"
+        f"{meaning}{doubts}\n\n"
         "| | Original | This model | Change (95% interval) |\n|---|---|---|---|\n"
         f"| {measure.capitalize()} | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
         f"{100 * proof['accuracy_change']:+.1f} points ({100 * least:+.1f} to {100 * most:+.1f}) |\n"

@@ -7,11 +7,12 @@ from typing import Any
 import jinja2
 
 from tersely.config.layers import flatten
-from tersely.config.schema import Goal
+from tersely.config.schema import Goal, Price
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.reporting import charts, excerpts, markup
 from tersely.reporting.charts import Chart, Line
-from tersely.reporting.subjects import Subject, read_subjects
+from tersely.reporting.subjects import Subject, read_subjects, side_by_side
+from tersely.reporting.worth import describe_worth
 from tersely.storage.files import whole_file
 from tersely.storage.run_folder import ROLLOUTS
 from tersely.types import describe_agreement, describe_control, describe_left_out
@@ -20,11 +21,11 @@ from tersely.types import describe_agreement, describe_control, describe_left_ou
 _CURVES = {
     "{Measure} while training": (
         "{measure}",
-        {"accuracy": "training, within the limit", "eval_pass_at_1": "held out"},
+        {"accuracy": "training, within the limit", "eval_pass_at_1": "evaluation"},
     ),
     "Length while training": (
         "tokens",
-        {"mean_tokens": "training", "eval_mean_tokens": "held out", "max_tokens": "limit"},
+        {"mean_tokens": "training", "eval_mean_tokens": "evaluation", "max_tokens": "limit"},
     ),
     "Entropy": ("nats a token", {"entropy": ""}),
     "Groups that teach something": ("share of groups", {"informative": ""}),
@@ -36,8 +37,9 @@ _CURVES = {
 }
 
 
-def write_report(folders: Sequence[Path], file: Path, goal: Goal) -> None:
+def write_report(folders: Sequence[Path], file: Path, goal: Goal, price: Price) -> None:
     subjects = read_subjects(folders, goal)
+    rows = side_by_side(subjects, goal)
     measured = {
         f"{subject.name}: {label}" if subject.run and len(subjects) > 1 else label: evaluation
         for subject in subjects
@@ -53,6 +55,8 @@ def write_report(folders: Sequence[Path], file: Path, goal: Goal) -> None:
             measured=measured,
             plain=plain,
             measure=measure,
+            rows=rows,
+            price=price,
             results=list(_results(subjects, measured, plain, measure)),
             curves=list(_curves([subject for subject in subjects if subject.metrics], measure)),
         )
@@ -80,6 +84,8 @@ def _templates() -> jinja2.Environment:
         "settings": _settings,
     }
     templates.globals |= {
+        "describe_worth": describe_worth,
+        "regressions": excerpts.regressions,
         "changes": excerpts.changes,
         "first_responses": excerpts.first_responses,
         "logged": lambda run: excerpts.logged(run.path / ROLLOUTS),

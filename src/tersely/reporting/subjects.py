@@ -1,14 +1,17 @@
 """What a report is about, read from the folders of runs and evaluations."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tersely.config.schema import Goal
+from tersely.config.schema import Goal, Price
 from tersely.errors import InputError
-from tersely.evaluation.pairing import compare_stored, on_equal_terms
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.evaluation.verdict.pairing import on_equal_terms
+from tersely.evaluation.verdict.runs import Tested, short_names, tabulate
+from tersely.evaluation.verdict.worth import Worth, worth_of
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
 from tersely.types import Measure, describe_control
@@ -33,6 +36,7 @@ class Subject:
     record: Record = field(default_factory=dict)
     metrics: list[Record] = field(default_factory=list)
     search: Record | None = None
+    tested: Tested | None = None
 
     @property
     def verifier(self) -> str:
@@ -46,14 +50,23 @@ class Subject:
         voted: set[Measure] = {"agreement"} if "vote" in self.record else set()
         return {one.result.measure for one in self.measured.values()} | voted
 
-    def judge(self, before: StoredEvaluation, after: StoredEvaluation, goal: Goal) -> None:
+    def worth(self, price: Price) -> Worth | None:
+        """Work out its worth, at the given price or else at the run's own."""
+        if not (self.before and self.after and self.verdict and self.tested):
+            return None
+        price = Price.parse(self.tested.config.get("price", {}) | price.model_dump(exclude_none=True))
+        saved = self.verdict["tokens_before"] - self.verdict["tokens_after"]
+        return worth_of(self.before, self.after, saved, price, self.run)
+
+    def judge(self, before: StoredEvaluation, tested: Tested, goal: Goal) -> None:
+        after = tested.evaluation
         try:
             judged = after if self.verdict else on_equal_terms(before, after)
-            self.verdict = self.verdict or asdict(compare_stored(before, judged, goal))
+            self.verdict = self.verdict or asdict(tested.against(before, goal))
         except InputError as error:
             self.remark = str(error)
         else:
-            self.before, self.after = before, judged
+            self.before, self.after, self.tested = before, judged, tested
             self.measured = {label: judged if one is after else one for label, one in self.measured.items()}
 
 
@@ -64,41 +77,59 @@ def read_subjects(folders: Sequence[Path], goal: Goal) -> list[Subject]:
     """
     subjects: list[Subject] = []
     originals: list[StoredEvaluation] = []
-    for name, folder in zip(_names(folders), folders, strict=True):
+    for name, folder in zip(short_names(folders), folders, strict=True):
         if record := RunFolder(folder).record():
             subjects.append(_run(name, RunFolder(folder), record, goal))
             continue
         for label, evaluation in _evaluations(name, folder).items():
             subjects.append(subject := Subject(label, {label: evaluation}))
             if original := next((o for o in originals if o.means.keys() == evaluation.means.keys()), None):
-                subject.judge(original, evaluation, goal)
+                subject.judge(original, Tested(label, evaluation, evaluation.record["config"]), goal)
             else:
                 originals.append(evaluation)
     return subjects
 
 
+def side_by_side(subjects: Sequence[Subject], goal: Goal) -> list[Record]:
+    """Give a row to each subject that can be judged against the first one's baseline, if several can.
+
+    That baseline then stands for the others' own in the charts.
+    """
+    judged = [subject for subject in subjects if subject.tested]
+    if len(judged) < 2:
+        return []
+    baseline, tested, results = judged[0].before, [], []
+    for subject in judged:
+        assert baseline
+        assert subject.tested
+        with suppress(InputError):
+            results.append(
+                subject.tested.against(
+                    baseline, Goal.parse(subject.tested.config.get("goal") or goal.model_dump())
+                )
+            )
+            tested.append(subject.tested)
+            if subject.run and subject is not judged[0]:
+                subject.measured = {"trained": subject.measured["trained"]}
+    return tabulate(tested, results) if len(tested) > 1 else []
+
+
 def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:
     subject = Subject(name, run=run, record=record, metrics=run.metrics())
     subject.search = read_record(run.search) if run.search.exists() else None
-    if run.verdict.exists() and (run.tests / "after" / SUMMARY).exists():
+    try:
+        tested = Tested.open(run.path, name)
+    except InputError as error:
+        subject.remark = str(error)
+        return subject
+    assert tested.original
+    if run.verdict.exists() and tested.evaluation.folder.parent == run.tests:
         subject.verdict = read_record(run.verdict)
-        folders = [run.tests / "before", run.tests / "after"]
-    elif run.split.exists():
-        subject.remark = "The run has not reached its test. Go on with --resume."
-        return subject
-    else:
-        folders = list(run.evaluations().values())
-    if len(folders) < 2:
-        subject.remark = (
-            "The run has no evaluation before and after. Train with --eval-data, or use `shorten`."
-        )
-        return subject
-    before, after = StoredEvaluation(folders[0]), StoredEvaluation(folders[-1])
-    subject.measured = {"original": before, "trained": after}
+    subject.measured = {"original": tested.original, "trained": tested.evaluation}
     for kind in (subject.verdict or {}).get("controls", ()):
         control = StoredEvaluation(run.tests / kind)
         subject.measured[describe_control(kind, control.settings["control_limit"])] = control
-    subject.judge(before, after, goal)
+    subject.judge(tested.original, tested, goal)
     return subject
 
 
@@ -108,11 +139,3 @@ def _evaluations(name: str, folder: Path) -> dict[str, StoredEvaluation]:
     if sets := read_record(folder / SUMMARY).get("sets"):
         return {f"{name}/{inner}": StoredEvaluation(folder / inner) for inner in sets}
     return {name: StoredEvaluation(folder)}
-
-
-def _names(folders: Sequence[Path]) -> list[str]:
-    """Name each folder by as little of its path as tells them apart, since a report is passed on."""
-    paths = [folder.resolve().parts for folder in folders]
-    depths = range(1, max(map(len, paths)) + 1)
-    depth = next((depth for depth in depths if len({parts[-depth:] for parts in paths}) == len(paths)), 1)
-    return ["/".join(parts[-depth:]) for parts in paths]

@@ -12,7 +12,7 @@ from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, Response, UngradedGroup
 from tersely.rollout.policy import Policy, Task
 from tersely.seeds import derive_seed
-from tersely.types import UNKNOWN_TOKEN, Problem
+from tersely.types import UNKNOWN_TOKEN
 
 
 @dataclass(eq=False)
@@ -43,18 +43,23 @@ class ServedPolicy(Policy):
             for number, reply in self.backend.complete(questions, token_limit, sampling):
                 index, sample = places[number]
                 task, own = tasks[index], found[index]
-                own[sample] = _response(reply, task.problem)
+                own[sample] = _response(reply, task)
                 if len(own) == task.samples:
                     responses = [own[sample] for sample in sorted(own)]
                     about = task.problem, responses, token_limit, task.seed
                     hand_over(index, UngradedGroup(*about, thinking=self.prompt.thinking))
 
 
-def _response(reply: Reply, problem: Problem) -> Response:
+def _response(reply: Reply, task: Task) -> Response:
     if reply.fault or (reply.text and not reply.tokens):
         raise ServiceError(
-            f"The server gave no usable response to problem {problem.id}: "
+            f"The server gave no usable response to problem {task.problem.id}: "
             f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
             "Check the server, or raise endpoint.retries or endpoint.timeout."
         )
-    return Response((UNKNOWN_TOKEN,) * reply.tokens, reply.text, reply.finished, None, reply.thinking_tokens)
+    # A server may ignore the limit, or not count thinking towards it. The limit holds all the same.
+    tokens = min(reply.tokens, task.token_limit)
+    thinking = reply.thinking_tokens and min(reply.thinking_tokens, tokens)
+    return Response(
+        (UNKNOWN_TOKEN,) * tokens, reply.text, reply.finished and tokens == reply.tokens, None, thinking
+    )

@@ -54,12 +54,15 @@ class Controller:
         evaluation = StoredEvaluation(self.run.folder.evaluation(step))
         lengths = evaluation.lengths
         if step == 0:
-            cut, most = self.config.goal.cut / 100, self.config.max_tokens
+            most = self.config.max_tokens
             # A teacher does the shortening itself, and a tight limit would only hide the ends of responses.
-            taught = self.config.teacher
-            self.decisions = (
-                ControllerState(most, most, most) if taught else ControllerState.begin(lengths, cut, most)
-            )
+            self.decisions = ControllerState(most, most, most)
+            if not self.config.teacher:
+                # The goal is a cut of the original's length, and the run may start from a shorter model.
+                kept = (1 - self.config.goal.cut / 100) * self.forecaster.original_length
+                self.decisions = ControllerState.begin(
+                    lengths, 1 - kept / evaluation.result.mean_tokens, most
+                )
             for doubt in self.forecaster.doubts():
                 log.warning(doubt)
             log.info("The token limit starts at %d.", self.decisions.limit)

@@ -7,13 +7,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tersely.config.schema import EvalConfig, Goal
+from tersely.config.schema import Goal, Price
 from tersely.errors import InputError
-from tersely.evaluation.comparison import Comparison, Proof
 from tersely.evaluation.evaluator import Evaluator, load_policy
-from tersely.evaluation.pairing import compare_stored
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.evaluation.verdict.judging import compare_stored
+from tersely.evaluation.verdict.proof import Proof
+from tersely.evaluation.verdict.runs import Tested
+from tersely.evaluation.verdict.worth import worth_of
 from tersely.reporting.page import write_report
+from tersely.shortening.latency import measure_latency
 from tersely.storage.files import write_record
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.saving import write_run_card
@@ -21,70 +24,89 @@ from tersely.types import Control
 
 log = logging.getLogger(__name__)
 
+_NOT_STORED = (
+    "folder",
+    "model",
+    "report",
+    "worth",
+)  # paths move, and times and prices are no part of a verdict
+
 
 def final_test(
     folder: RunFolder,
     test: Evaluator,
-    config: EvalConfig,
     goal: Goal,
     token_limit: int,
-    doubts: Sequence[str] = (),
+    early_doubts: Sequence[str] = (),
     left_out: Sequence[dict[str, Any]] = (),
+    guards: Sequence[Evaluator] = (),
+    price: Price = Price(),  # noqa: B008 - it is frozen
 ) -> Proof:
     """Test the run's saved model beside the original and its controls, and write the verdict and the report.
 
-    Evaluations that the folder already has are not made again, unless the verifier has changed. `left_out`
-    lists what training did not see.
+    `left_out` lists what training did not see. The `early_doubts`, from before training, may explain a miss.
     """
-    test.find_golds()  # before a second model takes the memory
-    token_limit = min(token_limit, test.max_tokens)
+    for evaluator in (test, *guards):
+        evaluator.find_golds()  # before a second model takes the memory
+    token_limit, trained = min(token_limit, test.max_tokens), folder.model.resolve()
     kinds: dict[Control, int | None] = {"brief": None, "cut": token_limit, "forced": token_limit}
     controls = {
-        str(kind): test.variant(control=kind, control_limit=tokens, samples=1, parallel=0)
+        folder.tests / kind: test.variant(control=kind, control_limit=tokens, samples=1, parallel=0)
         for kind, tokens in kinds.items()
     }
-    for done in [path.parent for path in folder.tests.glob(f"*/{SUMMARY}")]:
-        if StoredEvaluation(done).verifier != config.verifier.record():
-            shutil.rmtree(done)
-    trained = folder.model.resolve()
-    _evaluate(folder, config, {"before": test, **controls})
-    _evaluate(folder, config, {"after": test.variant(trained)}, trained)
+    for side, model in (("before", None), ("after", trained)):
+        others = {folder.guard(number, side): guard.variant(model) for number, guard in enumerate(guards)}
+        _evaluate({folder.tests / side: test.variant(model)} | ({} if model else controls) | others, model)
 
-    before = StoredEvaluation(folder.tests / "before")
-
-    def judged(name: str) -> Comparison:
-        return compare_stored(before, StoredEvaluation(folder.tests / name), goal)
-
-    verdict = judged("after")
+    tested = Tested.open(folder.path)
+    assert tested.original
+    verdict = tested.against(tested.original, goal)
+    noted = [f"Noted before training: {doubt}" for doubt in early_doubts if verdict.verdict != "pass"]
+    verdict = replace(verdict, left_out=[*left_out, *verdict.left_out], doubts=[*verdict.doubts, *noted])
+    saved = verdict.tokens_before - verdict.tokens_after
     proof = Proof(
-        **vars(replace(verdict, left_out=[*left_out, *verdict.left_out])),
-        controls={name: judged(name) for name in controls if (folder.tests / name / SUMMARY).exists()},
+        **vars(verdict),
+        controls={
+            out.name: compare_stored(tested.original, StoredEvaluation(out), goal)
+            for out in controls
+            if (out / SUMMARY).exists()
+        },
         control_limit=token_limit,
-        doubts=list(doubts),
+        worth=worth_of(tested.original, tested.evaluation, saved, price, folder),
         folder=folder.path,
         model=folder.model,
         report=folder.report,
     )
-    write_record(folder.verdict, {k: v for k, v in asdict(proof).items() if not isinstance(v, Path)})
+    write_record(
+        folder.verdict, {key: value for key, value in asdict(proof).items() if key not in _NOT_STORED}
+    )
+    folder.mark_finished()
     write_run_card(folder, folder.model, folder.model)
-    write_report([folder.path], folder.report, goal)
+    write_report([folder.path], folder.report, goal, price)
     return proof
 
 
-def _evaluate(
-    folder: RunFolder, config: EvalConfig, evaluators: Mapping[str, Evaluator], model: Path | None = None
-) -> None:
-    if not (waiting := [name for name in evaluators if not (folder.tests / name / SUMMARY).exists()]):
+def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
+    """Make each evaluation of one model that is missing, or is from another version of the verifier."""
+    for out, evaluator in evaluators.items():
+        if (out / SUMMARY).exists() and StoredEvaluation(out).verifier != evaluator.config.verifier.record():
+            shutil.rmtree(out)
+    if not (waiting := [out for out in evaluators if not (out / SUMMARY).exists()]):
         return
-    policy = load_policy(config, model)
-    for name in waiting:
+    main, test = next(iter(evaluators.items()))
+    policy = load_policy(test.config, model)
+    for out in waiting:
+        evaluator = evaluators[out]
+        same_task = evaluator.config.verifier is test.config.verifier
         try:
-            result = evaluators[name].run(policy, folder.tests / name, resumable=True)
+            result = evaluator.run(policy if same_task else evaluator.adopt(policy), out, resumable=True)
         except InputError as error:
-            if name in ("before", "after"):
+            if not evaluator.config.eval.control:
                 raise
-            log.warning("The control '%s' is left out. %s", name, error)
-        else:
-            log.info(
-                f"Test, {name}: {result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
-            )
+            log.warning("The control '%s' is left out. %s", out.name, error)
+            continue
+        log.info(
+            f"Test, {out.name}: {result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
+        )
+        if out == main:
+            measure_latency(evaluator, policy, StoredEvaluation(out))

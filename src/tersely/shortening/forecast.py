@@ -1,22 +1,22 @@
 """What validation problems foretell of a test that is yet to come."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean
 
 from tersely.config.schema import Goal
 from tersely.evaluation.comparison import Requirement, requirements
-from tersely.evaluation.intervals import Z, unseen_share
-from tersely.evaluation.pairing import pair
+from tersely.evaluation.intervals import Z
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
 from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.verdict.doubts import OFTEN_CUT_OFF
+from tersely.evaluation.verdict.pairing import pair
+from tersely.evaluation.verdict.power import power_of
 from tersely.types import Measure
 
-_OFTEN_CUT_OFF = 0.1
 _NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
 
 
@@ -71,6 +71,10 @@ class Forecaster:
     def _before(self) -> StoredEvaluation:
         return StoredEvaluation(self.original)
 
+    @property
+    def original_length(self) -> float:
+        return self._before.result.mean_tokens
+
     def forecast(self, candidate: StoredEvaluation) -> Forecast:
         before, after = pair(self._before, candidate)
         accuracy, cut = requirements(before, after, self.goal)
@@ -113,7 +117,7 @@ class Forecaster:
             )
         if accuracy <= self.goal.max_loss / 100:
             yield f"The original is {right} {accuracy:.1%} of the time, and the goal lets it lose all that."
-        if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > _OFTEN_CUT_OFF:
+        if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > OFTEN_CUT_OFF:
             yield (
                 f"The evaluation's limit cuts off {cut_off:.0%} of the original's responses, which "
                 f"understates its {measure} and its length. Raise it with --set eval.max_tokens=N."
@@ -121,20 +125,15 @@ class Forecaster:
 
     def _about_the_test(self, groups: Sequence[Sequence[Row]]) -> Iterator[str]:
         """Warn if the test is too small even for a model that is as good as the original on every problem."""
-        outcomes = [[float(row["correct"]) for row in group] for group in groups]
-        noise = fmean(map(variance, outcomes)) if len(outcomes[0]) > 1 else 0.0
-        max_loss = self.goal.max_loss
-
-        def points(problems: int) -> float:
-            return 100 * max(Z * math.sqrt(2 * noise / self.test_samples / problems), unseen_share(problems))
-
-        if (reach := points(self.test_problems)) > max_loss:
-            needed = 1 + bisect_left(range(1, 10**9), True, key=lambda count: points(count) <= max_loss)
-            fix = f"Give --eval-data {needed:,} problems or more, or raise" if max_loss > 0 else "Raise"
+        outcomes = [[row["correct"] for row in group] for group in groups]
+        power = power_of(outcomes, self.test_problems, self.test_samples, self.goal)
+        if (gain := 100 * power.reach - self.goal.max_loss) > 0:
+            needed = power.problems_needed
+            fix = f"Give --eval-data {needed:,} problems or more, or raise" if needed else "Raise"
             yield (
                 f"The test is too small to show that {self._before.result.measure} merely holds: "
-                f"{self.test_problems:,} problems measure its change to {reach:.1f} points at best, so a "
-                f"pass needs a gain of {reach - max_loss:.1f} or more. {fix} --max-loss."
+                f"{self.test_problems:,} problems measure its change to {100 * power.reach:.1f} points at "
+                f"best, so a pass needs a gain of {gain:.1f} or more. {fix} --max-loss."
             )
 
 

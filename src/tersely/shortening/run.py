@@ -4,24 +4,24 @@ import gc
 import logging
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from tersely.config.schema import ShortenConfig
-from tersely.evaluation.comparison import Proof
-from tersely.evaluation.evaluator import Evaluator
-from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.stored import StoredEvaluation
+from tersely.evaluation.verdict.proof import Proof
 from tersely.hardware.ranks import Ranks
 from tersely.shortening.candidates import choose_model
+from tersely.shortening.continuing import take_baseline
 from tersely.shortening.controller import Controller
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.final_test import final_test
 from tersely.shortening.forecast import Forecaster
-from tersely.shortening.split import DataSplit, split_data, stored_split
-from tersely.storage.files import read_record, write_record
+from tersely.shortening.setup import Shortening, set_up
+from tersely.shortening.split import save_split
+from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import open_run, reinforcement_loop
-from tersely.trainer.setup.preparation import PreparedRun, RunData, prepare_run, read_data
 from tersely.trainer.setup.run_record import check_folder, check_same_run
 
 log = logging.getLogger(__name__)
@@ -30,60 +30,50 @@ log = logging.getLogger(__name__)
 def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *, resume: bool) -> Proof:
     """Run `shorten`, or go on from any point of it. Only the final test samples the test problems."""
     earlier = check_folder(folder, resume=resume)
-    data = read_data(config, earlier)
-    known, optional = earlier and earlier.get("failing_rows"), not config.needs_grades
-    given = load_set(config.split.validation_data, config, "eval", golds_optional=optional, known=known)
-    split = split_data(
-        data.train, given.problems, data.held_out.problems, config, stored_split(folder, earlier)
-    )
-    log.info("Split: %s.", split)
-    about = {"held_out": split.held_out, "failing_rows": {**data.record["failing_rows"], **given.failing}}
-    run = prepare_run(
-        config,
-        RunData(split.train, replace(given, problems=split.validation), data.record | about),
-        folder.votes,
-    )
-    assert run.evaluator
-    validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
-    test = Evaluator(split.test, config, run.chat, data.held_out.left_out, golds=run.vote)
-    sizes = len(test.problems), config.eval.samples
-    forecaster = Forecaster(folder.evaluation(0), config.goal, *sizes, rewarded=not config.teacher)
+    work = set_up(config, folder, earlier)
     with folder.locked():
+        if config.start_from and not earlier:
+            folder.write_record(work.run.record)
+            take_baseline(RunFolder(Path(config.start_from)), folder)
         if earlier and folder.search.exists():
-            check_same_run(earlier, run.record, config)
+            check_same_run(earlier, work.run.record, config)
             log.info("This run has chosen its model. It trains no more, since a test counts only once.")
         else:
-            state = _train(replace(run, evaluator=validator), split, forecaster, folder, ranks, resume=resume)
+            sizes = len(work.test.problems), config.eval.samples
+            forecaster = Forecaster(
+                folder.original_validation, config.goal, *sizes, rewarded=not config.teacher
+            )
+            state = _train(work, forecaster, folder, ranks, resume=resume)
             gc.collect()  # the merges and the test need the learner's memory
             if ranks:
                 ranks.unload()
-            choose_model(config, folder, run.original, state, validator, forecaster)
+            choose_model(config, folder, work.run.original, state, work.validator, forecaster)
         shutil.rmtree(folder.candidates, ignore_errors=True)
         search = read_record(folder.search)
-        left_out = (run.record | (folder.record() or {}))["left_out"]  # the stored one knows of the vote
+        left_out = (work.run.record | (folder.record() or {}))["left_out"]  # the stored one knows of the vote
         limit = search["chosen"]["limit"]
         if config.teacher:  # which trains under no tight limit, so the controls get a reward's first
-            lengths = StoredEvaluation(folder.evaluation(0)).lengths
+            lengths = StoredEvaluation(folder.original_validation).lengths
             limit = ControllerState.begin(lengths, config.goal.cut / 100, limit).limit
-        return final_test(folder, test, config, config.goal, limit, search["doubts"], left_out)
+        about = search["doubts"], left_out, work.guards, config.price
+        return final_test(folder, work.test, config.goal, limit, *about)
 
 
 def _train(
-    prepared: PreparedRun,
-    split: DataSplit,
-    forecaster: Forecaster,
-    folder: RunFolder,
-    ranks: Ranks | None,
-    *,
-    resume: bool,
+    work: Shortening, forecaster: Forecaster, folder: RunFolder, ranks: Ranks | None, *, resume: bool
 ) -> ControllerState:
     """Run the usual loop with the controller around its step. The controller exports the candidates."""
-    config = prepared.config
-    assert isinstance(config, ShortenConfig)
-    with open_run(prepared, folder, ranks, resume=resume) as run:
-        write_record(folder.split, split.ids)
+    config = work.config
+    start = RunFolder(Path(config.start_from)).unrounded if config.start_from else None
+
+    def tokens_ahead(steps: float, length: float) -> float:
+        validations = steps / config.eval_every * work.validation_tokens(length)
+        return validations + work.test_tokens(forecaster.original_length, length)
+
+    with open_run(work.run, folder, ranks, resume=resume, start=start) as run:
+        save_split(work.split, folder)
         loop = reinforcement_loop(run, config)
         assert isinstance(loop.step, ReinforcementStep)
         controller = Controller(config, run, loop.step, forecaster)
-        replace(loop, step=controller, controller=controller).run(run.checkpoint)
+        replace(loop, step=controller, controller=controller, tokens_ahead=tokens_ahead).run(run.checkpoint)
     return controller.decisions

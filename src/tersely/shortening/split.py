@@ -1,15 +1,18 @@
 """Which problems `shorten` trains on, validates on and tests on."""
 
+import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import ShortenConfig
 from tersely.data import splitting
 from tersely.data.loading import fingerprint
 from tersely.errors import InputError
-from tersely.storage.files import read_record
+from tersely.storage.files import read_record, whole_folder, write_record
 from tersely.storage.run_folder import RunFolder
 from tersely.types import Problem
 
@@ -50,6 +53,25 @@ def stored_split(folder: RunFolder, record: Mapping[str, Any] | None) -> StoredS
     if record is None or not folder.split.exists():
         return None
     return StoredSplit(read_record(folder.split), record["held_out"])
+
+
+def save_split(split: DataSplit, folder: RunFolder) -> None:
+    """Store each part's ids, and its rows as a file that `--data` takes."""
+    write_record(folder.split, split.ids)
+    with whole_folder(folder.data) as draft:
+        for name, problems in vars(split).items():
+            with (draft / f"{name}.jsonl").open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(json.dumps(_row_of(problem), default=str) + "\n" for problem in problems)
+
+
+def _row_of(problem: Problem) -> dict[str, Any]:
+    """Give a problem's row, with a database's path made whole, since it was relative to the data's folder."""
+    row = {
+        name: value
+        for name, value in problem.columns.items()
+        if not (isinstance(value, float) and math.isnan(value))
+    }
+    return row | {name: value for name, value in problem.spec.items() if isinstance(value, Path)}
 
 
 def split_data(

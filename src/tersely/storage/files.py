@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
@@ -56,6 +57,16 @@ def whole_lines(path: Path) -> list[bytes]:
     return lines
 
 
+def disk_bytes(folders: Iterable[Path]) -> int:
+    """Add up the sizes of the files in these folders. Hard links to one file count once."""
+    sizes = {}
+    for file in (file for folder in folders for file in folder.rglob("*")):
+        with suppress(OSError):  # a run that is going on may delete it meanwhile
+            found = file.lstat()
+            sizes[found.st_dev, found.st_ino] = found.st_size * (not S_ISDIR(found.st_mode))
+    return sum(sizes.values())
+
+
 def check_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written to, before the work and not after it."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -80,6 +91,19 @@ def exclusive(lock_file: Path, guarded: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(lock_file: Path) -> bool:
+    """Tell whether another process holds a lock. A folder that cannot be written to is in no use."""
+    try:
+        with (
+            suppress(PermissionError),
+            exclusive(lock_file, lock_file) if lock_file.exists() else nullcontext(),
+        ):
+            pass
+    except InputError:
+        return True
+    return False
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,17 @@ from tersely.errors import InputError
 from tersely.storage.files import (
     check_writable,
     exclusive,
+    is_locked,
     json_line,
     read_record,
+    whole_file,
     whole_folder,
     write_record,
 )
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 _LOCK = ".lock"
+_TRAINED_ON = ("problem", "gold", "context")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class RunFolder:
         self.master = path / "master"
         self.selection = path / "selection.json"
         self.votes = path / "votes.jsonl"
+        self.data = path / "data"
+        self.inherited_validation = path / "eval" / "original"
         self.candidates = path / "candidates"
         self.search = path / "search.json"
         self.split = path / "split.json"
@@ -49,12 +54,18 @@ class RunFolder:
         self.report = path / "report.html"
         self.vllm_log = path / "vllm.log"
         self._record = path / "run.json"
+        self._trained_on = path / "trained_on.jsonl"
         self._checkpoints = path / "checkpoints"
 
     @property
     def unrounded(self) -> Path:
         """The trained model in fp32. A run of format version 1 has only `model`, which is that."""
         return self.master if self.master.exists() else self.model
+
+    @property
+    def original_validation(self) -> Path:
+        """The original's evaluation, which is the first unless the run goes on from another."""
+        return self.inherited_validation if self.inherited_validation.exists() else self.evaluation(0)
 
     def exists(self) -> bool:
         return self._record.exists()
@@ -82,6 +93,57 @@ class RunFolder:
         logs = [self.path / METRICS, *self.path.glob(f"stages/*/{METRICS}")]
         return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
 
+    def has_finished(self) -> bool:
+        """Tell whether the model is the last word. A run of an earlier release did not record that."""
+        if self.split.exists():
+            return self.verdict.exists()
+        return self.model.exists() and bool((self.record() or {}).get("finished", True))
+
+    def mark_finished(self) -> None:
+        self.write_record((self.record() or {}) | {"finished": True})
+
+    def is_in_use(self) -> bool:
+        return is_locked(self.path / _LOCK)
+
+    def stages(self) -> list["RunFolder"]:
+        return [RunFolder(path) for path in sorted(self.path.glob("stages/*"))]
+
+    def training_state(self) -> list[Path]:
+        """List the folders that only a resume needs."""
+        folders = (path for run in (self, *self.stages()) for path in (run._checkpoints, run.candidates))
+        return [path for path in folders if path.exists()]
+
+    def check_resumable(self) -> None:
+        """Refuse to start again from step 1 where that would replace a model, or steps once saved."""
+        if self._checkpoint_folders() or not self.has_trained():
+            return
+        config, shortens = self.configs()[0], self.split.exists()
+        first_saved = min(config["save_every"], config["eval_every"] if shortens else config["save_every"])
+        if len(self.metrics()) > first_saved or (self.model.exists() and not shortens):
+            way = (
+                f"Its model is in '{self.model}'. To train that further, give --model '{self.unrounded}' and"
+            )
+            raise InputError(
+                f"Cannot resume: the checkpoints of '{self.path}' are gone, and starting again would replace "
+                f"its results. {way if self.model.exists() else 'Give'} a new --out."
+            )
+
+    def write_trained_on(self, problems: Iterable[tuple[str, str, str]]) -> None:
+        """Keep each training problem's question, gold and context, so that a test can be checked for them."""
+        with whole_file(self._trained_on) as file:
+            file.writelines(json_line(dict(zip(_TRAINED_ON, problem, strict=True))) for problem in problems)
+
+    def trained_on(self) -> list[tuple[str, str, str]]:
+        """Read those back. A run of an earlier release has only the problems that it logged."""
+        problems: dict[tuple[str, str, str], None] = {}
+        for run in self.stages() or [self]:
+            for row in _rows(run._trained_on if run._trained_on.exists() else run.path / ROLLOUTS):
+                problems[row["problem"], row["gold"], row.get("context", "")] = None
+        return [*problems]
+
+    def vote_tokens(self) -> int:
+        return sum(row["tokens"] for row in _rows(self.votes))
+
     def record(self) -> dict[str, Any] | None:
         return read_record(self._record) if self.exists() else None
 
@@ -94,6 +156,9 @@ class RunFolder:
     def candidate(self, kind: str, step: int) -> Path:
         return self.candidates / f"{kind}-{step:06d}"
 
+    def guard(self, number: int, side: str) -> Path:
+        return self.tests / f"guard-{number + 1}-{side}"
+
     def evaluations(self) -> dict[int, Path]:
         return {int(path.name.removeprefix("step-")): path for path in sorted(self.path.glob("eval/step-*"))}
 
@@ -105,7 +170,7 @@ class RunFolder:
         """Write the record, and wind the logs back to the last checkpoint, whose later steps run again."""
         folders = self._checkpoint_folders()
         saved = read_record(folders[-1] / "state.json") if folders else None
-        self.write_record(record)
+        self.write_record({**record, "finished": False})
         for name, size in saved["log_sizes"].items() if saved else ((METRICS, 0), (ROLLOUTS, 0)):
             if name in (METRICS, ROLLOUTS) and self._size(name) > size:
                 os.truncate(self.path / name, size)
@@ -143,3 +208,11 @@ class RunFolder:
 
     def _size(self, name: str) -> int:
         return (self.path / name).stat().st_size if (self.path / name).exists() else 0
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Read a file of JSON lines, if there is one, and pass over a line that a kill has torn."""
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)

@@ -1,6 +1,6 @@
 """Starting a run or a pipeline, on one rank or under torchrun."""
 
-from tersely.config.schema import Goal, Pipeline, SftConfig, TrainConfig
+from tersely.config.schema import Goal, Pipeline, Price, SftConfig, TrainConfig
 from tersely.hardware.ranks import Ranks, drive
 from tersely.reporting.page import write_report
 from tersely.storage.run_folder import RunFolder
@@ -23,6 +23,6 @@ def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, res
                 prepare_run(config, read_data(config, earlier), folder.votes), folder, ranks, resume=resume
             )
         if first.report:
-            write_report([folder.path], folder.report, Goal())
+            write_report([folder.path], folder.report, Goal(), Price())
 
     drive(on_rank_zero, first.hardware)

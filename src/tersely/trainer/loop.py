@@ -58,6 +58,7 @@ class Loop:
     """Takes steps until the run is over, and logs, evaluates and saves between them.
 
     `evaluate` measures the present weights, given the step number. `diagnose` yields (topic, warning).
+    `tokens_ahead` estimates what is yet to be sampled outside the steps, from the steps left and the length.
     """
 
     config: RunConfig
@@ -69,6 +70,7 @@ class Loop:
     evaluate: Callable[[int], Evaluation] | None = None
     diagnose: Callable[[Sequence[Metrics]], Iterable[tuple[str, str]]] = lambda _: ()
     controller: Steering | None = None
+    tokens_ahead: Callable[[float, float], float] = lambda *_: 0
     measure: Measure = "accuracy"  # of the training problems
 
     def run(self, checkpoint: Checkpoint | None, *, evaluate_first: bool = True) -> None:
@@ -87,8 +89,9 @@ class Loop:
                 history.append(self._log(done, result, seconds, history))
                 track(history[-1])
                 left = self._steps_left(done, history)
-                pace = fmean(row["seconds"] for row in history[-5:])
-                report_step(history[-1], done + math.ceil(left), left * pace, self.measure)
+                report_step(
+                    history[-1], done + math.ceil(left), self._seconds_left(left, history), self.measure
+                )
                 self._warn(history, warned)
                 stop = interrupted.is_set()
                 steered = self.controller and "eval_pass_at_1" in history[-1]
@@ -156,6 +159,14 @@ class Loop:
             unspent = self.token_budget - sum(row["sampled_tokens"] for row in history)
             left = min(left, unspent / history[-1]["sampled_tokens"])
         return max(left, 0)
+
+    def _seconds_left(self, steps: float, history: Sequence[Metrics]) -> float:
+        recent = history[-5:]
+        sampling, tokens = (
+            sum(row.get(key, 0) for row in recent) for key in ("seconds_sampling", "sampled_tokens")
+        )
+        ahead = self.tokens_ahead(steps, recent[-1]["mean_tokens"]) * sampling / (tokens or 1)
+        return float(steps * fmean(row["seconds"] for row in recent) + ahead)
 
     def _evaluate(self, number: int, *, last: bool) -> dict[str, float]:
         if self.evaluate is None:

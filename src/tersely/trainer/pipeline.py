@@ -34,9 +34,11 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
     with folder.locked():
         if earlier := folder.earlier_record(resume=resume):
             _check_same_pipeline(earlier, runs, stages)
+            for stage in [stage for stage in stages.values() if stage.has_trained()][-1:]:
+                stage.check_resumable()
         else:
             shutil.rmtree(folder.path / "stages", ignore_errors=True)  # no stage had finished a step
-        folder.write_record(_describe(pipeline, runs))
+        folder.write_record(_describe(pipeline, runs) | {"finished": False})
         try:
             last = _run_stages(runs, stages, ranks)
         finally:
@@ -44,6 +46,7 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
         link_folder(last.unrounded, folder.master)
         link_folder(last.model, folder.model)
         write_run_card(folder, folder.model, next(iter(runs.values())).original.folder)
+        folder.mark_finished()
 
 
 def _run_stages(

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tersely.config.schema import SftConfig, TrainConfig
+from tersely.data.near_duplicates import Wording
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
@@ -55,6 +56,7 @@ def train_run(
         loop.run(run.checkpoint, evaluate_first=start is None)  # the stage before has evaluated its model
         save_unrounded(run.learner, prepared.original, prepared.chat, folder.master)
         publish(folder.master, prepared.original, config.export.dtype, folder)
+        folder.mark_finished()
 
 
 @contextmanager
@@ -70,6 +72,7 @@ def open_run(
     ):
         if earlier := folder.earlier_record(resume=resume):
             check_same_run(earlier, prepared.record, config)
+            folder.check_resumable()
         prepared = with_own_golds(prepared, folder)
         gc.collect()  # the stage before, or the model that voted, must be gone before the learner loads
         model = str(start.resolve()) if start else config.model
@@ -82,6 +85,7 @@ def open_run(
         if checkpoint := folder.begin(prepared.record | {"engine": engines.record}):
             learner.restore(checkpoint.folder)
             log.info("Resuming after step %d.", checkpoint.step)
+        folder.write_trained_on(map(Wording.of, prepared.problems))
 
         def open_policy() -> TokenPolicy:
             sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)

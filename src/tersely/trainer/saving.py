@@ -74,6 +74,10 @@ def _adapter_rank(run: RunFolder) -> int:
             "This run trained all weights, so it has no adapter. Export it without --adapter, or train with "
             "--set learner.lora_rank=16."
         )
+    if run.configs()[0].get("start_from"):
+        raise InputError(
+            "This run goes on from another's model, so it has no adapter to the original. Drop --adapter."
+        )
     if run.search.exists() and read_record(run.search)["chosen"]["merged"]:
         raise InputError(
             "This run chose a selective merge, which no adapter can express. Export it without --adapter."

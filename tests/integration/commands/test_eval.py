@@ -189,3 +189,41 @@ def test_parallel_thinking_times_each_problem_alone(tiny, sums, tmp_path, reques
     )
     assert all(row["seconds"] > 0 for row in result.parallel)
     assert "Parallel thinking" in tersely.report(tmp_path / "eval").read_text()
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (completion("\\boxed{2}", finish="error"), "finish_reason is 'error'"),
+        (completion("\\boxed{2}", finish="abort"), "finish_reason is 'abort'"),
+        (completion("\\boxed{2}", tokens=-5), "negative number of tokens"),
+    ],
+)
+def test_what_a_server_gave_up_on_or_miscounted_is_no_answer(server, sums, waits, tmp_path, answer, cause):
+    server.respond = lambda _: answer
+    with pytest.raises(tersely.ServiceError, match=cause):
+        tersely.evaluate("served", sums, tmp_path / "eval", url=server.url, limit=1, samples=1)
+
+
+def test_an_aborted_reply_is_asked_for_again_and_the_token_limit_holds(server, sums, waits, tmp_path):
+    server.script = [completion("\\boxed{2}", finish="abort"), completion("\\boxed{2}", tokens=20)]
+    server.script += [
+        completion("\\boxed{2}", tokens=10**12),
+        completion("\\boxed{2}", finish="content_filter"),
+    ]
+    options = {"limit": 3, "samples": 1, "max_tokens": 20, "settings": {"endpoint.concurrency": 1}}
+    tersely.evaluate("served", sums, tmp_path / "eval", url=server.url, **options)
+    rows = read_jsonl(tmp_path / "eval/samples.jsonl")
+    assert [(row["status"], row["tokens"]) for row in rows] == [
+        ("correct", 20),
+        ("cut_off", 20),
+        ("cut_off", 5),
+    ]
+
+
+def test_a_reply_that_trickles_meets_its_time_limit(server, sums, tmp_path):
+    server.pause, settings = 0.02, {"endpoint.timeout": 0.3, "endpoint.retries": 0}
+    with pytest.raises(tersely.ServiceError, match="still coming at the time limit"):
+        tersely.evaluate(
+            "served", sums, tmp_path / "eval", url=server.url, limit=1, samples=1, settings=settings
+        )

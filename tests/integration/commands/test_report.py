@@ -1,6 +1,7 @@
 """The report in a real browser: Chromium or Chrome on the PATH, or the one that CHROMIUM names."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -100,6 +101,13 @@ def test_runs_show_their_curves_critiques_and_alignments(visit, train, worked, t
 )
 def test_prices_are_no_maths(text, formulas):
     assert render(text).count("<math") == formulas
+
+
+@pytest.mark.parametrize(
+    "text", ["$25% + 10% = 35%$", "\\(25\\% + 10% = 35\\%\\)", "\\[25% + 10% = \\boxed{35%}\\]"]
+)
+def test_a_percent_sign_starts_no_comment(text):
+    assert re.sub("<.*?>", "", str(render(text))) == "25%+10%=35%"
 
 
 def test_unlike_evaluations_get_no_verdict(tmp_path):

@@ -74,6 +74,41 @@ def test_rare_losses_just_outside_the_goal_seldom_pass(problems):
     assert chance <= 0.05
 
 
+def losing_some(random, problems, samples, loss):
+    """A strong model, and one that is the same but for a share of the problems, which it never solves."""
+    rates = random.beta(9.5, 0.5, problems)
+    kept = random.random(problems) >= loss / 0.95
+    return (random.binomial(samples, own) / samples for own in (rates, rates * kept))
+
+
+@pytest.mark.parametrize("samples", [1, 4, 16])
+@pytest.mark.parametrize("problems", [30, 200, 1000])
+def test_total_losses_just_outside_the_goal_seldom_pass_among_sampling_noise(problems, samples):
+    random = np.random.default_rng(0)
+    first = [*losing_some(random, problems, samples, 0)]
+    assert intervals.one_of_several_changes(*first, 1).low == intervals.accuracy_change(*first).low
+
+    def passes(loss, allowed):  # by that same lower bound, without the slower upper one
+        tests = (losing_some(random, problems, samples, loss) for _ in range(500))
+        return np.mean([intervals.one_of_several_changes(*test, 1).low >= -allowed for test in tests])
+
+    assert max(passes(1.01 * allowed, allowed) for allowed in (0.01, 0.05)) <= 0.04
+    assert passes(0, 1.6 * intervals.least_reach(2 * 0.043 / samples, problems)) > 0.7
+
+
+def test_slices_that_all_hold_are_seldom_called_regressed():
+    random = np.random.default_rng(0)
+
+    def any_falls():
+        rates = random.random((10, 30))
+        before, after = (random.binomial(4, rates) / 4 for _ in range(2))
+        return any(
+            intervals.one_of_several_changes(*own, 10).high < 0 for own in zip(before, after, strict=True)
+        )
+
+    assert np.mean([any_falls() for _ in range(200)]) <= 0.025
+
+
 def test_the_problems_needed_mostly_do_settle_it():
     world = World(100, 4, 0, 0)
     goal = Goal(cut=10, max_loss=-100 * world.change + 4)

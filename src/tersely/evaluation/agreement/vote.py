@@ -34,7 +34,7 @@ class Golds(Protocol):
 
     def fill_in(self, problems: Sequence[Problem]) -> list[Problem]: ...
 
-    def unclear(self, problems: Sequence[Problem]) -> list[Problem] | None:
+    def unclear(self, problems: Sequence[Problem], majority: float) -> list[Problem] | None:
         """List the problems whose gold had no clear majority, if that is known."""
 
 
@@ -74,8 +74,8 @@ class Vote:
             self._sample(missing)
         return [replace(problem, gold=self._tallies[_key(problem)].gold) for problem in problems]
 
-    def unclear(self, problems: Sequence[Problem]) -> list[Problem]:
-        return [p for p in problems if not self._tallies[_key(p)].is_clear(self._config.vote.majority)]
+    def unclear(self, problems: Sequence[Problem], majority: float) -> list[Problem]:
+        return [problem for problem in problems if not self._tallies[_key(problem)].is_clear(majority)]
 
     def tokens(self, problems: Sequence[Problem]) -> int:
         return sum(self._tallies[key].tokens for key in {*map(_key, problems)})
@@ -149,7 +149,7 @@ class EarlierGolds:
             )
         return [replace(p, gold=self._golds[p.question, p.context]) for p in problems]
 
-    def unclear(self, problems: Sequence[Problem]) -> None:
+    def unclear(self, problems: Sequence[Problem], majority: float) -> None:
         return None
 
 

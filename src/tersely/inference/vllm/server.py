@@ -1,5 +1,6 @@
 """One vLLM server, as its HTTP routes offer it."""
 
+import json
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from time import monotonic, sleep
@@ -39,7 +40,7 @@ class Server:
         return self._client.get(self.url + route)
 
     def post(self, route: str, body: Mapping[str, Any] | None = None, *, parse: bool = True) -> Any:
-        return self._client.post(self.url + route, body, parse=parse)
+        return self._client.post(self.url + route, body, parse=json.loads if parse else bytes)
 
     def version(self) -> str:
         """Read the tag on its weights, which a restart or another client changes."""

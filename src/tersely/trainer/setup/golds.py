@@ -19,16 +19,14 @@ _FEWEST_VOTED = 256
 
 def with_own_golds(run: PreparedRun, folder: RunFolder) -> PreparedRun:
     """Hold the votes that training and its evaluations need. Training keeps the problems with a clear one."""
-    config, vote = run.config, run.vote
-    trains_on_votes = isinstance(config, TrainConfig) and config.needs_grades
-    voted = _to_vote_on(run) if trains_on_votes and measure_of(run.problems) == "agreement" else []
+    vote, voted = run.vote, problems_to_vote_on(run)
     evaluated = run.evaluator.problems if run.evaluator and run.evaluator.measure == "agreement" else []
     if not (voted or evaluated):
         return run
     if not folder.exists():  # the votes are then known as a run's, if it is stopped among them
         folder.write_record(run.record)
     voted = vote.fill_in([*voted, *evaluated])[: len(voted)]
-    unclear = dict.fromkeys(problem.id for problem in vote.unclear(voted))
+    unclear = dict.fromkeys(problem.id for problem in vote.unclear(voted, run.config.vote.majority))
     summary = {"plan": vote.plan, "problems": len(voted), "no_majority": len(unclear)}
     record = run.record | {
         "vote": summary | {"sampled_tokens": vote.tokens([*voted, *evaluated])},
@@ -46,10 +44,13 @@ def with_own_golds(run: PreparedRun, folder: RunFolder) -> PreparedRun:
     return replace(run, problems=clear, record=record)
 
 
-def _to_vote_on(run: PreparedRun) -> list[Problem]:
+def problems_to_vote_on(run: PreparedRun) -> list[Problem]:
     """Choose as many problems as the steps can draw. A resume keeps that choice, whatever its steps."""
     config = run.config
-    assert isinstance(config, TrainConfig)
+    if not (
+        isinstance(config, TrainConfig) and config.needs_grades and measure_of(run.problems) == "agreement"
+    ):
+        return []
     wanted = config.vote.problems or max(_FEWEST_VOTED, config.steps * config.prompts)
     count = min(run.record.get("vote", {}).get("problems", wanted), len(run.problems))
     return ShuffledEpochs(run.problems, derive_seed(config.seed, "vote")).take(count)

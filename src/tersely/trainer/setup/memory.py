@@ -62,6 +62,10 @@ def check_memory(config: TrainConfig | SftConfig, work: Workload) -> None:
         raise InputError(_too_large(config, work, device, memory))
 
 
+def plan_on_this_machine(config: RunConfig, work: Workload) -> Memory:
+    return plan_memory(work, expected_device(config, work, rank_counts()[0], None))
+
+
 def plan_run(config: RunConfig, work: Workload, device: Device, earlier: MemoryPlan | None) -> MemoryPlan:
     memory = plan_memory(work, device, earlier)
     if cannot_fit(work, device, memory):

@@ -35,6 +35,7 @@ _FREE_ON_RESUME = (
     "eval_every",
     "split.validation_data",
     "export",
+    "price",
     "hardware",
     "sampler",
     "verifier.isolation",

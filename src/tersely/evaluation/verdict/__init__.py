@@ -1,0 +1,1 @@
+"""From two stored evaluations to a verdict, with its slices, its regressions and its doubts."""

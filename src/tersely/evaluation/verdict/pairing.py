@@ -1,0 +1,85 @@
+"""Matching two stored evaluations problem by problem, and refusing those that measure different things."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from tersely.data.near_duplicates import Wording
+from tersely.errors import InputError
+from tersely.evaluation.agreement.regrading import against_golds_of
+from tersely.evaluation.comparison import Outcomes
+from tersely.evaluation.intervals import Values
+from tersely.evaluation.stored import Key, StoredEvaluation
+
+_MOST_WEIGHT = 5  # of one problem's rewordings, or enough of them would outweigh the rest of the test
+
+
+def on_equal_terms(before: StoredEvaluation, after: StoredEvaluation) -> StoredEvaluation:
+    """Give the second evaluation as it is to be compared: in agreement, against the first one's golds."""
+    if difference := _verifier_difference(before, after) or _difference(before, after):
+        raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
+    return against_golds_of(before, after) if before.result.measure == "agreement" else after
+
+
+def pair(
+    before: StoredEvaluation, after: StoredEvaluation, keys: Iterable[Key] | None = None
+) -> tuple[Outcomes, Outcomes]:
+    """Give both sides' outcomes on these problems, or on all, with one entry for each set of copies.
+
+    Plain repeats count once. Rewordings each count in the mean, and together as one in its interval.
+    """
+    clusters: dict[int, dict[tuple[str, str], list[Key]]] = defaultdict(lambda: defaultdict(list))
+    for key in before.means if keys is None else keys:
+        clusters[before.clusters[key]][Wording(*key[:3]).plain].append(key)
+    weights = np.array([min(len(wordings), _MOST_WEIGHT) for wordings in clusters.values()], dtype=float)
+    weights /= weights.mean()
+
+    def outcomes(side: StoredEvaluation) -> Outcomes:
+        means = [
+            np.mean(
+                [np.mean([side.means[key] for key in same], axis=0) for same in wordings.values()], axis=0
+            )
+            for wordings in clusters.values()
+        ]
+        accuracy, tokens, thinking = np.transpose(means)
+        return Outcomes(_linearised(accuracy, weights), tokens * weights, thinking * weights)
+
+    return outcomes(before), outcomes(after)
+
+
+def _linearised(values: Values, weights: Values) -> Values:
+    """Give values whose plain mean, and its variance, are those of the weighted mean of these."""
+    if np.ptp(weights) == 0:
+        return values
+    mean = np.mean(values * weights)
+    linear: Values = mean + weights * (values - mean)
+    return linear
+
+
+def _verifier_difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
+    if (names := (before.verifier["name"], after.verifier["name"]))[0] != names[1]:
+        return "their verifiers differ ({} and {}). Use the same --verifier for both.".format(*names)
+    first, second = before.verifier["options"], after.verifier["options"]
+    for name in first:
+        if first[name] != second.get(name, first[name]):  # a later release may add an option
+            values = f"{first[name]!r:.60} and {second[name]!r:.60}"
+            return f"their verifiers differ in verifier.{name} ({values}). Use the same for both."
+    return None
+
+
+def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
+    if (measures := (before.result.measure, after.result.measure))[0] != measures[1]:
+        return "one measures {} and the other {}. Use --gold self for both, or for neither.".format(*measures)
+    if unmatched := before.means.keys() ^ after.means.keys():
+        return (
+            f"their problems differ ({len(before.means):,} and {len(after.means):,}, of which "
+            f"{len(unmatched):,} have no match). Evaluate both with the same --data and --limit."
+        )
+    if before.is_maths and before.extract != after.extract:
+        return (
+            f"their graders differ ({before.extract} and {after.extract}). Use the same --extract for both."
+        )
+    if (limits := (before.result.max_tokens, after.result.max_tokens))[0] != limits[1]:
+        return "their token limits differ ({} and {}). Use the same --max-tokens for both.".format(*limits)
+    return None

@@ -1,0 +1,72 @@
+"""All that `shorten` reads and checks before any weights load."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tersely.config.schema import ShortenConfig
+from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.verdict.slices import check_column
+from tersely.rows import short_columns
+from tersely.shortening.continuing import check_same_baseline, finished_run
+from tersely.shortening.guards import open_guard
+from tersely.shortening.split import DataSplit, split_data, stored_split
+from tersely.storage.run_folder import RunFolder
+from tersely.trainer.setup.preparation import PreparedRun, RunData, prepare_run, read_data
+
+log = logging.getLogger(__name__)
+
+_CONTROLS = 3
+
+
+@dataclass(frozen=True)
+class Shortening:
+    """A `shorten` run that has passed its checks. The `validator` is the evaluator of its `run`."""
+
+    config: ShortenConfig
+    split: DataSplit
+    run: PreparedRun
+    validator: Evaluator
+    test: Evaluator
+    guards: list[Evaluator]
+
+    def validation_tokens(self, length: float) -> float:
+        return len(self.validator.problems) * self.config.split.validation_samples * length
+
+    def test_tokens(self, original: float, shortened: float) -> float:
+        """Estimate what the final test samples, from the mean lengths of the two models."""
+        tokens = len(self.test.problems) * _CONTROLS * min(original, (original + shortened) / 2)
+        for evaluator in (self.test, *self.guards):
+            votes = self.run.vote.samples * (evaluator.measure == "agreement")
+            tokens += len(evaluator.problems) * (
+                self.config.eval.samples * (original + shortened) + votes * original
+            )
+        return tokens
+
+
+def set_up(config: ShortenConfig, folder: RunFolder, earlier: Mapping[str, Any] | None) -> Shortening:
+    """Read and split the data, and check the run. `earlier` is the record of the run to resume."""
+    starts_afresh = config.start_from and not earlier
+    source, known = finished_run(config.start_from or "") if starts_afresh else (folder, earlier)
+    data, failing = read_data(config, known), known and known.get("failing_rows")
+    given = load_set(
+        config.split.validation_data, config, "eval", golds_optional=not config.needs_grades, known=failing
+    )
+    split = split_data(
+        data.train, given.problems, data.held_out.problems, config, stored_split(source, known)
+    )
+    log.info("Split: %s.", split)
+    for column in config.slices:
+        check_column(column, [short_columns(problem.columns) for problem in split.test], "The test")
+    about = {"held_out": split.held_out, "failing_rows": {**data.record["failing_rows"], **given.failing}}
+    held_out = replace(given, problems=split.validation)
+    run = prepare_run(config, RunData(split.train, held_out, data.record | about), folder.votes)
+    if starts_afresh and known:
+        check_same_baseline(known, run.record, config)
+    assert run.evaluator
+    validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
+    test = Evaluator(split.test, config, run.chat, data.held_out.left_out, golds=run.vote)
+    guards = [open_guard(guard, config, run.chat, folder.votes) for guard in config.guards]
+    return Shortening(config, split, replace(run, evaluator=validator), validator, test, guards)
