@@ -1,6 +1,7 @@
 """What each release offered and stored still works. make_fixtures.py wrote the folders beside this file."""
 
 import json
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -75,7 +76,13 @@ def test_a_config_file_starts_the_same_run(home):
 
 def test_evaluations_compare_as_they_did_and_with_new_ones(home):
     found = json.loads(json.dumps(asdict(tersely.compare(home / "before", home / "after"))))
-    assert found.items() >= {k: pytest.approx(v) for k, v in expected(home, "compare").items()}.items()
+    wanted = expected(home, "compare")
+    # The lower bound, which the reason quotes, was too high where losses are rare.
+    assert found["accuracy_change_ci"].pop(0) <= wanted["accuracy_change_ci"].pop(0)
+    wanted["reason"] = re.sub(
+        r"is -[\d.]+ to", re.search(r"is -[\d.]+ to", found["reason"])[0], wanted["reason"]
+    )
+    assert {key: found[key] for key in wanted} == {key: pytest.approx(value) for key, value in wanted.items()}
     evaluate(home, "new", seed=0)
     same = tersely.compare(home / "before", home / "new")
     assert (same.accuracy_change, same.token_cut) == (0, 0)

@@ -1,5 +1,6 @@
 """`tersely compare`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +9,11 @@ from tersely.config.layers import given
 from tersely.config.schema import Goal
 from tersely.errors import InputError
 from tersely.evaluation.comparison import Comparison
+from tersely.evaluation.verdict.doubts import differences
 from tersely.evaluation.verdict.runs import Tested, short_names, tabulate
 from tersely.progress import show_messages
+
+log = logging.getLogger(__name__)
 
 
 def compare(
@@ -53,4 +57,6 @@ def compare(
     )
     columns = [slices] if isinstance(slices, str) else slices
     results = [one.against(baseline, goal, columns, worst) for one in tested]
+    for difference in differences(baseline, tested[-1].evaluation):
+        log.warning(difference)  # for a program that does not read the doubts
     return replace(results[-1], runs=tabulate(tested, results) if len(tested) > 1 else [])

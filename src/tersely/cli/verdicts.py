@@ -115,7 +115,7 @@ def show_proof(proof: Proof) -> None:
     console.print(rows)
     show_comparison(proof)
     print()
-    for label, text in describe_worth(proof.worth):
+    for label, text in describe_worth(proof.worth) if proof.worth else ():
         console.print(f"{label}: {text}")
     print(f"\nThe {'model' if proof.verdict == 'pass' else 'best model found'} is in {proof.model}")
     print(f"The report is in {proof.report}")

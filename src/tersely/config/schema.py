@@ -146,6 +146,7 @@ class GuardSettings(Options):
         data: Its problems.
         verifier: Its verifier's name, or a table with a `kind` and options. Unless you set it, it is the one
             that fits the rows.
+        columns: Its columns, where the guess is wrong.
         limit: Take only this number of problems. Unless you set it, it is `split.test_limit`.
     """
 

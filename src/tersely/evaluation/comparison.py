@@ -1,7 +1,7 @@
 """Whether a change of model meets a goal, judged on the same problems."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tersely.config.schema import Goal
@@ -89,7 +89,27 @@ class Regression:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Figures:
+    """The fields that a comparison takes by position. `Comparison` describes them."""
+
+    verdict: Verdict
+    reason: str
+    accuracy_before: float
+    accuracy_after: float
+    accuracy_change: float
+    accuracy_change_ci: tuple[float, float]
+    tokens_before: float
+    tokens_after: float
+    token_cut: float
+    token_cut_ci: tuple[float, float]
+    goal_cut: float
+    goal_max_loss: float
+    problems: int
+    problems_needed: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Figures):
     """A comparison judges two evaluations of the same problems against a goal. Shares run from 0 to 1.
 
     Attributes:
@@ -128,21 +148,6 @@ class Comparison:
             differ, and its verdict's fields.
     """
 
-    verdict: Verdict
-    reason: str
-    accuracy_before: float
-    accuracy_after: float
-    accuracy_change: float
-    accuracy_change_ci: tuple[float, float]
-    tokens_before: float
-    tokens_after: float
-    token_cut: float
-    token_cut_ci: tuple[float, float]
-    goal_cut: float
-    goal_max_loss: float
-    problems: int
-    problems_needed: int | None
-    _: KW_ONLY
     thinking_tokens_before: float | None = None
     thinking_tokens_after: float | None = None
     reply_tokens_before: float | None = None

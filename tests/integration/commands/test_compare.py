@@ -87,7 +87,8 @@ def test_unlike_evaluations_are_refused(cli, stored, other, message):
 
 
 def test_another_temperature_is_pointed_out(stored, caplog):
-    tersely.compare(stored("before", temperature=0.6), stored("after", temperature=0))
+    result = tersely.compare(stored("before", temperature=0.6), stored("after", temperature=0))
+    assert result.doubts == caplog.messages
     assert "differ in temperature" in caplog.text
 
 

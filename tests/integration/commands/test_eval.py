@@ -4,6 +4,7 @@ from importlib.resources import files
 from statistics import fmean
 
 import pytest
+from chat_server import completion
 from support import TEMPLATE, build_literate_model, build_model, make_group, read_jsonl, write_jsonl
 
 import tersely

@@ -53,9 +53,9 @@ def test_accuracy_ranks_before_length():
 @pytest.mark.parametrize(
     ("right", "tokens", "test", "doubts"),
     [
-        (50, 20, 5000, []),
+        (50, 20, 6000, []),
         (50, 20, 200, ["The test is too small"]),
-        (50, 100, 5000, ["The goal may be out of reach"]),
+        (50, 100, 6000, ["The goal may be out of reach"]),
         (1, 20, 5000, ["The goal may be out of reach", "The original is right"]),
     ],
 )
