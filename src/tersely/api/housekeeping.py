@@ -74,8 +74,9 @@ def status(run: str | Path) -> Status:
     rows = [row for stage in folder.stages() or [folder] for row in stage.metrics()]
     limits = [config.get("steps") or 0 for config in configs]
     steps = sum(limits) if all(limits) else None
-    testing = folder.search.exists() or folder.tests.exists()
-    phase = "done" if finished else "testing" if testing else "training" if rows else "preparing"
+    phase = (
+        "done" if finished else "testing" if folder.search.exists() else "training" if rows else "preparing"
+    )
     pace = fmean(row["seconds"] for row in rows[-5:]) if phase == "training" and steps else None
     summaries = {step: read_record(path / "summary.json") for step, path in folder.evaluations().items()}
     return Status(

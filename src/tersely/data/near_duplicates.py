@@ -1,7 +1,7 @@
 """Finding the copies of a problem, even where they are respaced or reworded.
 
-Two problems are copies if they differ only in case and spacing, or if they have the same numbers, the same
-gold and mostly the same words. Problems from one template with other numbers are thus not copies.
+Two problems with one gold are copies if they differ only in case and spacing, or if they have the same
+numbers and mostly the same words. Problems from one template with other numbers are thus not copies.
 """
 
 import math
@@ -34,14 +34,14 @@ class Wording(NamedTuple):
         return cls(problem.question, "" if problem.self_gold else problem.gold, problem.context)
 
     @property
-    def plain(self) -> tuple[str, str]:
+    def plain(self) -> "Wording":
         """What two copies share that differ only in case and spacing."""
-        return _UNSEEN.sub("", _folded(self.question)).rstrip(".?!"), self.context
+        return self._replace(question=_UNSEEN.sub("", _folded(self.question)).rstrip(".?!"))
 
 
 def cluster(problems: Sequence[Wording]) -> list[int]:
     """Give each problem the index of the first of its copies, direct or through others."""
-    firsts: dict[tuple[str, str], int] = {}
+    firsts: dict[Wording, int] = {}
     leaders = [firsts.setdefault(problem.plain, index) for index, problem in enumerate(problems)]
 
     def leader(index: int) -> int:

@@ -114,9 +114,14 @@ class StoredEvaluation:
         }
 
     @cached_property
+    def wordings(self) -> dict[Key, Wording]:
+        """Each problem with its context, which a key lacks in maths."""
+        return {key: Wording(*key[:2], rows[0].get("context", "")) for key, rows in self.keyed_groups()}
+
+    @cached_property
     def clusters(self) -> dict[Key, int]:
         """A number for each problem, which its copies and rewordings share."""
-        return dict(zip(self.means, cluster([Wording(*key[:3]) for key in self.means]), strict=True))
+        return dict(zip(self.wordings, cluster([*self.wordings.values()]), strict=True))
 
     @cached_property
     def columns(self) -> dict[Key, Row]:

@@ -52,7 +52,7 @@ def accuracy_and_length(
     measured: Mapping[str, Evaluation], goal: tuple[float, float] | None, measure: str
 ) -> Chart:
     """Plot accuracy against length. `goal` is the most tokens and the least accuracy that meet it."""
-    chart = Chart(f"{measure.capitalize()} against length, with 95% intervals")
+    chart = Chart(f"{measure.capitalize()} against length, 95% intervals")
     with _drawing(chart, "mean tokens", measure) as axes:
         for (label, result), colour, marker in zip(measured.items(), cycle(_COLOURS), cycle(_MARKERS)):
             x, y = result.mean_tokens, result.pass_at_1

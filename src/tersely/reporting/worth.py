@@ -13,7 +13,7 @@ def describe_worth(worth: Worth) -> Iterator[tuple[str, str]]:
     def amount(tokens: float) -> str:
         return f"{tokens:,.0f} tokens" + (f", or {_money(tokens * price / 1e6)}" if price else "")
 
-    for index, name in enumerate(("Median", "95th percentile")):
+    for index, name in enumerate(("Median response", "95th percentile")):
         text = f"{worth.lengths_before[index]:,} → {worth.lengths_after[index]:,} tokens"
         if worth.seconds_before and worth.seconds_after:
             text += f", in {worth.seconds_before[index]:.2f} → {worth.seconds_after[index]:.2f} s"

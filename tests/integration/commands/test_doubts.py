@@ -93,6 +93,14 @@ def test_copies_of_one_problem_count_as_one(stored, asked):
     assert "400 rows are copies" in result.doubts[-1]
 
 
+def test_one_last_question_after_other_turns_is_no_copy(stored):
+    folders = [stored(name, asked=lambda _: "And in all?") for name in ("before", "after")]
+    for folder in folders:
+        rows = read_jsonl(folder / "samples.jsonl")
+        write_jsonl(folder / "samples.jsonl", [row | {"context": row["id"]} for row in rows])
+    assert tersely.compare(*folders).problems == 400
+
+
 def test_rewordings_count_in_the_mean_and_as_one_in_its_interval(stored):
     def reworded(n):
         return (

@@ -176,7 +176,7 @@ def test_training_takes_the_clear_majorities_and_votes_only_once(train, wordy, p
         with pytest.raises(AttributeError):  # after the vote, and before any step
             train("broken", **options)
     monkeypatch.setattr(vote.Vote, "_sample", None)
-    train("broken", **options)
+    assert len(tersely.train(None, None, whole.folder.with_name("broken"), resume=True).metrics) == 2
     resumed = train(
         "broken", model=wordy, data=prompts, steps=3, resume=True, settings={"eval.max_tokens": 16}
     )

@@ -40,14 +40,16 @@ def find_doubts(
     ]
 
 
-def about_slices(slices: Sequence[Slice]) -> list[Doubt]:
-    """List the slices that fell steeply, but are too small to be sure of."""
+def about_slices(slices: Sequence[Slice], guards: Sequence[Slice], goal: Goal) -> list[Doubt]:
+    """List the falls that are too small to be sure of: a slice's if it is steep, and any guard's."""
+    steep = [s for s in slices if s.accuracy_change <= -_STEEP_FALL and s.problems >= _FEWEST_IN_A_FALL]
+    lower = [guard for guard in guards if guard.accuracy_change < -max(goal.max_loss, 0) / 100]
     return [
         Doubt(
             f"{one} went from {one.accuracy_before:.0%} to {one.accuracy_after:.0%}, on too few to be sure."
         )
-        for one in slices
-        if not one.regressed and one.accuracy_change <= -_STEEP_FALL and one.problems >= _FEWEST_IN_A_FALL
+        for one in (*steep, *lower)
+        if not one.regressed
     ]
 
 

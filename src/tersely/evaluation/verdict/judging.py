@@ -27,7 +27,7 @@ def compare_stored(
     outcomes = pair(before, after)
     result = judge(*outcomes, goal, before.result.measure)
     parts = slice_by(before, after, slices, goal)
-    doubts = [*find_doubts(before, after, result, goal), *about_slices([*parts, *guards])]
+    doubts = [*find_doubts(before, after, result, goal), *about_slices(parts, guards, goal)]
     verdict, reason = result.verdict, result.reason
     if fallen := [one for one in (*parts, *guards) if one.regressed]:
         verdict, reason = "fail", f"{_about_falls(fallen)} Over the whole test: {reason}"

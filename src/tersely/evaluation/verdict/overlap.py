@@ -12,16 +12,10 @@ def seen_in_training(evaluation: StoredEvaluation) -> set[Key]:
     run = _run_that_trained(evaluation)
     if not (run and (trained := [Wording(*problem) for problem in run.trained_on()])):
         return set()
-    if evaluation.result.measure == "agreement":  # its problems have no gold to match
-        trained = [problem._replace(gold="") for problem in trained]
-    elif evaluation.is_maths:  # and these no context
-        trained = [problem._replace(context="") for problem in trained]
-    tested = [Wording(*key[:3]) for key in evaluation.means]
-    seen = shared_with(tested, trained)
-    if any(not problem.gold for problem in trained):
-        blind = shared_with([problem._replace(gold="") for problem in tested], trained)
-        seen = [either or other for either, other in zip(seen, blind, strict=True)]
-    return {key for key, shared in zip(evaluation.means, seen, strict=True) if shared}
+    tested = [*evaluation.wordings.values()]
+    if not all(problem.gold for problem in (*tested, *trained)):  # golds that only one side has cannot match
+        tested, trained = ([problem._replace(gold="") for problem in side] for side in (tested, trained))
+    return {key for key, seen in zip(evaluation.wordings, shared_with(tested, trained), strict=True) if seen}
 
 
 def _run_that_trained(evaluation: StoredEvaluation) -> RunFolder | None:

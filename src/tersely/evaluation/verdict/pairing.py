@@ -29,9 +29,9 @@ def pair(
 
     Plain repeats count once. Rewordings each count in the mean, and together as one in its interval.
     """
-    clusters: dict[int, dict[tuple[str, str], list[Key]]] = defaultdict(lambda: defaultdict(list))
+    clusters: dict[int, dict[Wording, list[Key]]] = defaultdict(lambda: defaultdict(list))
     for key in before.means if keys is None else keys:
-        clusters[before.clusters[key]][Wording(*key[:3]).plain].append(key)
+        clusters[before.clusters[key]][before.wordings[key].plain].append(key)
     weights = np.array([min(len(wordings), _MOST_WEIGHT) for wordings in clusters.values()], dtype=float)
     weights /= weights.mean()
 

@@ -62,7 +62,8 @@ def stored_config(folder: RunFolder, flags: Mapping[str, Any], *, resume: bool) 
 
     A resume that says how long to train goes past an early stop that the run has already reached.
     """
-    if not (resume and folder.has_trained() and (record := folder.record())):
+    # Before its first step a run has nothing to keep, so a whole command may start another in its place.
+    if not (resume and (folder.has_trained() or "model" not in flags) and (record := folder.record())):
         return None
     config: Layer = record["config"]
     rows = folder.metrics()
