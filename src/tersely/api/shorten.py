@@ -75,6 +75,7 @@ def shorten(
     from tersely.shortening.run import shorten_run
 
     folder = RunFolder(Path(arguments.pop("out")))
+    arguments |= _located(data=data, eval_data=eval_data)
     config = _config(folder if arguments.pop("resume") else None, **arguments)
     return drive(lambda ranks: shorten_run(config, folder, ranks, resume=resume), config.hardware)
 
@@ -95,8 +96,14 @@ def dry_run(model: str | Path | None, data: Data | None, **options: Any) -> DryR
     from tersely.hardware.ranks import drive
     from tersely.shortening import dry_run as trial
 
-    config = _config(None, model=model, data=data, **options)
+    options |= _located(data=data, eval_data=options.get("eval_data"))
+    config = _config(None, model=model, **{"data": None, **options})
     return drive(lambda ranks: trial.dry_run(config, ranks), config.hardware)
+
+
+def _located(**sources: Data | None) -> dict[str, str]:
+    """Name the data here, since rows in memory last only as long as the caller keeps their name."""
+    return {argument: locate(source) for argument, source in sources.items() if source is not None}
 
 
 def _config(
