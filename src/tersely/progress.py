@@ -7,11 +7,12 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from tersely.terminal import PlainConsole
+
 log = logging.getLogger(__name__)
-console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+console = PlainConsole(stderr=True, soft_wrap=True)
 
 _bars_lock = Lock()
 _bars = Progress(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
+MOST_LEVELS = 100
 _LONGEST_SHORT_CELL = 100
 
 
@@ -72,8 +73,23 @@ def parse_literal(text: str) -> Any:
     """Parse JSON, or a Python literal as pandas writes it. Any other text is returned as it is."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
+            value = parse(text)
+            return text if size_of(value)[1] > MOST_LEVELS else value
     return text
+
+
+def size_of(value: Any) -> tuple[int, int]:
+    """Count a cell's characters and its levels of nesting, up to one level past the limit."""
+    if isinstance(value, str):
+        return len(value), 0
+    characters, levels, layer = 0, 0, [value]
+    while levels <= MOST_LEVELS and (
+        nested := [one for one in layer if isinstance(one, dict | list | tuple)]
+    ):
+        layer = [inner for one in nested for inner in (one.values() if isinstance(one, dict) else one)]
+        characters += sum(len(one) for one in layer if isinstance(one, str))
+        levels += 1
+    return characters, levels
 
 
 def encodable(text: str) -> str:

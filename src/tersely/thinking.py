@@ -100,6 +100,17 @@ KNOWN_FORMATS = (
     ThinkingFormat("[THINK]", "[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
     THINK,
 )
+# Tags that a prompt or a data set may choose. No template writes them, so they are only read.
+OTHER_TAGS = tuple(
+    ThinkingFormat.of_tags(*tags)
+    for tags in (
+        ("<thinking>", "</thinking>"),
+        ("<thought>", "</thought>"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+    )
+)
 
 
 def format_in(text: str, *others: ThinkingFormat) -> ThinkingFormat:

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer, PositiveFloat
 
 from tersely.algorithms.rewards import Reward
 from tersely.errors import InputError, first_line
+from tersely.time_limit import Overdue, call_within
 from tersely.types import Group, Message
 from tersely.user_code import finish, load_object, reference_to
 
@@ -26,10 +27,12 @@ class FunctionReward(Reward):
 
     Attributes:
         function: The function, or its name as FILE.py:FUNCTION.
+        timeout: The seconds that one call may take. After that the run saves its finished steps, and stops.
     """
 
     kind: ClassVar[str] = "function"
     function: Function
+    timeout: PositiveFloat = 600.0
 
     def score(self, group: Group) -> Sequence[float | None]:
         offered = _arguments(group)
@@ -37,8 +40,14 @@ class FunctionReward(Reward):
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
         try:
-            values = finish(self.function(**arguments))
-        except Exception as error:
+            values = call_within(self.timeout, lambda: finish(self.function(**arguments)))
+        except Overdue:
+            raise InputError(
+                f"The reward function {reference_to(self.function)} gave no result for problem "
+                f"{group.problem.id} in {self.timeout:g} s. Fix it or raise its `timeout`, and add --resume "
+                "to keep what was trained."
+            ) from None
+        except (Exception, SystemExit) as error:
             raise InputError(
                 f"The reward function {reference_to(self.function)} failed on problem {group.problem.id} "
                 f"({type(error).__name__}: {first_line(error)}). It is offered: {', '.join(offered)}. "

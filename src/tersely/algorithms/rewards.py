@@ -14,6 +14,8 @@ from tersely.errors import InputError
 from tersely.registry import Part
 from tersely.types import Group
 
+_LARGEST = 1e15  # the square of much more overflows in fp32
+
 
 class Reward(Part):
     """The base class of rewards. A config's rewards are summed, each times its weight.
@@ -72,12 +74,12 @@ def _complete(name: str, returned: Sequence[float | None], group: Group) -> list
     """Check a reward's values, and fill a missing one with the mean, which neither helps nor hurts."""
     try:
         values = [math.nan if value is None else float(value) for value in returned]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         values = []
-    if len(values) != len(group.rollouts) or any(map(math.isinf, values)):
+    if len(values) != len(group.rollouts) or any(abs(value) > _LARGEST for value in values):
         raise InputError(
             f"The reward '{name}' returned {returned!r:.80} for {len(group.rollouts)} responses. "
-            "Return a list with one finite number, or None, for each."
+            "Return a list with one finite number, or None, for each, and none beyond 1e15."
         )
     neutral = fmean([value for value in values if not math.isnan(value)] or [0.0])
     return [neutral if math.isnan(value) else value for value in values]

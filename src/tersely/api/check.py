@@ -1,7 +1,7 @@
 """`tersely check`. Without a model, it loads no torch."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class Check:
         warnings: What may stop training from working, in plain sentences.
         verifier: The verifier for which the data was read.
         measure: `accuracy`, or `agreement` if the prompts alone are used, with the model's answers as golds.
+        encodings: For each text file, the encoding in which it was read.
     """
 
     problems: int
@@ -55,6 +56,7 @@ class Check:
     warnings: list[str]
     verifier: str = "math"
     measure: Measure = "accuracy"
+    encodings: dict[str, str] = field(default_factory=dict)
 
 
 def check(
@@ -145,6 +147,7 @@ def check(
         warnings=warnings,
         verifier=config.verifier.name,
         measure=measure_of(problems),
+        encodings=reading.encodings,
     )
 
 
@@ -174,7 +177,9 @@ def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, 
 
 def _read_for(config: TrainConfig, source: str, purpose: Purpose) -> Reading:
     gold = config.gold_source(optional=True)
-    return read_problems(source, config.columns, purpose=purpose, verifier=config.verifier, gold=gold)
+    return read_problems(
+        source, config.columns, purpose=purpose, verifier=config.verifier, gold=gold, encoding=config.encoding
+    )
 
 
 def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:

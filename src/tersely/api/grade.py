@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from tersely.api.arguments import as_settings
 from tersely.config.layers import nest
 from tersely.config.schema import GradingSettings
 from tersely.data.cells import read_gold
-from tersely.data.formats.rows import Row
+from tersely.data.formats.row import Row
+from tersely.data.limits import within_limits
 from tersely.data.loading import Reading, RowReader
 from tersely.data.records import read_fields
 from tersely.errors import InputError
@@ -42,7 +44,7 @@ def grade(
 
     Args:
         response: The response's text, with any thinking.
-        gold: The right answer, if the verifier needs one.
+        gold: The right answer, if the verifier needs one. It is read as in training data.
         opens_thinking: The prompt ended inside a think tag, so the response starts as thinking.
         row: The other columns that the verifier reads, such as tests or a database.
         settings: The verifier's options, such as verifier.timeout, and columns.
@@ -52,14 +54,17 @@ def grade(
         True
     """
     if verifier is None and not settings and isinstance(gold, str):
-        grader, problem = Grader(MathVerifier(extract=extract)), Problem("", (), gold)
+        grader, problem = Grader(_maths_verifier(extract)), _maths_problem(Row(1, {"gold": gold}))
+        if isinstance(problem, str):
+            log.warning("The response is not graded: %s.", problem)
+            return Grade("error")
     else:
         options = _options(verifier, extract, settings)
         values = dict(row or {}) | ({} if gold is None else {"gold": gold})
-        (found,) = _problems([Row(1, values)], options, "the row", Path.cwd())
-        if isinstance(found, str):
-            raise InputError(f"The row cannot be graded: {found}.")
-        grader, problem = Grader(options.verifier, Asker()), found
+        (problem,) = _problems([within_limits(Row(1, values))], options, "the row", Path.cwd())
+        if isinstance(problem, str):
+            raise InputError(f"The row cannot be graded: {problem}.")
+        grader = Grader(options.verifier, Asker())
     reply = grader.verifier.reply_in(response, opens_thinking=opens_thinking)
     return Grade("no_answer") if reply is None else grader.grade(reply, problem)
 
@@ -70,7 +75,8 @@ def grade_file(
     """Grade each row. It is read as in training data, and an unusable one gives the status `error`."""
     show_messages()
     options = _options(verifier, extract, settings)
-    found = read_fields(file, ("gold", "response") if options.verifier.name == "math" else ("response",))
+    fields = ("gold", "response") if options.verifier.name == "math" else ("response",)
+    found = read_fields(file, fields, options.encoding, options.columns.decimal_comma)
     rows = [
         replace(row, values={k: v for k, v in row.values.items() if column_key(k) != "response"})
         for row, _ in found
@@ -117,8 +123,16 @@ def _problems(rows: Sequence[Row], options: GradingSettings, name: str, folder: 
     return [found[row.line] for row in rows]
 
 
+@cache
+def _maths_verifier(extract: ExtractMode) -> MathVerifier:
+    return MathVerifier(extract=extract)
+
+
 def _maths_problem(row: Row) -> Problem | str:
+    gold = cell(row.values, "gold")
+    listed = unpack(gold)
     try:
-        return Problem(str(row.line), (), read_gold(unpack(cell(row.values, "gold")))[0])
+        is_flat = isinstance(listed, list) and not any(isinstance(one, dict) for one in listed)
+        return row.fault or Problem(str(row.line), (), read_gold(listed if is_flat else gold)[0])
     except UnusableRowError as error:
         return str(error)

@@ -107,7 +107,11 @@ def label(
         raise InputError(f"'{out}' is not a JSONL file's name. Give --out a name that ends in .jsonl.")
     check_writable(out.parent)
     problems = load_problems(
-        source := locate(data), options.columns, purpose="train", verifier=options.verifier
+        source := locate(data),
+        options.columns,
+        purpose="train",
+        verifier=options.verifier,
+        encoding=options.encoding,
     )
     if not options.teacher and not any(problem.solution for problem in problems):
         raise InputError(

@@ -96,8 +96,8 @@ def dry_run(model: str | Path | None, data: Data | None, **options: Any) -> DryR
     from tersely.hardware.ranks import drive
     from tersely.shortening import dry_run as trial
 
-    options |= _located(data=data, eval_data=options.get("eval_data"))
-    config = _config(None, model=model, **{"data": None, **options})
+    options |= {"data": data} | _located(data=data, eval_data=options.get("eval_data"))
+    config = _config(None, model=model, **options)
     return drive(lambda ranks: trial.dry_run(config, ranks), config.hardware)
 
 

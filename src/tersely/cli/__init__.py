@@ -7,6 +7,7 @@ import time
 
 from tersely.cli.app import app
 from tersely.errors import InputError
+from tersely.terminal import printable
 
 
 def main() -> None:
@@ -17,10 +18,10 @@ def main() -> None:
         app(prog_name="tersely")
     except InputError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":  # under torchrun, once a node
-            print(f"Error: {error}", file=sys.stderr)
+            print(printable(f"Error: {error}"), file=sys.stderr)
         else:
             time.sleep(1)  # or torchrun could end that rank before it has spoken
         sys.exit(2)
     except (OSError, FloatingPointError) as error:  # a full disk, a diverged model: no traceback helps
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)

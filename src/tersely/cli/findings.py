@@ -26,7 +26,8 @@ def show_check(result: Check) -> None:
         named = (
             f"{role} from {' + '.join([own] if isinstance(own, str) else own)}" for role, own in roles.items()
         )
-        console.print(f"{file}: {'; '.join(named)}")
+        encoding = [f"encoding {result.encodings[file]}"] if file in result.encodings else []
+        console.print(f"{file}: {'; '.join([*named, *encoding])}")
     shown = ("question", "answer") if with_golds else ("question",)
     preview = Table(*map(str.capitalize, shown), box=None, pad_edge=False)
     for row in result.preview:
@@ -34,7 +35,7 @@ def show_check(result: Check) -> None:
     console.print("", preview)
     if result.rejected:
         console.print(f"\nRows left out: {len(result.rejected):,}", style="bold")
-        print(*result.rejected, sep="\n")
+        console.print("\n".join(map(str, result.rejected)), soft_wrap=True)
     if result.model:
         _show_model(result.model)
     for warning in result.warnings:

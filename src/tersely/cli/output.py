@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import tomli_w
 import typer
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from tersely import Export, Labels, Memory, Merge, Rescue, Run
+from tersely.terminal import PlainConsole
 
 T = TypeVar("T")
 
-console = Console(highlight=False, markup=False, emoji=False)
+console = PlainConsole()
 
 
 def present(job: Callable[[], T], show: Callable[[T], None], as_json: bool) -> T:
@@ -64,7 +64,8 @@ def show_memory(memory: Memory) -> None:
 
 
 def show_run(run: Run) -> None:
-    print(f"Trained to step {len(run.metrics)}. The model is in {run.model}")
+    trained = f"Trained to step {run.metrics[-1]['step']}. " if run.metrics else ""
+    print(f"{trained}The model is in {run.model}")
 
 
 def show_report(result: Mapping[str, Any]) -> None:

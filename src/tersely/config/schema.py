@@ -183,6 +183,7 @@ class GradingSettings(Options):
         extract: How the maths verifier finds a response's answer. `last-number` is for models that follow no
             answer format.
         verifier: What decides whether a response is correct.
+        encoding: The encoding of the data's text files, such as cp1251. Unless you set it, it is detected.
     """
 
     extract: ExtractMode = "committed"
@@ -190,6 +191,16 @@ class GradingSettings(Options):
         build_verifier("math"), validate_default=True
     )
     columns: Columns = Columns()
+    encoding: str | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "text".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("Python knows no such encoding. Give a name such as utf-8 or cp1251.") from None
+        return encoding
 
     @field_validator("verifier")
     @classmethod

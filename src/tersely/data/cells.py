@@ -10,11 +10,13 @@ from typing import Any
 from tersely import thinking
 from tersely.rows import UnusableRowError, encodable
 from tersely.verifiers.math.extraction import extract_answer
-from tersely.verifiers.math.latex import closing_brace, normalise
+from tersely.verifiers.math.latex import closing_brace, is_only_brackets, normalise
+from tersely.verifiers.math.verifier import LAST_CHARACTERS
 
-_PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
+_PLACEHOLDERS = {"", "nan", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
 INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\0")
 _MOST_WORDS_IN_A_GOLD = 20
+_LONGEST_GOLD = 10_000
 _FLOAT_TOLERANCE = 0.04  # TheoremQA's own
 
 
@@ -34,14 +36,25 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         missing = value is None or isinstance(value, float)
         raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
     text = encodable(str(value).strip())
+    if re.fullmatch(r"-?\d{1,99}(?:\.\d{1,99})?", text) or (
+        is_only_brackets(text[:_LONGEST_GOLD]) and len(text) <= _LONGEST_GOLD
+    ):
+        return text, None
     if re.fullmatch(r"\(\d+(?:\.\d+)?\)", text):
         raise UnusableRowError(
             f"its gold {text} may be {text[1:-1]}, or a spreadsheet's -{text[1:-1]}; write which"
         )
     text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", INVISIBLE.sub("", text))
-    stated = extract_answer(thinking.reply(text) or "")
+    ending = (thinking.reply(text) or "")[-LAST_CHARACTERS:]
+    # In a gold, a last line such as "A: 18" names no choice.
+    stated = extract_answer(ending) or (
+        extract_answer(f"Answer: {last[1]}") if (last := re.search(r"\nA: ?(.+)\Z", ending)) else None
+    )
     gold = stated or text
-    if gold.lower() in _PLACEHOLDERS or not normalise(gold):
+    if len(gold) > _LONGEST_GOLD:
+        raise UnusableRowError(f"its gold is longer than {_LONGEST_GOLD:,} characters; box its final answer")
+    placeholder = gold.lower() in _PLACEHOLDERS or gold in ("NULL", "Null")
+    if placeholder or not normalise(gold) or thinking.reply(gold) != gold:
         raise UnusableRowError(
             f"its gold is {text!r:.40}, which no response can match" if text else "its gold is missing"
         )

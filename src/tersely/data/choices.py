@@ -1,22 +1,37 @@
 """Multiple-choice problems: listing the choices, and finding the gold's letter."""
 
+import logging
 import random
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
 from tersely.data.columns import Layout
+from tersely.errors import InputError
 from tersely.rows import UnusableRowError, cell, encodable, unpack
 from tersely.seeds import derive_seed
+from tersely.verifiers.math.choices import listed_choices
 
+log = logging.getLogger(__name__)
+
+_TOO_FEW_TO_TELL = 2  # golds, among which a missing 0 is no sign of anything
 _LETTERS = ascii_uppercase[:10]
-_OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?[).:]\s+")
+_OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?(?:\)|[.:](?![A-Z]\.))\s*")
+
+
+@dataclass(frozen=True)
+class ChoiceStyle:
+    """How a file gives its golds: the first choice's number, if any, and whether several can be right."""
+
+    first: int | None = None
+    several: bool = False
 
 
 def read_choices(
-    row: Mapping[str, Any], layout: Layout, first_index: int | None, *, with_gold: bool = True
+    row: Mapping[str, Any], layout: Layout, style: ChoiceStyle, *, with_gold: bool = True
 ) -> tuple[list[str], str] | None:
     """Read the choices' texts and the gold's letter, or None if the row has no choices."""
     answer = cell(row, layout.answer)
@@ -33,30 +48,70 @@ def read_choices(
     if not (listed := _listed(row, layout)):
         return None
     labels, texts = listed
-    return texts, _letter(answer, labels, texts, first_index) if with_gold else ""
+    golds = _golds(answer, texts) if with_gold else []
+    return texts, ", ".join(sorted({_letter(gold, labels, texts, style.first) for gold in golds}))
 
 
-def listing(texts: Sequence[str]) -> str:
+def listing(texts: Sequence[str], style: ChoiceStyle) -> str:
     listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
-    return f'{listed}\n\nEnd with "Answer:" and the letter of the right choice.'
+    wanted = "the letters of all the right choices" if style.several else "the letter of the right choice"
+    return f'{listed}\n\nEnd with "Answer:" and {wanted}.'
 
 
-def first_index(rows: Sequence[Mapping[str, Any]], layout: Layout) -> int | None:
-    """Find the number that stands for the first choice.
-
-    Numeric golds are positions from 0, unless the whole file shows that they count from 1 or are texts.
-    """
-    numbered = []
+def find_style(
+    rows: Sequence[Mapping[str, Any]], layout: Layout, chosen: Literal[0, 1, "text"] | None, file: str
+) -> ChoiceStyle:
+    """Find how a file gives its golds. `chosen` decides what a numeric one means if the file does not."""
+    numbered, several = [], False
     for row in rows if layout.choices else ():
-        gold = _text(cell(row, layout.answer)).removesuffix(".0")
         with suppress(UnusableRowError):
-            if re.fullmatch("[0-9]{1,9}", gold) and (listed := _listed(row, layout)):
-                numbered.append((gold, listed[1]))
-    beyond = any(int(gold) > len(texts) for gold, texts in numbered)
-    if beyond and all(gold in texts for gold, texts in numbered):
-        return None
-    reaches_last = any(int(gold) == len(texts) for gold, texts in numbered)
-    return int(reaches_last and all(int(gold) > 0 for gold, _ in numbered))
+            labels, texts = _listed(row, layout) or ([], [])
+            golds = [_text(gold).removesuffix(".0") for gold in _golds(cell(row, layout.answer), texts)]
+            several |= len(golds) > 1 and bool(texts)
+            numbered += [
+                (g, texts) for g in golds if texts and g not in labels and re.fullmatch("[0-9]{1,9}", g)
+            ]
+    are_texts = all(gold in texts for gold, texts in numbered)
+    if are_texts and (chosen == "text" or any(int(gold) > len(texts) for gold, texts in numbered)):
+        return ChoiceStyle(None, several)
+    if not numbered or any(int(gold) == 0 for gold, _ in numbered):
+        return ChoiceStyle(0, several)
+    if any(int(gold) == len(texts) for gold, texts in numbered):
+        return ChoiceStyle(1, several)
+    if isinstance(chosen, int):
+        return ChoiceStyle(chosen, several)
+    if len(layout.choices) > 1 and layout.choices[0][-1] in "01":  # as in option1, option2
+        return ChoiceStyle(int(layout.choices[0][-1]), several)
+    or_text = ", or =text if a gold is its choice's own text" * are_texts
+    doubt = (
+        f"In '{file}', no gold is 0 or the number of choices, so it is unclear whether the choices count "
+        f"from 0 or from 1. Say which with --set columns.first_choice=0 or =1{or_text}."
+    )
+    if len(numbered) > _TOO_FEW_TO_TELL:
+        raise InputError(doubt)
+    log.warning(f"{doubt} They are taken to count from 0, as is usual.")
+    return ChoiceStyle(0, several)
+
+
+def _golds(value: Any, texts: Sequence[str]) -> list[Any]:
+    """Take apart a gold that names several choices, as a list, as `A, C` or as `AC`."""
+    if isinstance(value := unpack(value), list):
+        return value or [None]
+    text = _text(value)
+    joined = re.fullmatch("[A-J]{2,}", text) and set(text)
+    return [value] if text in texts else sorted(joined or listed_choices(text) or ()) or [value]
+
+
+def _split_at_labels(text: str) -> list[str]:
+    """Split `a ) 48 , b ) 54`. Only the next letter in turn begins a choice."""
+    starts = [0]
+    for letter in _LETTERS[1:]:
+        label = re.compile(rf"(?<![^\s,;])\(?{letter}\s?[).:]", re.IGNORECASE).search(text, starts[-1] + 1)
+        if label is None:
+            break
+        starts.append(label.start())
+    pieces = zip(starts, [*starts[1:], len(text)], strict=True)
+    return [text[start:end].strip(" ,;\n") for start, end in pieces] if _OWN_LABEL.match(text) else []
 
 
 def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str]] | None:
@@ -69,6 +124,14 @@ def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str
     if not value:
         return None
     labels: Any = []
+    if isinstance(value, str):
+        value = _split_at_labels(value)
+    if (
+        isinstance(value, list)
+        and all(isinstance(one, Mapping) and {"label", "text"} <= {*one} for one in value)
+        and value
+    ):
+        value = {key: [one[key] for one in value] for key in ("label", "text")}
     if isinstance(value, Mapping):
         labels, value = (
             (value["label"], value["text"]) if {"label", "text"} <= {*value} else (value, [*value.values()])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product, takewhile
-from typing import Any
+from typing import Any, Literal
 
 from tersely.data.conversations import as_turns, completion_message
 from tersely.errors import InputError, suggest
@@ -22,6 +22,7 @@ def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
 # Earlier tiers win. Two names of one tier with different contents are ambiguous.
 _USUAL_NAMES = {
     "question": (
+        ("question.stem",),
         ("question", "problem"),
         ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
         _dressed("the math maths word full", "question problem prompt", "text statement description"),
@@ -47,13 +48,14 @@ _USUAL_NAMES = {
         ("response",),
     ),
     "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
-    "choices": (("choices",), ("options",)),
+    "choices": (("choices",), ("options",), ("question.choices",)),
 }
 # Other tasks than maths have these too, as a last tier.
 _MORE_NAMES = {
     "question": ("ticket", "message", "utterance", "sentence", "review", "document", "content", "body"),
     "answer": ("expected", "expectedoutput", "reference", "category", "intent", "class", "sentiment"),
 }
+_RIGHT_CHOICE = ("correct", "correctoption", "correctchoice", "answerindex", "answeridx")
 _LOGGED_REPLIES = ("output", "response", "completion")
 _DISTRACTOR = re.compile(r"(?:incorrectanswer|wronganswer|distractor)\d+")
 _BEFORE_QUESTION = ("body", "context", "passage")
@@ -69,6 +71,10 @@ class Columns(Options):
         thinking: The column of the thinking that goes before the solution.
         choices: The column of a multiple-choice problem's choices.
         trust_replies: Take every logged reply as its row's gold, even one that commits to no short answer.
+        literal_golds: Take a table's golds as they stand, even those that look like a spreadsheet's damage.
+        decimal_comma: Whether a table writes 2,5 for 2.5. Unless you set it, its numbers decide.
+        first_choice: The gold that stands for the first choice, where the golds do not show it: 0, 1, or
+            `text` if a gold is its choice's own text.
     """
 
     question: str | tuple[str, ...] | None = None
@@ -77,6 +83,9 @@ class Columns(Options):
     thinking: str | None = None
     choices: str | None = None
     trust_replies: bool = False
+    literal_golds: bool = False
+    decimal_comma: bool | None = None
+    first_choice: Literal[0, 1, "text"] | None = None
 
     def recognises(self, cells: Sequence[str]) -> bool:
         """Tell whether a line of a table is its header."""
@@ -92,6 +101,7 @@ class Layout:
 
     `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
     `reply` holds what a model once replied. Where that is plain text, it is the `answer` column too.
+    `other_questions` stand in where a row leaves the question's column empty.
     """
 
     question: tuple[str, ...]
@@ -105,6 +115,7 @@ class Layout:
     teacher_trace: str | None
     tools: str | None
     reply: str | None = None
+    other_questions: tuple[str, ...] = ()
 
 
 class NoGoldsError(InputError):
@@ -170,10 +181,20 @@ def find_layout(
                 return found[0]
         return None
 
+    others: tuple[str, ...] = ()
     if not questions and (question := guess("question")):
+        usual = (
+            names[key]
+            for tier in _USUAL_NAMES["question"][:3]
+            for key in tier
+            if key in names and key not in taken
+        )
+        others = tuple(n for n in usual if not any(cell(row, n) and cell(row, question) for row in rows))
         before = [names[key] for key in _BEFORE_QUESTION if key in names and names[key] != question]
         after = [names["input"]] if column_key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
+    if not verifier and (chosen.choices or guess("choices") or _one_column_each(names, questions)):
+        tiers["answer"].insert(-1, _RIGHT_CHOICE)
     answer = chosen.answer or guess("answer") or chosen.solution
     reply = answer if answer and not chosen.answer and column_key(answer) in _LOGGED_REPLIES else None
     if reply and any(completion_message(cell(row, reply)) for row in rows):
@@ -197,22 +218,24 @@ def find_layout(
         answer,
         solution,
         thinking,
-        choices=(listed,) if listed else _lettered(names, (*questions, answer)),
+        choices=(listed,) if listed else _one_column_each(names, (*questions, answer)),
         distractors=tuple(name for key, name in names.items() if _DISTRACTOR.fullmatch(key)),
         answer_type=names.get("answertype"),
         picture=names.get("picture"),
         teacher_trace=names.get("teachertrace"),
         tools=next((names[key] for key in ("tools", "request.tools", "body.tools") if key in names), None),
         reply=reply,
+        other_questions=others if len(questions) == 1 else (),
     )
 
 
-def _lettered(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:
-    """Find columns such as A, B, C or option_a, option_b."""
-    for prefix, fewest in (("option", 2), ("choice", 2), ("", 3)):
-        keys = takewhile(
-            lambda key: key in names and names[key] not in taken, (prefix + x for x in "abcdefghij")
-        )
+def _one_column_each(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:
+    """Find columns such as A, B, C, or option_a, option_b, or choice0, choice1."""
+    endings = "abcdefghij", "0123456789", [str(number) for number in range(1, 11)]
+    series = [*product(("option", "choice", "ending"), endings), ("", endings[0])]
+    for prefix, ending in series:
+        fewest = 2 if prefix else 3
+        keys = takewhile(lambda key: key in names and names[key] not in taken, (prefix + x for x in ending))
         if len(found := tuple(names[key] for key in keys)) >= fewest:
             return found
     return ()

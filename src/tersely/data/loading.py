@@ -12,12 +12,21 @@ from typing import Any, Literal
 
 from tersely.data import choices
 from tersely.data.columns import Columns, Layout, NoGoldsError, find_layout
-from tersely.data.formats.rows import Row
-from tersely.data.problems import GoldRules, for_maths, for_verifier, read_prompt
+from tersely.data.formats.row import Dialect, File, Row
+from tersely.data.limits import within_limits
+from tersely.data.problems import (
+    AmbiguousGoldError,
+    GoldRules,
+    for_maths,
+    for_verifier,
+    read_prompt,
+    refuse_label_beside_solution,
+)
 from tersely.data.sources.lookup import Purpose, folder_of, read_source
+from tersely.data.spreadsheet_damage import damaged_golds
 from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
 from tersely.errors import InputError
-from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError
+from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, first_cell
 from tersely.types import Problem
 from tersely.verifiers.verifier import Verifier
 
@@ -43,7 +52,8 @@ class Rejection:
 
 @dataclass
 class Reading:
-    """What a source gave. A problem's id is its line, and `layouts` has each file's columns.
+    """What a source gave. A problem's id is its line, `layouts` has each file's columns, and
+    `encodings` each text file's encoding.
 
     `suggestion` is the verifier that fits better, where the rows were read as maths. `doubts` are
     warnings about rows that were kept. Of the rejected rows, those `without_gold` lack only that, and
@@ -57,6 +67,7 @@ class Reading:
     doubts: list[str] = field(default_factory=list)
     without_gold: list[Rejection] = field(default_factory=list)
     logged_replies: int = 0
+    encodings: dict[str, str] = field(default_factory=dict)
 
     def reject(self, reasons: Mapping[str, str]) -> None:
         """Take out the problems with these ids."""
@@ -88,7 +99,8 @@ class RowReader:
     """Reads rows for a verifier, which is that for maths if none is given.
 
     Rows that will not be `graded` need no gold, and rows that will not be `asked` need no question. With
-    `self_gold`, their golds are left for the original model to give.
+    `self_gold`, their golds are left for the original model to give. A batch is no `whole_file`, and
+    shows too little to raise doubts.
     """
 
     columns: Columns
@@ -96,6 +108,7 @@ class RowReader:
     graded: bool = True
     asked: bool = True
     self_gold: bool = False
+    whole_file: bool = True
 
     @property
     def reads_maths(self) -> bool:
@@ -112,19 +125,27 @@ class RowReader:
         layout = find_layout(whole, self.columns, file, other, asked=self.asked, self_gold=self.self_gold)
         reading.layouts[file] = layout
         rules = GoldRules(self.graded and not self.self_gold, self.columns.trust_replies)
-        first_index = None if other else choices.first_index(whole, layout)
+        sure = not (rules.required and self.whole_file)
+        first = 0 if sure and self.columns.first_choice is None else self.columns.first_choice
+        style = choices.ChoiceStyle() if other else choices.find_style(whole, layout, first, file)
+        doubted = layout.answer if not (sure or other or self.columns.literal_golds) else None
+        damaged = damaged_golds(rows, doubted) if doubted and not layout.choices else {}
+        if doubted and not self.columns.answer:
+            refuse_label_beside_solution(whole, layout, file)
         blank = dict.fromkeys(name for values in whole for name in values)
         for row in rows:
             try:
-                if row.fault:
-                    raise UnusableRowError(row.fault)
+                if fault := row.fault or damaged.get(row.line):
+                    raise UnusableRowError(fault)
                 values = row.values if len(row.values) == len(blank) else blank | row.values
+                if layout.other_questions and not cell(values, layout.question[-1]):
+                    values = values | {layout.question[-1]: first_cell(values, *layout.other_questions)}
                 problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout, asked=self.asked)
                 problem = replace(problem, self_gold=True) if self.self_gold else problem
                 reading.problems.append(
                     for_verifier(problem, reply, layout, other, folder, rules)
                     if other
-                    else for_maths(problem, reply, layout, first_index, rules)
+                    else for_maths(problem, reply, layout, style, rules)
                 )
             except UnusableRowError as error:
                 reading.rejected.append(Rejection(file, row.line, str(error)))
@@ -140,11 +161,12 @@ def read_problems(
     graded: bool = True,
     verifier: Verifier | None = None,
     gold: GoldSource = "data",
+    encoding: str | None = None,
 ) -> Reading:
     """Read every row of a source. If none is a maths problem, the error names a verifier that fits."""
     reader = RowReader(columns, verifier, graded, self_gold=gold == "self")
     with _no_collection():
-        files = read_source(source, purpose, columns.recognises)
+        files = _within_limits(read_source(source, purpose, _dialect(columns, encoding)), verifier)
         try:
             return _read_files(source, files, reader)
         except NoGoldsError as error:
@@ -158,16 +180,28 @@ def read_problems(
             return reading
 
 
-def _read_files(source: str, files: Mapping[str, Sequence[Row]], reader: RowReader) -> Reading:
-    reading = Reading()
+def _dialect(columns: Columns, encoding: str | None) -> Dialect:
+    return Dialect(columns.recognises, encoding, columns.decimal_comma)
+
+
+def _within_limits(files: Mapping[str, File], verifier: Verifier | None) -> dict[str, File]:
+    own = {column_key(name) for name in verifier.own_columns} if verifier else set()
+    return {
+        name: replace(file, rows=[within_limits(row, own) for row in file.rows])
+        for name, file in files.items()
+    }
+
+
+def _read_files(source: str, files: Mapping[str, File], reader: RowReader) -> Reading:
+    reading = Reading(encodings={name: file.encoding for name, file in files.items() if file.encoding})
     if reader.reads_maths and reader.graded:
         first = next(iter(files.values()))
-        reading.suggestion = suggest_verifier([row.values for row in first], reader.columns)
+        reading.suggestion = suggest_verifier([row.values for row in first.rows], reader.columns)
     try:
-        for file, rows in files.items():
-            reader.read(reading, file, rows, folder_of(source, file), f"{file}:" * (len(files) > 1))
-    except InputError:
-        if not reading.suggestion:
+        for name, file in files.items():
+            reader.read(reading, name, file.rows, folder_of(source, name), f"{name}:" * (len(files) > 1))
+    except InputError as error:
+        if not reading.suggestion or isinstance(error, AmbiguousGoldError):
             raise
         reading.problems.clear()
     if not reading.problems:
@@ -194,16 +228,26 @@ def _nothing_usable(source: str, reading: Reading) -> InputError:
 
 def fitting_verifier(source: str, columns: Columns) -> str:
     """Name the built-in verifier that fits a source's rows."""
-    rows = next(iter(read_source(source, "eval", columns.recognises).values()))
+    rows = next(
+        iter(_within_limits(read_source(source, "eval", _dialect(columns, None)), None).values())
+    ).rows
     suggestion = suggest_verifier([row.values for row in rows], columns)
     return suggestion.kind if suggestion else "math"
 
 
 def load_problems(
-    source: str, columns: Columns, *, purpose: Purpose, graded: bool = True, verifier: Verifier | None = None
+    source: str,
+    columns: Columns,
+    *,
+    purpose: Purpose,
+    graded: bool = True,
+    verifier: Verifier | None = None,
+    encoding: str | None = None,
 ) -> list[Problem]:
     """Return the usable rows as problems, and list the others in a warning."""
-    reading = read_problems(source, columns, purpose=purpose, graded=graded, verifier=verifier)
+    reading = read_problems(
+        source, columns, purpose=purpose, graded=graded, verifier=verifier, encoding=encoding
+    )
     reading.warn()
     return reading.problems
 
@@ -213,7 +257,7 @@ def problems_of(
 ) -> list[Problem]:
     """Read rows that another program holds. None may be left out, so an unusable one is an error."""
     reading = Reading()
-    RowReader(columns, verifier).read(
+    RowReader(columns, verifier, whole_file=False).read(
         reading, source, [Row(i, row) for i, row in enumerate(records, 1)], Path.cwd()
     )
     if reading.rejected:
@@ -232,6 +276,23 @@ def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
         more = [problem.context] if problem.tools or problem.spec else []
         gold = None if problem.self_gold else problem.gold  # a vote's follows from the rest
         digest.update(json.dumps([problem.messages, problem.solution if solutions else gold, *more]).encode())
+    return digest.hexdigest()
+
+
+def teaching_fingerprint(problems: Sequence[Problem], *, columns: bool) -> str:
+    """Hash the rest that training can learn from. All `columns` count where the user's code reads them."""
+    digest = hashlib.sha256()
+    for problem in problems:
+        taught = [
+            problem.solution,
+            problem.teacher_trace,
+            problem.tolerance,
+            "" if problem.self_gold else problem.gold,
+        ]
+        cells = sorted(problem.columns.items()) if columns else []
+        # An object's address, which its text may hold, differs from one process to the next.
+        text = json.dumps([taught, cells], default=lambda value: str(value).partition(" at 0x")[0])
+        digest.update(text.encode())
     return digest.hexdigest()
 
 

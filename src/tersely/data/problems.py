@@ -1,6 +1,7 @@
 """Turning one row into a problem, as its verifier needs it."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,14 +9,22 @@ from typing import Any, TypeVar
 from tersely import thinking
 from tersely.data import cells, choices, conversations
 from tersely.data.columns import Layout
-from tersely.errors import first_line
+from tersely.errors import InputError, first_line
 from tersely.prompting import reply_text, with_instruction
-from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, encodable, unpack
+from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, encodable, unpack
 from tersely.types import Message, Problem
-from tersely.verifiers.math.extraction import commits_to_short_answer
+from tersely.verifiers.math.equivalence import equivalent
+from tersely.verifiers.math.extraction import commits_to_short_answer, extract_answer
+from tersely.verifiers.math.verifier import LAST_CHARACTERS
 from tersely.verifiers.verifier import Verifier
 
 T = TypeVar("T")
+
+_ROWS_COMPARED = 50
+
+
+class AmbiguousGoldError(InputError):
+    """Two columns could hold the gold, and no other verifier would settle which."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ def read_prompt(
 
 
 def for_maths(
-    problem: Problem, last: Message | None, layout: Layout, first_index: int | None, rules: GoldRules
+    problem: Problem, last: Message | None, layout: Layout, style: choices.ChoiceStyle, rules: GoldRules
 ) -> Problem:
     """Add the gold and the solution, with the choices or the form of the answer that the row asks for."""
     row, reply = problem.columns, last and reply_text(last)
@@ -59,9 +68,9 @@ def for_maths(
     doubted = layout.answer in (None, layout.reply) and not rules.trust_replies
     texts: list[str] = []
     worked, tolerance = None, 0.0
-    if listed := choices.read_choices(row, layout, first_index, with_gold=not problem.self_gold):
+    if listed := choices.read_choices(row, layout, style, with_gold=not problem.self_gold):
         texts, gold = listed
-        request = choices.listing(texts)
+        request = choices.listing(texts, style)
     else:
         try:
             gold, worked = _read_gold(answer, cells.read_gold, _logged_maths_gold if doubted else None)
@@ -107,6 +116,24 @@ def for_verifier(
         ) from error
 
 
+def refuse_label_beside_solution(rows: Sequence[Mapping[str, Any]], layout: Layout, file: str) -> None:
+    """Refuse a `label` or `result` as the gold where the solutions box other answers. It may be a topic."""
+    if layout.choices or column_key(layout.answer or "") not in ("label", "result"):
+        return
+    solved = [
+        (str(cell(row, layout.answer)), extract_answer(solution[-LAST_CHARACTERS:]) or "")
+        for row in rows[:_ROWS_COMPARED]
+        if isinstance(solution := cell(row, layout.solution), str)
+        and re.search(r"\\boxed|#### ?\d", solution)
+    ]
+    agreeing = sum(equivalent(label, boxed, symbolic=lambda *_: False) for label, boxed in solved)
+    if 4 * agreeing < len(solved):
+        raise AmbiguousGoldError(
+            f"In '{file}', '{layout.answer}' does not hold the answers that '{layout.solution}' ends with. "
+            f"Say which has the gold, with --set columns.answer={layout.solution} or ={layout.answer}."
+        )
+
+
 def _read_gold(value: Any, read: Callable[[Any], T], read_logged: Callable[[str], T] | None) -> T:
     """Read a gold, with `read_logged` if it is a logged reply, and tell a missing one from a faulty one."""
     doubt = read_logged if isinstance(value, str) and value.strip() else None
@@ -122,7 +149,7 @@ def _read_gold(value: Any, read: Callable[[Any], T], read_logged: Callable[[str]
 
 
 def _logged_maths_gold(response: str) -> tuple[str, str | None]:
-    if not commits_to_short_answer(reply := thinking.reply(response) or ""):
+    if not commits_to_short_answer((reply := thinking.reply(response) or "")[-LAST_CHARACTERS:]):
         raise UnusableRowError("it commits to no short answer")
     gold, worked = cells.read_gold(reply)
     return gold, worked if reply == response else response.strip()

@@ -54,7 +54,13 @@ def load_set(
         return ProblemSet([], [], {})
     gold = config.gold_source(optional=golds_optional)
     reading = read_problems(
-        source, config.columns, purpose=purpose, graded=graded, verifier=config.verifier, gold=gold
+        source,
+        config.columns,
+        purpose=purpose,
+        graded=graded,
+        verifier=config.verifier,
+        gold=gold,
+        encoding=config.encoding,
     )
     failing = drop_failing(reading, config, known, most) if graded else {}
     reading.warn()

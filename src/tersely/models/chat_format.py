@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
@@ -19,6 +20,8 @@ from tersely.thinking import THINK, ThinkingFormat
 from tersely.types import Message
 
 log = logging.getLogger(__name__)
+
+_CUT = "\ufdd0"  # Unicode keeps this code point for a program's own use
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -87,9 +90,14 @@ class ChatFormat:
         if not self._renders_tools(messages, tools):
             messages, tools = with_tools_as_text(messages, tools), ()
         if self.tokenizer.chat_template:
-            options = {"tools": list(tools) or None, **self.settings.template_kwargs}
-            text = render(self.tokenizer, messages, add_generation_prompt=True, **options)
-            token_ids = self.encode(text)  # the template writes the BOS itself
+            options = {"tools": self._with_cuts(list(tools)) or None, **self.settings.template_kwargs}
+            pieces = render(
+                self.tokenizer, self._with_cuts(list(messages)), add_generation_prompt=True, **options
+            ).split(_CUT)
+            text = "".join(pieces)
+            token_ids = tuple(
+                token for piece in pieces for token in self.encode(piece)
+            )  # the template writes the BOS itself
         else:
             text = "\n\n".join(message["content"] for message in messages) + "\n"
             token_ids = tuple(self.tokenizer.encode(text))
@@ -124,6 +132,30 @@ class ChatFormat:
         return bisect_left(
             range(len(token_ids)), True, key=lambda at: len(self.decode(token_ids[at:])) <= len(reply)
         )
+
+    def _with_cuts(self, value: Any) -> Any:
+        """Mark a cut inside each control token that a text spells, so that it is encoded as plain text."""
+        if isinstance(value, str):
+            return self._control_tokens.sub(lambda token: f"{token[0][0]}{_CUT}{token[0][1:]}", value)
+        if isinstance(value, Mapping):
+            return {key: self._with_cuts(inner) for key, inner in value.items()}
+        return [*map(self._with_cuts, value)] if isinstance(value, list) else value
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Match the special tokens and those that frame a turn. A prompt may name the thinking's tags."""
+        turn = [{"role": "user", "content": "?"}]
+        frame = ""
+        with suppress(InputError):
+            frame = render(self.tokenizer, turn, add_generation_prompt=True, **self.settings.template_kwargs)
+        tokens = [
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if (token.special or token.content in frame)
+            and len(token.content.strip()) > 1
+            and token.content not in (self.thinking.open, self.thinking.close)
+        ]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def _renders_tools(self, messages: Sequence[Message], tools: Tools) -> bool:
         """Tell whether the template reads the tools and the earlier calls, as far as there are any."""

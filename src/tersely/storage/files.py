@@ -57,6 +57,17 @@ def whole_lines(path: Path) -> list[bytes]:
     return lines
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the file's name to an error such as a full disk's, which comes without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
 def disk_bytes(folders: Iterable[Path]) -> int:
     """Add up the sizes of the files in these folders. Hard links to one file count once."""
     sizes = {}
@@ -111,9 +122,10 @@ def whole_file(path: Path) -> Iterator[TextIO]:
     """Yield a draft file that takes the place of `path` once the block has filled it."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            yield file
-        _flush(draft)
+        with naming(path):
+            with draft.open("w", encoding="utf-8", newline="\n") as file:
+                yield file
+            _flush(draft)
         draft.replace(path)
         _flush_folder(path.parent)
     finally:
@@ -129,7 +141,8 @@ def whole_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        yield draft
+        with naming(path):
+            yield draft
         for file in draft.rglob("*"):
             if file.is_file():
                 _flush(file)

@@ -34,11 +34,11 @@ def _from_version_1(record: Record) -> None:
 
 
 def _from_version_2(record: Record) -> None:
-    """Have a run go on taking every logged reply as a gold, so that it keeps its problems."""
+    """Have a run go on taking the golds that are now doubted, so that it keeps its problems."""
     outer = record.get("config", {})
     for config in outer.get("stages", {"": outer}).values():
         if "learner" in config:
-            config.setdefault("columns", {})["trust_replies"] = True
+            config.setdefault("columns", {}).update(trust_replies=True, literal_golds=True, first_choice=0)
 
 
 # The first entry turns version 1 into version 2, and so on.

@@ -15,9 +15,11 @@ from tersely.storage.files import (
     exclusive,
     is_locked,
     json_line,
+    naming,
     read_record,
     whole_file,
     whole_folder,
+    whole_lines,
     write_record,
 )
 
@@ -91,7 +93,11 @@ class RunFolder:
     def has_trained(self) -> bool:
         """Tell whether the run has finished a step."""
         logs = [self.path / METRICS, *self.path.glob(f"stages/*/{METRICS}")]
-        return self.model.exists() or any(path.exists() and path.stat().st_size for path in logs)
+        return (
+            self.model.exists()
+            or bool(self._checkpoint_folders())
+            or any(path.exists() and path.stat().st_size for path in logs)
+        )
 
     def has_finished(self) -> bool:
         """Tell whether the model is the last word. A run of an earlier release did not record that."""
@@ -174,19 +180,22 @@ class RunFolder:
         for name, size in saved["log_sizes"].items() if saved else ((METRICS, 0), (ROLLOUTS, 0)):
             if name in (METRICS, ROLLOUTS) and self._size(name) > size:
                 os.truncate(self.path / name, size)
+            elif name in (METRICS, ROLLOUTS) and self._size(name) < size:
+                whole_lines(self.path / name)  # or the next row would be joined to a torn one
         return Checkpoint(folders[-1], saved["step"], saved["state"]) if saved else None
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if text := "".join(map(json_line, rows)):
-            with (self.path / name).open("a", encoding="utf-8", newline="\n") as file:
+            with (
+                naming(self.path / name),
+                (self.path / name).open("a", encoding="utf-8", newline="\n") as file,
+            ):
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
 
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.path / METRICS
-        lines = path.read_bytes().split(b"\n") if path.exists() else []
-        return [json.loads(line) for line in lines[:-1]]  # a killed run may leave half a row at the end
+        return list(_rows(self.path / METRICS))
 
     def save_checkpoint(
         self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int
@@ -215,4 +224,5 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):
-                yield json.loads(line)
+                if line.endswith(b"\n"):
+                    yield json.loads(line)

@@ -15,6 +15,7 @@ from tersely.evaluation.statistics import Evaluation
 from tersely.learner.learner import Trainable
 from tersely.progress import report_step
 from tersely.storage.run_folder import METRICS, ROLLOUTS, Checkpoint, RunFolder
+from tersely.time_limit import InterruptedInUserCode
 from tersely.trainer.interrupts import deferred_interrupts
 from tersely.trainer.monitoring.trackers import tracking
 from tersely.types import Measure
@@ -100,7 +101,7 @@ class Loop:
                 if stop:
                     log.info("Step %d is saved. Run the same command with --resume to go on.", done)
                     raise KeyboardInterrupt
-        if "eval_pass_at_1" not in history[-1]:  # resumed with no steps left, to end early
+        if not history or "eval_pass_at_1" not in history[-1]:  # resumed with no steps left, to end early
             self._evaluate(done, last=True)
 
     def _learning_rate(self, number: int) -> float:
@@ -120,8 +121,14 @@ class Loop:
         """Save the finished steps if a verifier or a part fails before the next step changes any weight."""
         state, updates = self.step.state(), self.learner.updates
         try:
-            yield
-        except (InputError, ServiceError):
+            try:
+                yield
+            except SystemExit as exited:  # it would end the run as a success, with no model
+                raise InputError(
+                    f"A reward or another part of yours called sys.exit({exited.code!r}) in step {done + 1}. "
+                    "Remove that call, and add --resume to keep what was trained."
+                ) from exited
+        except (InputError, ServiceError, InterruptedInUserCode):
             if done and self.learner.updates == updates:
                 self._save(done, state)
             raise

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from tersely.registry import Part, is_built_in
 from tersely.rows import UnusableRowError, encodable
-from tersely.thinking import ThinkingFormat, format_in
+from tersely.thinking import OTHER_TAGS, ThinkingFormat, format_in
 from tersely.types import Grade, Problem
 from tersely.user_code import short_name, source_digest
 
@@ -78,7 +78,7 @@ class Verifier(Part):
         self, response: str, *, opens_thinking: bool, form: ThinkingFormat | None = None
     ) -> str | None:
         """Take the reply out of a response, or return None if its thinking never ends."""
-        return (form or format_in(response)).reply(response, opened=opens_thinking)
+        return (form or format_in(response, *OTHER_TAGS)).reply(response, opened=opens_thinking)
 
     def read_gold(self, value: Any) -> str:
         """Turn a cell into a gold, or raise `UnusableRowError`."""

@@ -65,3 +65,11 @@ def test_missing_weights_are_not_made_up(tmp_path):
     save_file({name: w.clone() for name, w in load_file(file).items() if name != "model.norm.weight"}, file)
     with pytest.raises(InputError, match=r"model\.norm\.weight"):
         load_model(str(tmp_path), torch.float32)
+
+
+def test_a_special_token_in_a_message_begins_no_turn(tmp_path):
+    chat = ChatFormat.load(build_literate_model(tmp_path))
+    text = f"1+1?{chat.tokenizer.decode([END, BOS])}2"
+    token_ids, plain = ask(chat, text).token_ids, ask(chat).token_ids
+    assert [token_ids.count(token) for token in (END, BOS)] == [plain.count(token) for token in (END, BOS)]
+    assert text in chat.decode(token_ids)

@@ -26,7 +26,7 @@ def test_labelled_cases(case):
     [
         ("She has 5 + 3 = 8 apples.", None, "8"),
         ("It costs $1,250.50 in all.", None, "1,250.50"),
-        ("So 10-3", None, "3"),
+        ("So 10-3", None, None),
         ("It fell to -4.", None, "-4"),
         ("That leaves 3/4 of it", None, "3/4"),
         ("The answer is 8. That took 2 steps.", "8", "8"),

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
-from tersely.data.formats.rows import IsHeader, Row, format_of, number_records, read_rows
+from tersely.data.formats.row import Dialect, File, Row, number_records
+from tersely.data.formats.rows import format_of, read_file
 from tersely.data.sources import word_problems
 from tersely.data.sources.in_memory import held_rows
 from tersely.errors import InputError, first_line, suggest
@@ -23,28 +24,28 @@ _SPLITS: dict[Purpose, tuple[str, ...]] = {"train": ("train",), "eval": ("test",
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
-def read_source(source: str, purpose: Purpose, is_header: IsHeader) -> dict[str, list[Row]]:
+def read_source(source: str, purpose: Purpose, dialect: Dialect) -> dict[str, File]:
     """Read the rows of each file. Where there are splits, `purpose` picks one."""
     if (held := held_rows(source)) is not None:
         rows = held[_pick_split(held, purpose, "the data")].to_list() if isinstance(held, dict) else held
-        return {"the data": list(number_records(rows))}
+        return {"the data": File(list(number_records(rows)))}
     path = Path(source)
     if path.is_file():
-        return {path.name: read_rows(path, is_header)}
+        return {path.name: read_file(path, dialect)}
     if source and path.is_dir():
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-            return {source: _saved_dataset(path, purpose)}
-        return {str(file.relative_to(path)): read_rows(file, is_header) for file in _files(path, purpose)}
+            return {source: File(_saved_dataset(path, purpose))}
+        return {str(file.relative_to(path)): read_file(file, dialect) for file in _files(path, purpose)}
     name, _, split = source.partition(":")
     if name == "demo":
         split = split or _pick_split(word_problems.SIZES, purpose, source)
         if split not in word_problems.SIZES:
             raise InputError(f"The demo's task has no split '{split}'. {suggest(split, word_problems.SIZES)}")
-        return {source: list(number_records(word_problems.generate(split)))}
+        return {source: File(list(number_records(word_problems.generate(split))))}
     short = {re.sub(r"[-_ ]", "", name): full for name, full in SHORT_NAMES.items()}
     full_name = short.get(re.sub(r"[-_ ]", "", source.lower()), source)
     if format_of(path) is None and (match := _HUB_NAME.fullmatch(full_name)):
-        return {source: _hub_dataset(match[1], match[2] or None, match[3], purpose)}
+        return {source: File(_hub_dataset(match[1], match[2] or None, match[3], purpose))}
     if difflib.get_close_matches(source.lower(), SHORT_NAMES, cutoff=0.7) and format_of(path) is None:
         raise InputError(f"There is no file or set '{source}'. {suggest(source.lower(), SHORT_NAMES)}")
     raise InputError(

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tersely.algorithms.function_reward import FunctionReward
 from tersely.chat import Endpoint
 from tersely.config.layers import Layer, flatten
 from tersely.config.schema import RunConfig, SftConfig
 from tersely.config.stored import with_defaults
-from tersely.data.loading import fingerprint
+from tersely.data.loading import fingerprint, teaching_fingerprint
 from tersely.errors import InputError
 from tersely.storage.files import versions
 from tersely.storage.run_folder import RunFolder
@@ -27,6 +28,7 @@ _FREE_ON_RESUME = (
     "report",
     "track",
     "data",
+    "encoding",
     "recipe",
     "base_recipe",
     "profile",
@@ -54,7 +56,17 @@ def describe_run(config: RunConfig, problems: Sequence[Problem]) -> dict[str, An
         "versions": versions(),
         "problems": len(problems),
         "data_fingerprint": fingerprint(problems, solutions=isinstance(config, SftConfig)),
+        "teaching_fingerprint": teaching_fingerprint(problems, columns=_reads_any_column(config)),
     }
+
+
+def _reads_any_column(config: RunConfig) -> bool:
+    """Tell whether the run has a verifier or a reward of the user's own."""
+    rewards = getattr(config, "rewards", {}).values()
+    return bool(config.verifier.source) or any(
+        isinstance(reward, FunctionReward) or not type(reward).__module__.startswith("tersely.")
+        for reward in rewards
+    )
 
 
 def stored_config(folder: RunFolder, flags: Mapping[str, Any], *, resume: bool) -> Layer | None:
@@ -94,6 +106,9 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: 
     ]
     if saved["data_fingerprint"] != wanted["data_fingerprint"]:
         differences.insert(0, f"the data is not that of '{before['data']}' when the run began")
+    # A run of an earlier release lacks this fingerprint, and gains it now.
+    elif not differences and saved.get("teaching_fingerprint") not in (None, wanted["teaching_fingerprint"]):
+        differences.append(f"the solutions, traces or other columns of '{before['data']}' have changed")
     if saved.get("held_out") != wanted.get("held_out") and not differences:
         differences.append("the validation or test problems are others")
     if differences:

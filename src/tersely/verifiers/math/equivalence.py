@@ -5,20 +5,25 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from tersely.verifiers.math.arithmetic import TooLargeError, exact_value, is_grouped_number
-from tersely.verifiers.math.latex import is_enclosed, normalise, plain_text, split_outside_brackets
+from tersely.verifiers.math.latex import (
+    is_enclosed,
+    is_only_brackets,
+    normalise,
+    plain_text,
+    split_outside_brackets,
+)
+from tersely.verifiers.math.texts import same_text
 from tersely.verifiers.math.units import split_unit
 
 Symbolic = Callable[[str, str], bool]
 
-_CHOICE = re.compile(r"\(([A-J])\)(?!.*\([A-J]\)).*|([A-J])(?:[.):](?!.*\b[A-J][.):]).*)?")
-_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-]+[^\W\d_]+)*")
-_CLOCK = re.compile(r"0?(\d{1,2}:\d\d) ?(?:([ap])\.?m\.?)?", re.IGNORECASE)
+_SPELLINGS = re.compile(r"(.+?) ?\( ?(?:or|also|accept):? ([^()]+)\)")
 _NAME = re.compile(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?: ?\([a-z, ]+\))?|\([a-z, ]+\)")
 _LIST_SEPARATOR = r"[,;]\s*(?:and |or )?| and | or "
 _RELATION = r"<|>|\\[lg]e(?![a-zA-Z])"
 _DECIMAL = re.compile(r"-?\d*\.(\d+)")
 _IN_BASE = re.compile(r"(-?\d[\dA-F.]*) ?_ ?\{?(\d+)\}?")
-_TRUTH = {"yes": "true", "no": "false"}
+_ACCENTED = re.compile(r"[a-zA-Z]'+|\\(?:bar|overline|hat|tilde|d?dot)(?= ?\{?[a-zA-Z])")
 _LONGEST_ANSWER = 1000
 _ROUNDED_DIGITS = 6
 
@@ -35,25 +40,12 @@ def equivalent(
         return True
     if max(len(gold), len(answer)) > _LONGEST_ANSWER:
         return False
+    if is_only_brackets(gold):
+        return gold.replace(" ", "") == plain_text(answer).replace("\\", "").replace(" ", "")
     try:
         return _Comparison(symbolic, tolerance, check_time).same(normalise(gold), normalise(answer))
     except (TooLargeError, RecursionError):
         return False
-
-
-def letter_of(answer: str, choices: Sequence[str]) -> str | None:
-    """Find the letter of the one choice whose text is the answer.
-
-    An answer that is a letter stays a letter.
-    """
-
-    def key(text: str) -> str:
-        return _phrase(plain_text(normalise(text[:_LONGEST_ANSWER]))).replace(" ", "")
-
-    if not choices or re.fullmatch(r"\(?[a-j]\)?", key(answer)):
-        return None
-    letters = [chr(ord("A") + index) for index, choice in enumerate(choices) if key(choice) == key(answer)]
-    return letters[0] if len(letters) == 1 else None
 
 
 class _Comparison:
@@ -69,6 +61,7 @@ class _Comparison:
         if not gold or not answer:
             return False
         for compare in (
+            self._as_spellings,
             self._as_text,
             self._as_sequence,
             self._as_list,
@@ -80,32 +73,27 @@ class _Comparison:
                 return verdict
         return self._as_quantity(gold, answer)
 
+    def _as_spellings(self, gold: str, answer: str) -> bool | None:
+        """Compare with each spelling of a gold such as `grey (or gray)`."""
+        if (spellings := _SPELLINGS.fullmatch(plain_text(gold))) is None:
+            return None
+        return any(self.same(one, answer) for one in (spellings[1], *re.split(", | or ", spellings[2])))
+
     def _as_text(self, gold: str, answer: str) -> bool | None:
-        gold_text, text = plain_text(gold), plain_text(answer)
-        if re.fullmatch(r"[A-J]|\([A-J]\)", gold_text):
-            choice = _CHOICE.fullmatch(text.upper() if len(text) <= 3 else text)
-            return choice is not None and (choice[1] or choice[2]) == gold_text.strip("()")
-        if re.fullmatch(r"\([a-j]\)", gold_text):
-            return re.fullmatch(rf"(?:option )?\(?{gold_text[1]}\)?", text.lower()) is not None
-        if (gold_time := _CLOCK.fullmatch(gold_text)) and (time := _CLOCK.fullmatch(text)):
-            halves = {half.lower() for half in (gold_time[2], time[2]) if half}
-            return gold_time[1] == time[1] and len(halves) < 2
-        if _WORDS.fullmatch(gold_text) and (len(gold_text) > 3 or "text" in gold or gold.lower() in _TRUTH):
-            return _phrase(gold_text) == _phrase(text)
-        return None
+        return same_text(plain_text(gold), plain_text(answer), marked_as_text="text" in gold)
 
     def _as_sequence(self, gold: str, answer: str) -> bool | None:
         """Compare as lists in order, if one side is like [1, 2, 3], which can be no interval."""
-        if not any(
-            text[0] + text[-1] == "[]" and len(_components(text) or ()) > 2 for text in (gold, answer)
-        ):
+        listed = [_listed(text) for text in (gold, answer)]
+        if not any(listed):
             return None
-        if " or " in answer:
+        if " or " in answer and not listed[1]:
             return False
         golds, answers = (
-            _components(text) or split_outside_brackets(text, _LIST_SEPARATOR) for text in (gold, answer)
+            items or _components(text) or split_outside_brackets(text, _LIST_SEPARATOR)
+            for items, text in zip(listed, (gold, answer), strict=True)
         )
-        return self._all_same(golds, answers)
+        return self._all_same([*map(normalise, golds)], [*map(normalise, answers)])
 
     def _as_list(self, gold: str, answer: str) -> bool | None:
         """Compare as sets, bare lists or unions, which have no order."""
@@ -118,6 +106,8 @@ class _Comparison:
             if is_enclosed(gold) and all("=" in member for member in answers):  # x = 1, y = 2 for (1, 2)
                 return self.same(gold, f"({','.join(answers)})")
             return all(self.same(golds[0], member) for member in answers)
+        if len(answers) == 1 < len(golds) == len(set(golds)):  # the gold may list one value's spellings
+            return all(self.same(member, answers[0]) for member in golds)
         unmatched = list(answers)
         for member in golds:
             match = next((other for other in unmatched if self.same(member, other)), None)
@@ -132,14 +122,14 @@ class _Comparison:
             return None
         if len(golds) == 1:
             worked = _NAME.fullmatch(answers[0]) or not re.search(r"(?<![\\a-z])[a-z]", answers[0])
-            return bool(worked) and self.same(gold, answers[-1])
+            return bool(worked or _names_a_quantity(answers[0], gold)) and self.same(gold, answers[-1])
         if len(answers) == 1:
             return _NAME.fullmatch(golds[0]) is not None and self.same(golds[-1], answer)
         if _squeezed(golds[0]) == _squeezed(answers[0]):
             return self.same(golds[-1], answers[-1])
         if _NAME.fullmatch(golds[0]) and "(" in golds[0] and _NAME.fullmatch(answers[0]):
             return self.same(golds[-1], answers[-1])  # f(x) = ... and y = ...
-        return self._symbolic(gold, answer)
+        return self._algebra(gold, answer)
 
     def _as_range(self, gold: str, answer: str) -> bool | None:
         intervals = _interval(gold), _interval(answer)
@@ -171,7 +161,7 @@ class _Comparison:
             return _cancels(gold, answer) and self._symbolic(gold, answer)
         if gold_value is None or value is None:
             prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} [a-zA-Z]{2,}", answer)
-            return not prose and not _is_explosive(gold + answer) and self._symbolic(gold, answer)
+            return not prose and not _is_explosive(gold + answer) and self._algebra(gold, answer)
         # 35% is 0.35, and a question that asks for a percentage often has the bare 35 as its gold.
         if ("%" in gold_unit) != ("%" in unit) and gold_value * (
             100 if "%" in unit else Fraction(1, 100)
@@ -179,6 +169,11 @@ class _Comparison:
             return True
         close = abs(gold_value - value) <= self._tolerance * abs(gold_value)
         return close or _rounds_to(gold_value, answer) or _rounds_to(value, gold)
+
+    def _algebra(self, gold: str, answer: str) -> bool:
+        """Ask the worker, whose parser would drop a prime or an accent."""
+        marks = [{mark.replace("overline", "bar") for mark in _ACCENTED.findall(t)} for t in (gold, answer)]
+        return marks[0] == marks[1] and self._symbolic(gold, answer)
 
     def _all_same(self, golds: Sequence[str], answers: Sequence[str]) -> bool:
         return len(golds) == len(answers) and all(map(self.same, golds, answers))
@@ -204,11 +199,6 @@ def _squeezed(text: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
-def _phrase(text: str) -> str:
-    phrase = re.sub(r"^(?:the|an?) ", "", text.casefold())
-    return _TRUTH.get(phrase, phrase)
-
-
 def _members(text: str) -> list[str]:
     if is_grouped_number(split_unit(text)[0]):
         return [text]
@@ -220,6 +210,29 @@ def _members(text: str) -> list[str]:
         for member in members
         for sign in (("+", "-") if r"\pm" in member.replace(r"\pmod", "") else ("",))
     ]
+
+
+def _names_a_quantity(side: str, value: str) -> bool:
+    """Tell whether a left side is a thing that a question asks for, like m+n, and no equation's."""
+    if _has_variable(value):
+        return False
+    if re.fullmatch(r"\|\w+\||\\(?:angle|text|sin|cos|tan)\D*", side):
+        return True
+    terms = split_outside_brackets(side, "[-+]")
+    several = len(set(re.findall("[a-zA-Z]", re.sub(r"\\[a-z]+", "", side)))) > 1
+    return several and all(map(_has_variable, terms)) and not (value == "0" and re.search(r"\d", side))
+
+
+def _has_variable(text: str) -> bool:
+    return re.search("[a-zA-Z]", re.sub(r"\\text\{[^{}]*\}|\\[a-z]+", "", text)) is not None
+
+
+def _listed(text: str) -> list[str] | None:
+    """Take apart a list in square brackets that has quoted items, or more than an interval's two."""
+    if not (is_enclosed(text) and text[0] + text[-1] == "[]"):
+        return None
+    items = split_outside_brackets(text[1:-1], ",")
+    return items if len(items) > 2 or items[0].startswith(("'", '"')) else None
 
 
 def _components(text: str) -> list[str] | None:

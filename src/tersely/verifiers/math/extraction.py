@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from tersely.types import ExtractMode
+from tersely.verifiers.math import sentences
 from tersely.verifiers.math.latex import closing_brace
+from tersely.verifiers.math.numbers import NUMBER, last_number, without_markup
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _TAG = re.compile(
@@ -20,40 +22,38 @@ _PHRASE = re.compile(
             (?:\ to\ (?:the|this|your)\ (?:question|problem))?
             \ (?:is|would\ be|should\ be|must\ be|will\ be)\b
           | \b(?:correct|right|best)\ (?:choice|option)\ is\b
-        )[:*_\s]{0,20}""",
+          | (?P<foreign>
+              答案(?:应该?|應該?|就)?[是为為选:：] | 答[:：] | (?:答え|正解)[は:：] | (?:정답|\b답)[은:]
+            | \b(?:antwort|réponse|respuesta|resposta|risposta|antwoord|odpowiedź|ответ|відповідь|cevap
+                 |jawaban|đáp\ án|उत्तर|الإجابة)
+              (?:\ (?:finale?|correcte|correc?ta))?
+              (?:[*_ ]{0,4}[:：]|\ (?:ist|lautet|est|es|é|è|is|to|là|adalah)\b)
+            )
+        )[:：*_\s]{0,20}""",
     re.IGNORECASE | re.VERBOSE,
 )
-_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
-_SENTENCE_END = re.compile(
-    r"\n|(?<![ap]\.m)\.(?=\s|$)|(?<=[a-z ])!|[;?]\s+(?=[A-Za-z]{1,20}\s)|,?\s(?:because|since|as|which)\s"
-)
-_MATH = re.compile(r"\$\$(.+?)\$\$|\$([^$]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_NUMBER = re.compile(
-    r"(?:(?<![\w)\]])[-−]\$?)?(?:\\[dt]?frac\{\d+\}\{\d+\}"
-    r"|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+|/\d+)?)(?:\\?%)?"
-)
-_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}")
-_CHOICE = re.compile(r"(?:(?:option|choice)\s+)?(?:\(([A-J])\)|([A-J])(?:[.):]|$))(?=\s|$)")
 
 # What may stand between the boxes of one list, such as `, $x =` or ` and `.
 _JOINER = re.compile(r"(?:[\s,;$]|\\[()\[\], ]|\\q?quad|\\text|[{}]|and|or|\w(?:_\{?\w\}?)?\s*=)*")
-_ALTERNATIVE = re.compile(
-    r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also| well)? be)\b", re.I
-)
-_REVISION = re.compile(r"\b(?:wait|actually|wrong|mistake|error|incorrect|correct(?:ed|ion)|instead)\b", re.I)
-_DENIAL = re.compile(r"\b(?:not|never|neither|cannot|either|or|maybe|perhaps)\b|n't\b", re.IGNORECASE)
 _DENIED_BOX = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s$]*(?:\\[(\[])?\s*$", re.IGNORECASE)
 _OTHER_GUESS = re.compile(r"[\s$,.]*(?:\\[)\]])?[\s,(]*or(?: maybe| perhaps| possibly)\b", re.IGNORECASE)
 _WITHDRAWAL = re.compile(
-    r"\b(?:(?:that|this|which|it)(?: answer)?(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
+    r"\b(?:(?P<pronoun>that|this|which|it)(?: answer)?"
+    r"(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|(?:that|this) can(?:not|'t) be (?:right|correct)|I made (?:a mistake|an error)"
     r"|scratch that|I (?:withdraw|retract)|wait,? no\b|no,? wait)",
     re.IGNORECASE,
 )
+# The start of a sentence that brings up a rival answer only to dismiss it.
+_RIVAL = re.compile(
+    r"(?:(?i:option|choice) \(?([A-J])\b|\(([A-J])\)|\b([B-H]) (?=[a-z])"
+    r"|\b(?:might|may) (?:say|think|guess)\b)"
+    r"[^.\n]*\b(?:but|though|yet) $"
+)
+_CONCLUDES = re.compile(r"\b(?:therefore|thus|hence|so the|in all|in total|altogether)\b[^.\n]*\.?\s*$", re.I)
 _LABEL = re.compile(r"<|#|(?:final )?answer\b[*_ ]{0,4}[:：=\n]", re.IGNORECASE)
-_PROSE_WORD = re.compile(r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)[^\W\d_]{2,}")
-_QUALIFIER = re.compile(r"\A(?:about|approximately|around|exactly|roughly) ", re.IGNORECASE)
 _LONGEST_PHRASE = 400
+_MOST_WORDS = 4  # of an answer in words; more is a remark, unless the gold is as long
 
 
 @dataclass(frozen=True)
@@ -70,27 +70,28 @@ class _Commitment:
     text: str = ""
 
 
-def extract_answer(reply: str, mode: ExtractMode = "committed") -> str | None:
-    """Return the last answer that a reply commits to, unless it is one of several guesses or is withdrawn."""
-    if not (found := _commitments(reply, mode)):
+def extract_answer(reply: str, mode: ExtractMode = "committed", gold: str = "") -> str | None:
+    """Return the last answer that a reply commits to, unless it is one of several guesses or is withdrawn.
+
+    The `gold` never decides which answer counts. It only shows where one ends that holds a full stop, a
+    number among words or an unmatched brace.
+    """
+    if not (found := _commitments(reply, mode, gold)):
         return last_number(reply) if mode == "last-number" else None
     last = found[-1]
-    if _WITHDRAWAL.search(reply, last.end) or _OTHER_GUESS.match(reply, last.end):
+    if last.answer is None or _is_withdrawn(reply, last) or _OTHER_GUESS.match(reply, last.end):
         return None
-    if last.answer is None or (
-        last.boxed and _DENIED_BOX.search(reply[max(0, last.start - 30) : last.start])
-    ):
+    if last.boxed and _DENIED_BOX.search(reply[max(0, last.start - 30) : last.start]):
         return None
 
     # Joined to its neighbours, an answer is one of a list, and only a gold that is that list matches.
     answers = [last.answer]
     for later, earlier in pairwise(reversed(found)):
         between = reply[earlier.end : later.start]
-        if earlier.answer is None or len(between) > 60 or _REVISION.search(between):
+        if earlier.answer is None or len(between) > 60 or sentences.REVISION.search(between):
             break
-        if not (
-            _ALTERNATIVE.search(between) or (earlier.boxed and later.boxed and _JOINER.fullmatch(between))
-        ):
+        joined = earlier.boxed and later.boxed and _JOINER.fullmatch(between)
+        if not (joined or sentences.ALTERNATIVE.search(between)):
             break
         answers.append(earlier.answer)
     return ", ".join(dict.fromkeys(reversed(answers)))
@@ -101,59 +102,34 @@ def commits_to_short_answer(reply: str) -> bool:
 
     In a reply that nobody wrote as a gold, "the answer is" may be plain speech, as in "in your inbox".
     """
-    if not (found := _commitments(reply, "committed")):
-        return "\n" not in reply.strip() and _is_value(reply.strip())
+    if not (found := _commitments(reply, "committed", "")):
+        return "\n" not in reply.strip() and sentences.is_value(reply.strip())
     last = found[-1]
     most_words = 6 if last.boxed else 2 if _LABEL.match(reply, last.start) else -1
     return extract_answer(reply) is not None and (
-        _is_value(last.text) or len(_words(last.text)) <= most_words
+        sentences.is_value(last.text) or len(sentences.words_in(last.text)) <= most_words
     )
 
 
-def bare_choice(reply: str) -> str | None:
-    """Return the letter of a reply that is one choice and nothing more, such as `D) yolk sac`."""
-    line = reply.strip().strip("*")
-    choice = _CHOICE.match(line)
-    if (
-        choice is None
-        or "\n" in line
-        or re.search(r"\b[A-J]\)|\b(?:or|and) \(?[A-J]\b", line[choice.end() :])
-    ):
-        return None
-    return choice[1] or choice[2]
+def _commitments(reply: str, mode: ExtractMode, gold: str) -> list[_Commitment]:
+    boxes = list(_boxes(reply, gold))
+    return sorted([*boxes, *_statements(reply, boxes, mode, gold)], key=lambda commitment: commitment.start)
 
 
-def last_number(text: str) -> str | None:
-    numbers = _NUMBER.findall(text)
-    return numbers[-1] if numbers else None
+def _is_withdrawn(reply: str, last: _Commitment) -> bool:
+    for withdrawal in _WITHDRAWAL.finditer(reply, last.end):
+        rival = _RIVAL.search(reply[max(last.end, withdrawal.start() - 200) : withdrawal.start()])
+        if not (withdrawal["pronoun"] and rival and last.answer not in rival.groups()):
+            return True
+    return False
 
 
-def _commitments(reply: str, mode: ExtractMode) -> list[_Commitment]:
-    boxes = list(_boxes(reply))
-    return sorted([*boxes, *_statements(reply, boxes, mode)], key=lambda commitment: commitment.start)
-
-
-def _words(text: str) -> list[str]:
-    return _PROSE_WORD.findall(_MATH.sub(" ", text))
-
-
-def _is_value(text: str) -> bool:
-    """Tell whether a text is a number, a formula, a choice or a yes, with at most a unit or a qualifier."""
-    text = _QUALIFIER.sub("", text)
-    words = _words(text)
-    if _CHOICE.match(text) or text.lower().rstrip(".!") in ("yes", "no", "true", "false"):
-        return len(words) <= 6
-    if not words:
-        return any(character.isalnum() or character in "∞∅" for character in text)
-    return (
-        bool(_NUMBER.search(text) or _MATH.search(text)) and len(words) <= 3 and not text.startswith(words[0])
-    )
-
-
-def _boxes(reply: str) -> Iterator[_Commitment]:
+def _boxes(reply: str, gold: str) -> Iterator[_Commitment]:
     position = 0
     while match := _BOX.search(reply, position):
-        if reply.startswith("{", match.end()):
+        if gold and reply.startswith(f"{{{gold}}}", match.end()):
+            content, position = gold, match.end() + len(gold) + 2
+        elif reply.startswith("{", match.end()):
             end = closing_brace(reply, match.end())
             if end is None:
                 yield _Commitment(match.start(), len(reply), None)
@@ -166,46 +142,62 @@ def _boxes(reply: str) -> Iterator[_Commitment]:
             yield _Commitment(match.start(), position, content.strip(), boxed=True, text=content)
 
 
-def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode) -> Iterator[_Commitment]:
+def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode, gold: str) -> Iterator[_Commitment]:
     """Find answers given in a tag or after a phrase. Where one holds a box, the box speaks for it."""
-    spans = [(tag.start(), tag.start(1), tag.end(1)) for tag in _TAG.finditer(reply)]
-    for phrase in list(_PHRASE.finditer(reply))[-20:]:
-        rest = reply[phrase.end() : phrase.end() + _LONGEST_PHRASE]
-        if display := _DISPLAY.match(rest):
-            length = display.end()
-        elif phrase[0].startswith("#") and _WORD.match(rest) and "\n" in rest.strip():
-            continue  # a Markdown heading
-        else:
-            length = end.start() if (end := _SENTENCE_END.search(rest)) else len(rest)
-        spans.append((phrase.start(), phrase.end(), phrase.end() + length))
-    for start, begin, finish in spans:
-        text = reply[begin:finish].replace("**", "").strip(" \n*_`")
+    for start, begin, finish, foreign in _spans(reply):
+        if any(box.start <= start < box.end for box in boxes):
+            continue
+        spelt_out = _length_as_gold(reply[begin:], gold)
+        finish = max(finish, begin + spelt_out)
+        text = without_markup(reply[begin:finish]).strip(" \n*_`")
         if not text or text.endswith(":") or _BOX.search(text) or _PHRASE.search(text):
             continue
-        in_words = not (_NUMBER.search(text) or _MATH.search(text) or _CHOICE.match(text))
-        # "The answer is correct" and "The answer is as follows" are remarks, not answers.
-        if in_words and (any(box.start < start for box in boxes) or len(text.split()) > 4):
-            continue
-        if in_words and mode == "last-number" and _NUMBER.search(reply):
-            continue
-        yield _Commitment(start, finish, text if in_words else _answer_in(text, mode), text=text)
+        if not sentences.is_in_words(text):
+            read = sentences.leading_answer(text) if foreign else sentences.answer_in(text, mode)
+            whole = spelt_out and finish == begin + spelt_out
+            yield from _unless_working(reply, _Commitment(start, finish, text if whole else read, text=text))
+        elif not _is_remark(text, gold, after_box=any(box.start < start for box in boxes)) and not (
+            mode == "last-number" and NUMBER.search(reply) and not (gold and sentences.is_in_words(gold))
+        ):
+            yield _Commitment(start, finish, text, text=text)
 
 
-def _answer_in(sentence: str, mode: ExtractMode) -> str | None:
-    """Find the answer inside a sentence such as "Tom has 8 apples"."""
-    prose = _MATH.sub(" ", sentence)
-    if choice := _CHOICE.match(sentence):
-        others = re.search(r"\b(?:or|and) \(?[A-J]\b", sentence)
-        return None if others else choice[1] or choice[2]
-    if _DENIAL.search(prose):
-        return None
-    formulas = [next(filter(None, match.groups())).strip() for match in _MATH.finditer(sentence)]
-    if formulas and not _NUMBER.search(prose):
-        return ", ".join(formulas)
-    if not _WORD.match(sentence) and not (_WORD.search(prose) and len(_NUMBER.findall(sentence)) > 1):
-        return sentence
-    after_equals = sentence.rpartition("=")[2]
-    numbers = _NUMBER.findall(after_equals)
-    if len(numbers) == 1 and not formulas and not re.search(r"[\\^(√]", after_equals):
-        return str(numbers[0])
-    return last_number(sentence) if mode == "last-number" else sentence
+def _spans(reply: str) -> Iterator[tuple[int, int, int, bool]]:
+    """Yield where each tag or phrase starts, where its text begins and ends, and whether it is foreign."""
+    for tag in _TAG.finditer(reply):
+        yield tag.start(), tag.start(1), tag.start(1) + len(tag[1].rstrip()), False
+    for phrase in list(_PHRASE.finditer(reply))[-20:]:
+        rest = reply[phrase.end() : phrase.end() + _LONGEST_PHRASE]
+        is_heading = phrase[0].startswith("#") and re.match("[a-zA-Z]{2}", rest) and "\n" in rest.strip()
+        if not is_heading:
+            finish = phrase.end() + sentences.sentence_length(rest)
+            yield phrase.start(), phrase.end(), finish, bool(phrase["foreign"])
+
+
+def _length_as_gold(text: str, gold: str) -> int:
+    """Measure the opening of a text if that is the gold's own words, as a sentence, and else return 0."""
+    if not sentences.words_in(gold):
+        return 0
+    words = r"\s+".join(map(re.escape, gold.removesuffix(".").split()))
+    same = re.match(
+        rf"""\s*["“'*]*(?:the\s+)?{words}["”'*]*(?=[.!]?\s*(?:$|\n|</)|\.\s)""", text, re.IGNORECASE
+    )
+    return same.end() if same else 0
+
+
+def _is_remark(words: str, gold: str, *, after_box: bool) -> bool:
+    """Tell whether words are no answer, as in "The answer is correct" or "The answer is easy to check"."""
+    length = len(gold.split())
+    return after_box or len(words.split()) > (_MOST_WORDS if length < _MOST_WORDS else 3 * length)
+
+
+def _unless_working(reply: str, stated: _Commitment) -> Iterator[_Commitment]:
+    """Yield a commitment, unless it is an "Answer:" that only heads the working, which ends elsewhere."""
+    heads = _LABEL.match(reply, stated.start) and reply[stated.start] in "Aa"
+    opens = not reply[: stated.start].strip(" \n*_#") or not sentences.is_value(stated.text)
+    own, rest = NUMBER.findall(stated.answer or ""), reply[stated.end :]
+    if not (heads and opens and own and (later := NUMBER.findall(rest)) and later[-1] not in own):
+        yield stated
+    elif len(sentences.words_in(stated.text)) <= 2 or sentences.is_value(stated.text):
+        ends_otherwise = _CONCLUDES.search(rest[-_LONGEST_PHRASE:]) and own[-1] not in later
+        yield replace(stated, answer=None) if ends_otherwise else stated

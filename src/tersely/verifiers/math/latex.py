@@ -6,15 +6,30 @@ _SIGNS = str.maketrans(
     {
         "−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ",
         "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "∪": r"\cup ", "∅": r"\emptyset ",
-        "°": r"^\circ ", "²": "^2", "³": "^3", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}",
+        "°": r"^\circ ", "′": "'", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}",
         "，": ",", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "~": " ", "€": "", "£": "", "¥": "",
     }
+    | {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~"))}  # the full-width forms
 )  # fmt: skip
+_SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ"
+_LOWERED = str.maketrans(_SUPERSCRIPTS, "0123456789+-n")
+_IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"√\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"(?<![\\a-zA-Z])sqrt(?![a-zA-Z])", "√"),
+        (rf"√\s*{_IN_BRACKETS}", r"\\sqrt{\1}"),
         (r"√\s*(\d+(?:\.\d+)?|\w)", r"\\sqrt{\1}"),
+        (r"√", r"\\sqrt"),
+        (rf"(?:∛|\bcbrt)\s*(?:{_IN_BRACKETS}|(\d+|\w))", r"\\sqrt[3]{\1\2}"),
+        (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])", r"\\pi "),
+        (r"(?<![\\a-zA-Z])(sin|cos|tan|log|ln|exp)(?=[(_^]| ?\d| [a-z]\b)", r"\\\1"),
+        (r"(?<=[\w)}]) ?\*\* ?(?=[\w(\\-])", "^"),
+        (rf"\^(?:{_IN_BRACKETS}|(-\d+|\d\d+))", r"^{\1\2}"),
+        (r"(?i)^(?:\\text\{)?(?:negative|minus)\s*\}?\s*(?=[\d$\\])", "-"),
+        (r"\^\{?\\prime\}?", "'"),
+        (r"\\lt(?![a-zA-Z])", "<"),
+        (r"\\gt(?![a-zA-Z])", ">"),
         (r"\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed)(?![a-zA-Z])", ""),
         (r"(?<=\d)(?:,\\!|\{,\}|\\,)\s*(?=\d{3}(?!\d))", ""),
         (r"(?<!\\)\\[,;:! ]|\\q?quad", " "),
@@ -30,20 +45,30 @@ _REWRITES = [
         (r"\\text\{\s*([-\d.,]*)\s*\}", r"\1"),
         (r"\\frac\s*(\w)", r"\\frac{\1}"),
         (r"(\\frac\{[^{}]*\})\s*(\w)", r"\1{\2}"),
-        (r"\\sqrt\s*(\w)", r"\\sqrt{\1}"),
+        (r"(\\sqrt(?:\[\w+\])?)\s*(\w)", r"\1{\2}"),
+        # The set of all reals that meet an inequality is that inequality.
+        (
+            r"\\\{\s*[a-z]\s*(?:\\in\s*\\mathbb\s*\{?R\}?\s*)?(?:\\mid|[|:])([^,|]*?(?:[<>]|\\[lg]e)[^,|]*?)\\\}",
+            r"\1",
+        ),
         (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", " degrees"),
         (r"\\%", "%"),
         (r"\s+", " "),
     ]
 ]
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_QUOTED = re.compile(r"""\A(?:["“„]([^"“”]+?)\.?["”“]|['‘]([^'‘’]+?)\.?['’]|`([^`]+)`)\Z""")
 _BRACKET_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def normalise(answer: str) -> str:
-    text = answer.translate(_SIGNS)
+    if _PLAIN_NUMBER.fullmatch(answer):
+        return answer
+    text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda raised: f"^{{{raised[0].translate(_LOWERED)}}}", answer)
+    text = text.translate(_SIGNS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    text = text.strip().removesuffix(".").strip()
+    text = _QUOTED.sub(r"\1\2\3", text.strip().removesuffix(".").strip())
     # Bare braces group, unless they hold a list.
     while text.startswith("{") and closing_brace(text, 0) == len(text) - 1:
         text = text[1:-1].strip()
@@ -52,6 +77,12 @@ def normalise(answer: str) -> str:
 
 def plain_text(answer: str) -> str:
     return re.sub(r"\s+", " ", re.sub(r"\\text\{([^{}]*)\}", r" \1 ", answer)).strip()
+
+
+def as_words(text: str) -> str:
+    """Reduce words to one form, without case, quotes or an article. Yes is true, and no is false."""
+    words = re.sub(r"^(?:the|an?) ", "", _QUOTED.sub(r"\1\2\3", text).casefold())
+    return {"yes": "true", "no": "false"}.get(words, words)
 
 
 def closing_brace(text: str, opening: int) -> int | None:
@@ -85,3 +116,8 @@ def is_enclosed(text: str) -> bool:
         if depth == 0:
             return False
     return True
+
+
+def is_only_brackets(text: str) -> bool:
+    """Tell whether a text is an answer like `] ) }`, whose brackets need not match."""
+    return re.fullmatch(r"[()\[\]{}<> ]+", text) is not None

@@ -15,7 +15,10 @@ _SPELLINGS = {
 }  # fmt: skip
 _MEASURES = {spelling: unit for unit, others in _SPELLINGS.items() for spelling in (unit, *others.split())}
 _POWER_WORDS = {"square": "2", "sq": "2", "cubic": "3"}
-_FUNCTIONS = {"sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", "or", "and", "not", "squared", "cubed"}
+_CHANGE_THE_VALUE = {
+    "sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", "or", "and", "not", "squared", "cubed",
+    "factorial", "halves", "thirds", "fourths", "fifths", "tenths", "hundredths",
+}  # fmt: skip
 
 _POWER = r"(?:\^\{?-?\d\}?)?"
 _UNIT = re.compile(
@@ -23,6 +26,7 @@ _UNIT = re.compile(
          (?P<unit>(?: \s?% | \s?/?\s?\\text\{{[^{{}}\d]*\}}{_POWER} | \s\([a-zA-Z\ ]{{3,}}\) )+)""",
     re.VERBOSE,
 )
+_BRACKETED = re.compile(r" \((?P<unit>(?:\\text\{ ?)?(?P<first>[a-zA-Z]+|%)[^()+-]*)\)$")
 _PLAIN_UNIT = re.compile(
     rf"(?P<value>[^a-zA-Z]*?(?:(?:\\[a-z]+|e(?=[-\d]))[^a-zA-Z]*?)*)"
     rf"(?P<unit>\s(?:[a-zA-Z]{{2,}}|[mgshL])(?![a-zA-Z]){_POWER}(?:[ /][a-zA-Z'.]+{_POWER})*)"
@@ -31,11 +35,13 @@ _PLAIN_UNIT = re.compile(
 
 def split_unit(answer: str) -> tuple[str, frozenset[str]]:
     """Return the quantity, and the known measures in its unit. A counted noun such as "apples" is dropped."""
+    if (bracketed := _BRACKETED.search(answer)) and bracketed["first"].lower() in _MEASURES:
+        answer = f"{answer[: bracketed.start()]} {bracketed['unit']}"
     match = len(answer) < 200 and (_UNIT.fullmatch(answer) or _PLAIN_UNIT.fullmatch(answer))
     if not match or not re.search(r"\d|\\pi", match["value"]):
         return answer, frozenset()
     words = re.findall(r"[a-z]+|%", plain_text(match["unit"]).lower().replace(".", ""))
-    if _FUNCTIONS & set(words):
+    if _CHANGE_THE_VALUE & set(words):
         return answer, frozenset()
     value = match["value"].strip()
     for word in words:

@@ -8,12 +8,13 @@ from pydantic import Field, PositiveFloat
 
 from tersely.thinking import CLOSE, ThinkingFormat
 from tersely.types import ExtractMode, Grade, Problem, Status
-from tersely.verifiers.math.equivalence import equivalent, letter_of
-from tersely.verifiers.math.extraction import bare_choice, extract_answer
+from tersely.verifiers.math.choices import bare_choice, letter_of
+from tersely.verifiers.math.equivalence import equivalent
+from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.symbolic import SymbolicError, SymbolicPool
 from tersely.verifiers.verifier import Isolation, Verifier
 
-_LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
+LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
 
 _workers = SymbolicPool()
 
@@ -49,7 +50,7 @@ class MathVerifier(Verifier):
         return Grade(_compare(problem.gold, answer, self.timeout, problem.tolerance), answer)
 
     def answer_in(self, reply: str, problem: Problem) -> str | None:
-        answer = extract_answer(reply[-_LAST_CHARACTERS:], self.extract)
+        answer = extract_answer(reply[-LAST_CHARACTERS:], self.extract, problem.gold)
         if answer is None and (problem.lacks_gold or re.fullmatch("[A-J]", problem.gold)):
             answer = bare_choice(reply)
         return answer and (letter_of(answer, problem.choices) or answer)

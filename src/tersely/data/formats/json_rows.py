@@ -1,0 +1,114 @@
+"""The rows of a JSON or JSONL file, also of one that was typed by hand."""
+
+import io
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from tersely.data.formats.row import Dialect, Row, as_row, number_records
+
+log = logging.getLogger(__name__)
+
+# What people add to JSON by hand: comment lines, and a comma before a closing bracket.
+_HAND_EDITS = re.compile(r"""("(?:[^"\\\n]|\\.)*")|^[ \t]*(?://|#).*|,(?=\s*[\]}])""", re.MULTILINE)
+# A LaTeX command with one backslash. JSON refuses most, and reads \frac as a form feed and "rac".
+_LATEX = re.compile(
+    r"""\\(?: [\\"/]
+            | (?P<command> [^bfnrtu\n] | u(?![\da-fA-F]{4})
+               | (?: frac | fbox | forall | boxed | binom | beta | bmod | big[glr]? | bullet | theta | tfrac
+                   | triangle | textbf | textit | rightarrow | rho | rfloor | rceil | rangle | nabla | notin
+                   | times
+                 )(?![a-zA-Z])
+               | (?:text|bar|begin|tilde)\{ | right(?=[)\]|\\])
+               | (?:tan|neq)(?=[(^{]|\\{1,2}[a-z]{2}|\ [\d\\]|\ [a-z]\b)
+              ))""",
+    re.VERBOSE,
+)
+
+
+def read_json(text: str, dialect: Dialect) -> Iterator[Row]:
+    """Read one object a line, or one document, since files go by either name."""
+    text, is_header = _with_escaped_latex(text), dialect.is_header
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        if text.lstrip().startswith("["):
+            raise ValueError("it is nested too deeply") from None
+        return _json_lines(text)
+    except json.JSONDecodeError as error:
+        rows = list(_json_lines(text))
+        if any(row.fault for row in rows):
+            with suppress(json.JSONDecodeError):
+                return number_records(_records(_loads(text), is_header))
+        if rows and (text.lstrip().startswith("[") or all(row.fault for row in rows)):
+            raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
+        return iter(rows)
+    return number_records(_records(document, is_header))
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return json.loads(_HAND_EDITS.sub(r"\1", text))
+
+
+def _json_lines(text: str) -> Iterator[Row]:
+    for line, content in enumerate(io.StringIO(text, newline=None), 1):
+        content = content.strip().lstrip("\ufeff").removesuffix(",")
+        if content and not content.startswith(("#", "//")):
+            try:
+                yield as_row(line, _loads(content))
+            except (ValueError, RecursionError) as error:
+                yield Row(line, {}, f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
+
+
+def _records(document: Any, is_header: Callable[[list[str]], bool]) -> list[Any]:
+    """Find the records of a list, of an object that wraps one, of a table by columns, or of objects by id."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    values = list(document.values())
+    wrapped = [
+        value
+        for value in values
+        if isinstance(value, list)
+        and value
+        and isinstance(value[0], dict)
+        and not {"role", "from"} & {*value[0]}
+    ]
+    # A file of one row may have lists of objects too: its messages, its tools, or its gold.
+    asks = is_header(
+        [key for key, value in document.items() if isinstance(value, str) or _is_conversation(value)]
+    )
+    is_logged_call = isinstance(request := document.get("request"), dict) and "messages" in request
+    if is_logged_call or (asks and not any(is_header([*records[0]]) for records in wrapped)):
+        return [document]
+    if len(wrapped) > 1:
+        raise ValueError("it holds several lists of records, and a file should hold one")
+    if wrapped:
+        return wrapped[0]
+    if values and all(isinstance(value, dict) for value in values):
+        if not all(key.isdigit() for key in values[0]):
+            return values
+        return [{name: column.get(key) for name, column in document.items()} for key in values[0]]
+    if len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, record, strict=True)) for record in zip(*values, strict=True)]
+    return [document]
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) and "role" in turn for turn in value[:1])
+
+
+def _with_escaped_latex(text: str) -> str:
+    escaped = _LATEX.sub(lambda found: "\\" * bool(found["command"]) + found[0], text)
+    if len(escaped) > len(text):
+        first = next(found for found in _LATEX.finditer(text) if found["command"])
+        line = text.count("\n", 0, first.start()) + 1
+        log.warning(
+            f"Line {line} has a single backslash, which is read as LaTeX. JSON wants it written twice."
+        )
+    return escaped

@@ -1,0 +1,27 @@
+"""From a file's bytes to its text."""
+
+import re
+
+import chardet
+
+# What editors and spreadsheets save. Among all that chardet knows, a short file often gets a rare one.
+_ENCODINGS = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252",
+    "cp1253", "cp1254", "cp1255", "cp1256", "mac-roman", "gb18030", "big5", "cp932", "cp949",
+)  # fmt: skip
+_FENCE = re.compile(r"\A\s*?^```\w*[ \t\r]*$|^```\s*\Z", re.MULTILINE)
+
+
+def detect_encoding(content: bytes) -> str:
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )
+    return found["encoding"] or "utf-8"  # it names none for text that holds many control characters
+
+
+def decode(content: bytes, encoding: str) -> str:
+    """Decode a file, and drop the Markdown fence that comes with text copied from a chat."""
+    text = content.decode(encoding).removeprefix("\ufeff")
+    if text[:100].lstrip().startswith("```"):
+        return _FENCE.sub(lambda fence: "\n" * fence[0].count("\n"), text)
+    return text

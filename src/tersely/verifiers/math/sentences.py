@@ -1,0 +1,122 @@
+"""The answer inside the sentence that follows a phrase such as "the answer is"."""
+
+import re
+
+from tersely.types import ExtractMode
+from tersely.verifiers.math.choices import begins_with_choice, listed_choices, named_choice
+from tersely.verifiers.math.numbers import NUMBER, last_number, numbers_in, stands_alone
+
+ALTERNATIVE = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also| well)? be)\b", re.I
+)
+REVISION = re.compile(r"\b(?:wait|actually|wrong|mistake|error|incorrect|correct(?:ed|ion)|instead)\b", re.I)
+
+_MATH = re.compile(r"\$\$(.+?)\$\$|\$([^$]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_SENTENCE_END = re.compile(
+    r"\n|[。！？；]|，(?!\d)|(?<![ap]\.m)\.(?=\s|$)|(?:(?<=[a-z]{2})|(?<=[ $]))!|[;?]\s+(?=[A-Za-z]{1,20}\s)"
+    r"|,?\s(?:because|since|as|which)\s"
+)
+_PROSE_WORD = re.compile(
+    r"(?<![\\\w])(?!(?:sqrt|cbrt|sin|cos|tan|log|ln|exp|pi|and|or)(?![^\W\d_]))[^\W\d_]{2,}"
+)
+_DENIAL = re.compile(r"\b(?:not|never|neither|cannot|either|or|maybe|perhaps)\b|n't\b", re.IGNORECASE)
+_QUALIFIER = re.compile(r"\A(?:about|approximately|around|exactly|roughly) ", re.IGNORECASE)
+_TRUTH = re.compile(r"(?:yes|no|true|false)[.!]?", re.IGNORECASE)
+_REMARK = re.compile(
+    r"(?:,| \(| ?[–—]| -) ?(?!(?:and|or|plus|minus|times|pi|sqrt)\b)(?=[a-zA-Z]{2,}\b|I )"
+    r"| (?=(?:after|once|when|where|given|assuming|using|so)(?: \S+){2})"
+)
+_ANOTHER_CASE = re.compile(r"\b(?:and|but|then)(?: \w+){0,3}? -?\$?\d|\b(?:depends|unless)\b")
+_STATES = re.compile(r"(?:\b(?:is|are|was|were|be|equals)(?: equal to| exactly| about)?|=) ?$")
+# Words of other languages that make another value of the number before them.
+_FOREIGN_SCALE = re.compile(
+    r"[万萬亿億千百多만억천]|以[上下]|\b(?:mil|bil|tausend|тыс|млн|мил)", re.IGNORECASE
+)
+
+
+def sentence_length(text: str) -> int:
+    """Measure the first sentence, or the displayed formula with which the text begins."""
+    if display := _DISPLAY.match(text):
+        return display.end()
+    # The ! of a factorial ends nothing.
+    masked = _MATH.sub(lambda formula: formula[0].replace("!", "_"), text)
+    return end.start() if (end := _SENTENCE_END.search(masked)) else len(text)
+
+
+def words_in(text: str) -> list[str]:
+    return _PROSE_WORD.findall(_MATH.sub(" ", text))
+
+
+def is_in_words(text: str) -> bool:
+    """Tell whether a text holds no number, formula or choice, and does not begin with a yes or a no."""
+    return not (
+        NUMBER.search(text)
+        or _MATH.search(text)
+        or begins_with_choice(text)
+        or _TRUTH.fullmatch(_REMARK.split(text, maxsplit=1)[0])
+    )
+
+
+def is_value(text: str) -> bool:
+    """Tell whether a text is a number, a formula, a choice or a yes, with at most a unit or a qualifier."""
+    text = _QUALIFIER.sub("", text)
+    words = words_in(text)
+    if begins_with_choice(text) or _TRUTH.fullmatch(text):
+        return len(words) <= 6
+    if not words:
+        return any(character.isalnum() or character in "∞∅" for character in text)
+    has_value = NUMBER.search(text) or _MATH.search(text)
+    return bool(has_value) and len(words) <= 3 and not text.startswith(words[0])
+
+
+def answer_in(sentence: str, mode: ExtractMode) -> str | None:
+    """Find the answer in a sentence such as "Tom has 8 apples". None is for a denial or a hedge."""
+    if begins_with_choice(sentence):
+        return sentence if listed_choices(sentence) else named_choice(sentence)
+    head, *remark = _REMARK.split(sentence, maxsplit=1)
+    if remark and is_value(head) and head.count("$") != 3 and head.count("(") == head.count(")"):
+        if ALTERNATIVE.search(remark[0]) or REVISION.search(remark[0]):
+            return None
+        sentence = sentence if _ANOTHER_CASE.search(remark[0]) else head
+    words, formulas = words_in(sentence), [*_MATH.finditer(sentence)]
+    if _TRUTH.fullmatch(sentence) or not (words or formulas):
+        return sentence
+    if not words:
+        return _MATH.sub(_content, sentence)
+    if _DENIAL.search(_MATH.sub(" ", sentence)):
+        return None
+    numbers = [n for n in numbers_in(sentence) if not any(f.start() <= n.start() < f.end() for f in formulas)]
+    if not formulas and len(numbers) < 2 and not sentence.startswith(words[0]):
+        return sentence  # a value with its unit
+    values = sorted([*numbers, *formulas], key=lambda value: value.start())
+    stated = [value for value in values if _STATES.search(sentence[: value.start()])]
+    # In a chain of equals signs, the last value is the result.
+    if (
+        values
+        and stated[-1:] == values[-1:]
+        and (len(stated) == 1 or not re.search(r", | and ", sentence[stated[0].end() :]))
+    ):
+        values = values[-1:]
+    if values and (len(values) == 1 or not numbers):
+        alone = all(stands_alone(sentence, *value.span()) for value in values)
+        return ", ".join(_content(v) if v.re is _MATH else v[0] for v in values) if alone else sentence
+    return last_number(sentence) if mode == "last-number" else sentence
+
+
+def leading_answer(sentence: str) -> str | None:
+    """Find the value that opens a sentence of another language, whose denials and hedges we cannot read."""
+    if choice := named_choice(sentence):
+        return choice
+    if (value := _MATH.match(sentence) or NUMBER.match(sentence)) is None:
+        return sentence if " " not in sentence else None
+    rest = sentence[value.end() :]
+    if re.search(r"[\d$]", rest) or _FOREIGN_SCALE.search(rest) or not stands_alone(sentence, *value.span()):
+        return sentence if not words_in(sentence) else None
+    if value.re is _MATH:
+        return _content(value)
+    return value[0] if not rest.isascii() else sentence
+
+
+def _content(formula: re.Match[str]) -> str:
+    return next(filter(None, formula.groups())).strip()
