@@ -11,7 +11,6 @@ from tersely import thinking
 from tersely.rows import UnusableRowError, encodable
 from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.latex import closing_brace, is_only_brackets, normalise
-from tersely.verifiers.math.verifier import LAST_CHARACTERS
 
 _PLACEHOLDERS = {"", "nan", "n/a", "#n/a", "?", "-", "tbd", "#value!", "#ref!", "#div/0!", "#name?"}
 INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\0")
@@ -45,10 +44,10 @@ def read_gold(value: Any) -> tuple[str, str | None]:
             f"its gold {text} may be {text[1:-1]}, or a spreadsheet's -{text[1:-1]}; write which"
         )
     text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", INVISIBLE.sub("", text))
-    ending = (thinking.reply(text) or "")[-LAST_CHARACTERS:]
+    reply = thinking.reply(text) or ""
     # In a gold, a last line such as "A: 18" names no choice.
-    stated = extract_answer(ending) or (
-        extract_answer(f"Answer: {last[1]}") if (last := re.search(r"\nA: ?(.+)\Z", ending)) else None
+    stated = extract_answer(reply) or (
+        extract_answer(f"Answer: {last[1]}") if (last := re.search(r"\nA: ?(.+)\Z", reply)) else None
     )
     gold = stated or text
     if len(gold) > _LONGEST_GOLD:

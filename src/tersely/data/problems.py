@@ -15,7 +15,6 @@ from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, 
 from tersely.types import Message, Problem
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import commits_to_short_answer, extract_answer
-from tersely.verifiers.math.verifier import LAST_CHARACTERS
 from tersely.verifiers.verifier import Verifier
 
 T = TypeVar("T")
@@ -121,7 +120,7 @@ def refuse_label_beside_solution(rows: Sequence[Mapping[str, Any]], layout: Layo
     if layout.choices or column_key(layout.answer or "") not in ("label", "result"):
         return
     solved = [
-        (str(cell(row, layout.answer)), extract_answer(solution[-LAST_CHARACTERS:]) or "")
+        (str(cell(row, layout.answer)), extract_answer(solution) or "")
         for row in rows[:_ROWS_COMPARED]
         if isinstance(solution := cell(row, layout.solution), str)
         and re.search(r"\\boxed|#### ?\d", solution)
@@ -149,7 +148,7 @@ def _read_gold(value: Any, read: Callable[[Any], T], read_logged: Callable[[str]
 
 
 def _logged_maths_gold(response: str) -> tuple[str, str | None]:
-    if not commits_to_short_answer((reply := thinking.reply(response) or "")[-LAST_CHARACTERS:]):
+    if not commits_to_short_answer(reply := thinking.reply(response) or ""):
         raise UnusableRowError("it commits to no short answer")
     gold, worked = cells.read_gold(reply)
     return gold, worked if reply == response else response.strip()

@@ -52,6 +52,7 @@ _RIVAL = re.compile(
 )
 _CONCLUDES = re.compile(r"\b(?:therefore|thus|hence|so the|in all|in total|altogether)\b[^.\n]*\.?\s*$", re.I)
 _LABEL = re.compile(r"<|#|(?:final )?answer\b[*_ ]{0,4}[:：=\n]", re.IGNORECASE)
+_LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
 _LONGEST_PHRASE = 400
 _MOST_WORDS = 4  # of an answer in words; more is a remark, unless the gold is as long
 
@@ -76,6 +77,7 @@ def extract_answer(reply: str, mode: ExtractMode = "committed", gold: str = "") 
     The `gold` never decides which answer counts. It only shows where one ends that holds a full stop, a
     number among words or an unmatched brace.
     """
+    reply = reply[-_LAST_CHARACTERS:]
     if not (found := _commitments(reply, mode, gold)):
         return last_number(reply) if mode == "last-number" else None
     last = found[-1]
@@ -102,6 +104,7 @@ def commits_to_short_answer(reply: str) -> bool:
 
     In a reply that nobody wrote as a gold, "the answer is" may be plain speech, as in "in your inbox".
     """
+    reply = reply[-_LAST_CHARACTERS:]
     if not (found := _commitments(reply, "committed", "")):
         return "\n" not in reply.strip() and sentences.is_value(reply.strip())
     last = found[-1]

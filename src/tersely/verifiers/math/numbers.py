@@ -10,7 +10,7 @@ _DIGITS = (
 _FRACTION = r"\\[dt]?frac\{-?\d+\}\{\d+\}"
 _POWER = r"(?:(?:\^|\*\*)(?:\{-?\d+\}|-?\d+)|⁻?[⁰¹²³⁴-⁹]+)"
 NUMBER = re.compile(
-    rf"""(?: (?<![\w)\]])[-−]\\?\$? | (?<![\d)]\ )\b(?i:negative|minus)\ \$? )?
+    rf"""(?: (?<![\w)\]])[-−]\\?\$? | (?<![\d)]\ )\b(?i:negative|neg|minus)\ \$? )?
          (?: \d+(?:[-/.]\d+){{2,}} | \d+(?::\d+)+                      # a date, a time or a ratio
            | \d+\ \d{{1,2}}/\d+ | (?:\d+\ ?)?(?:{_FRACTION}|[½¼¾])     # a mixed number
            | {_DIGITS}(?: [eE][-+]?\d+ | /\d+ | (?:\ ?(?:[x×*]|\\times|\\cdot)\ ?10)?{_POWER} )?
@@ -29,7 +29,7 @@ _CHANGED_BY_WHAT_PRECEDES = re.compile(
            | (?:[\d)π]|\b[a-z]|pi)\ ?[-−]\ ?\\?\$? | \d\ x\  | \b[a-z]\(?
            | (?<![a-z]){_FUNCTION}(?:\[\d\]|_\{{?\w+\}}?)?\ ?[({{]? | \(-?[\d.]+,\ ?
            | (?:\d\ (?:plus|minus|times|over|to)|(?:divided|multiplied)\ by|twice|power(?:\ of)?)\ \$?
-           | \b(?:half|third|root|square|cube)\ of\ \$?
+           | (?:%|\b(?:half|(?:third|quarter|(?:four|fif|six|eigh|ten)th)s?|percent|root|square|cube))\ of\ \$?
            | (?:\b(?:more|greater|larger|bigger|higher|less|fewer|smaller|lower)\ than(?:\ or\ equal\ to)?
                | (?:^|\b(?:is|be)\ )(?:at\ least|at\ most|over|under|above|below|up\ to|not)
                | \ [<>] | [≤≥≠] | \\(?:[lgn]eq?|[lg]t) | \bbetween\ \S+\ and | 不是 )\ ?\$?
@@ -40,7 +40,8 @@ _CHANGED_BY_WHAT_FOLLOWS = re.compile(
     r"""\ ?(?:[+*×÷·]\ ?[\w(\\] | /\ ?(?:[(\\π]|pi\b|[a-z]\b(?<![hsmgl])) | \^(?!\{?\\circ) | [π√万亿千百]
           | \\(?:pi|sqrt|times|cdot)(?![a-z]) | (?:pi|sqrt)\b )
        | [a-z]\b(?<![mgshl])
-       | \ (?:squared|cubed|factorial|halves|thirds|and\ a\ half|or\ (?:more|less|fewer))\b""",
+       | \ (?:squared|cubed|factorial|halves|thirds|and\ a\ half|or\ (?:more|less|fewer)
+            |at\ (?:most|least)|below\ zero)\b""",
     re.VERBOSE,
 )
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*(?!\ )|(?<!\ )\*\*(?![\w(]|-\d)")

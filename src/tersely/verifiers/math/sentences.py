@@ -25,7 +25,7 @@ _QUALIFIER = re.compile(r"\A(?:about|approximately|around|exactly|roughly) ", re
 _TRUTH = re.compile(r"(?:yes|no|true|false)[.!]?", re.IGNORECASE)
 _REMARK = re.compile(
     r"(?:,| \(| ?[–—]| -) ?(?!(?:and|or|plus|minus|times|pi|sqrt)\b)(?=[a-zA-Z]{2,}\b|I )"
-    r"| (?=(?:after|once|when|where|given|assuming|using|so)(?: \S+){2})"
+    r"|; (?=\S+ [a-z]{2})| (?=(?:after|once|when|where|given|assuming|using|so)(?: \S+){2})"
 )
 _ANOTHER_CASE = re.compile(r"\b(?:and|but|then)(?: \w+){0,3}? -?\$?\d|\b(?:depends|unless)\b")
 _STATES = re.compile(r"(?:\b(?:is|are|was|were|be|equals)(?: equal to| exactly| about)?|=) ?$")

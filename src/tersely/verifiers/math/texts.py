@@ -24,6 +24,8 @@ def same_text(gold: str, answer: str, *, marked_as_text: bool) -> bool | None:
     if (gold_time := _CLOCK.fullmatch(gold)) and (time := _CLOCK.fullmatch(answer)):
         halves = {half.lower() for half in (gold_time[2], time[2]) if half}
         return gold_time[1] == time[1] and len(halves) < 2
+    if _CLOCK.fullmatch(gold) and re.fullmatch(r"\d+:\d+", answer):  # 10:30 is not 1:3
+        return False
     if _has_fields(gold) or (_has_fields(answer) and not re.fullmatch(r"\d+-\d+", answer)):
         return _fields(gold) == _fields(answer)
     if _CODE.fullmatch(gold) or _CODE.fullmatch(answer):

@@ -17,7 +17,7 @@ _MEASURES = {spelling: unit for unit, others in _SPELLINGS.items() for spelling 
 _POWER_WORDS = {"square": "2", "sq": "2", "cubic": "3"}
 _CHANGE_THE_VALUE = {
     "sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", "or", "and", "not", "squared", "cubed",
-    "factorial", "halves", "thirds", "fourths", "fifths", "tenths", "hundredths",
+    "factorial", "halves", "thirds", "fourths", "fifths", "tenths", "hundredths", "most", "least", "zero",
 }  # fmt: skip
 
 _POWER = r"(?:\^\{?-?\d\}?)?"

@@ -14,8 +14,6 @@ from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.symbolic import SymbolicError, SymbolicPool
 from tersely.verifiers.verifier import Isolation, Verifier
 
-LAST_CHARACTERS = 20_000  # of a reply; an answer that lies further back is no conclusion
-
 _workers = SymbolicPool()
 
 
@@ -50,7 +48,7 @@ class MathVerifier(Verifier):
         return Grade(_compare(problem.gold, answer, self.timeout, problem.tolerance), answer)
 
     def answer_in(self, reply: str, problem: Problem) -> str | None:
-        answer = extract_answer(reply[-LAST_CHARACTERS:], self.extract, problem.gold)
+        answer = extract_answer(reply, self.extract, problem.gold)
         if answer is None and (problem.lacks_gold or re.fullmatch("[A-J]", problem.gold)):
             answer = bare_choice(reply)
         return answer and (letter_of(answer, problem.choices) or answer)
