@@ -29,7 +29,8 @@ _CHANGED_BY_WHAT_PRECEDES = re.compile(
            | (?:[\d)π]|\b[a-z]|pi)\ ?[-−]\ ?\\?\$? | \d\ x\  | \b[a-z]\(?
            | (?<![a-z]){_FUNCTION}(?:\[\d\]|_\{{?\w+\}}?)?\ ?[({{]? | \(-?[\d.]+,\ ?
            | (?:\d\ (?:plus|minus|times|over|to)|(?:divided|multiplied)\ by|twice|power(?:\ of)?)\ \$?
-           | (?:%|\b(?:half|(?:third|quarter|(?:four|fif|six|eigh|ten)th)s?|percent|root|square|cube))\ of\ \$?
+           | (?:%|\b(?:half|(?:third|quarter|(?:four|fif|six|eigh|ten)th)s?|percent|root|square|cube))
+             \ of\ \$?
            | (?:\b(?:more|greater|larger|bigger|higher|less|fewer|smaller|lower)\ than(?:\ or\ equal\ to)?
                | (?:^|\b(?:is|be)\ )(?:at\ least|at\ most|over|under|above|below|up\ to|not)
                | \ [<>] | [≤≥≠] | \\(?:[lgn]eq?|[lg]t) | \bbetween\ \S+\ and | 不是 )\ ?\$?
