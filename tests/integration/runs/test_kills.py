@@ -43,7 +43,7 @@ def killed(run, monkeypatch, place, calls, delay):
 def test_twenty_kills_change_no_weight_and_no_row(train, worked, monkeypatch, tmp_path, recipe, steps):
     def run(out="broken"):
         settings = (
-            {"keep_checkpoints": 1, "stages.sft.epochs": 8}
+            {"keep_checkpoints": 1, "stages.sft.epochs": 8, "stages.unsolved.select.max_solve_rate": 1}
             if "pipeline" in recipe
             else {"keep_checkpoints": 1}
         )

@@ -48,7 +48,7 @@ SYNCS = [
 
 
 def test_several_servers_share_the_work_and_follow_the_learner(train, servers):
-    run = train(steps=3, settings=on(*servers, **{"sampling.temperature": 0.6}))
+    run = train(steps=3, prompts=10, settings=on(*servers, **{"sampling.temperature": 0.6}))
     assert all(row["sampler_gap"] < 1e-4 and row["correction_capped"] == 0 for row in run.metrics)
     assert all(server.routes.count("/v1/completions") > 8 for server in servers)
     assert not list(run.folder.glob(".sync*"))

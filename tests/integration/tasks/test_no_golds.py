@@ -29,7 +29,7 @@ def literate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wordy(tiny, prompts, tmp_path_factory):
     """A model that mostly takes long to reach 2, and says only that when it is told "uu"."""
-    replies = [("", "0+0+0+2"), ("", "0+0+0+2"), ("", "0+0+0+3"), ("", "0+0+0+1"), ("", "2"), ("\n\nuu", "2")]
+    replies = [("", "0=0=0=2"), ("", "0=0=0=2"), ("", "0=0=0=3"), ("", "0=0=0=1"), ("", "2"), ("\n\nuu", "2")]
     rows = [
         {"question": row["prompt"] + told, "answer": 2, "solution": reply}
         for row in read_jsonl(prompts)
