@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from tersely.verifiers.math.arithmetic import TooLargeError, exact_value, is_grouped_number
 from tersely.verifiers.math.latex import (
+    PLAIN_NUMBER,
     is_enclosed,
     is_only_brackets,
     normalise,
@@ -60,6 +61,8 @@ class _Comparison:
             return True
         if not gold or not answer:
             return False
+        if PLAIN_NUMBER.fullmatch(gold) and PLAIN_NUMBER.fullmatch(answer):  # the commonest case
+            return self._as_quantity(gold, answer)
         for compare in (
             self._as_spellings,
             self._as_text,

@@ -56,13 +56,13 @@ _REWRITES = [
         (r"\s+", " "),
     ]
 ]
-_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+PLAIN_NUMBER = re.compile(r"-?(?:[0-9]+(?:\.[0-9]+)?|\\frac\{[0-9]+\}\{[0-9]+\})")
 _QUOTED = re.compile(r"""\A(?:["“„]([^"“”]+?)\.?["”“]|['‘]([^'‘’]+?)\.?['’]|`([^`]+)`)\Z""")
 _BRACKET_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def normalise(answer: str) -> str:
-    if _PLAIN_NUMBER.fullmatch(answer):
+    if PLAIN_NUMBER.fullmatch(answer):
         return answer
     text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda raised: f"^{{{raised[0].translate(_LOWERED)}}}", answer)
     text = text.translate(_SIGNS)
