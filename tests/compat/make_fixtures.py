@@ -1,7 +1,7 @@
 """Writes what a release stores, for later releases to open. Run it with that release's code:
 
     git archive COMMIT | tar -x -C OLD
-    PYTHONPATH=OLD/src:OLD/tests python tests/compat/make_fixtures.py tests/compat/vN
+    PYTHONPATH=OLD/src:OLD/tests/helpers python tests/compat/make_fixtures.py tests/compat/vN
 
 Each unfinished run is also resumed by that release, in a copy, and expected.json holds how it ended.
 """
@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
@@ -44,6 +45,13 @@ learner = { micro_batch_tokens = 64, gradient_checkpointing = true }
 loss.clip_high = 0.3
 rewards.even = { kind = "function", function = "reward.py:even" }
 """
+# Each is evaluated as NAMEbefore and NAMEafter.
+EVALUATIONS = {
+    "": {},
+    "agreement-": {"data": "prompts.jsonl", "limit": 8},
+    "exact-": {"data": "labels.jsonl", "verifier": "exact"},
+    "default-limit-": {"max_tokens": None, "limit": 8},
+}
 HARDWARE = {"hardware.device": "cpu", "hardware.precision": "fp32"}
 SMALL = {"prompts": 2, "group_size": 4, "max_tokens": 6, "lr": 3e-3, "extract": "last-number"}
 
@@ -54,10 +62,50 @@ def commands(home):
     quiet |= {"advantage.require_success": False}  # so that a model that is always wrong still learns
     small = SMALL | {"rewards": [f"{home}/reward.py:even"]}
     steering = quiet | {"eval_every": 2, "eval.max_tokens": 6, "eval.samples": 2}
+    goal = {"profile": "cpu", "steps": 4, "max_loss": 50} | small
+    prompts = home / "model", home / "prompts.jsonl"
     return {
         "train": lambda **more: tersely.train(None, None, home / "train", recipe=home / "mine.toml", **more),
         "shorten": lambda **more: tersely.shorten(
-            *inputs, home / "shorten", profile="cpu", steps=4, max_loss=50, settings=steering, **small, **more
+            *inputs, home / "shorten", settings=steering, **goal, **more
+        ),
+        "voted": lambda **more: tersely.shorten(
+            *prompts,
+            home / "voted",
+            gold="self",
+            guard_data=[f"exact={home}/labels.jsonl"],
+            settings=steering | {"vote.samples": 4, "vote.majority": 0},
+            **goal,
+            **more,
+        ),
+        "finished": lambda **more: tersely.shorten(
+            *inputs, home / "finished", settings=steering, **goal | {"steps": 1}, **more
+        ),
+        "continued": lambda **more: tersely.shorten(
+            None, None, home / "continued", from_run=home / "finished", steps=4, cut=80, **more
+        ),
+        "distill": lambda **more: tersely.train(
+            *prompts,
+            home / "distill",
+            recipe="distill",
+            profile="cpu",
+            steps=4,
+            prompts=2,
+            lr=3e-3,
+            settings=quiet | {"loss.refresh_every": 2, "loss.instruction": "0"},
+            **more,
+        ),
+        "labels": lambda **more: tersely.train(
+            home / "model",
+            home / "labels.jsonl",
+            home / "labels",
+            recipe="grpo",
+            profile="cpu",
+            steps=4,
+            verifier="exact",
+            settings=quiet,
+            **small,
+            **more,
         ),
         "pipeline": lambda **more: tersely.train(
             *inputs,
@@ -72,9 +120,9 @@ def commands(home):
     }
 
 
-def evaluate(home, name, seed):
-    options = {"samples": 2, "max_tokens": 6, "extract": "last-number", "settings": HARDWARE}
-    return tersely.evaluate(home / "model", home / "problems.jsonl", home / name, seed=seed, **options)
+def evaluate(home, name, seed, data="problems.jsonl", **changes):
+    options = {"samples": 2, "max_tokens": 6, "extract": "last-number", "settings": HARDWARE} | changes
+    return tersely.evaluate(home / "model", home / data, home / name, seed=seed, **options)
 
 
 def stop_at_step_two(self, step, lr, take=ReinforcementStep.__call__):
@@ -84,7 +132,7 @@ def stop_at_step_two(self, step, lr, take=ReinforcementStep.__call__):
 
 
 def stop_at_fifth_problem(self, group, add=Journal.add):
-    if len(self._path.read_text().splitlines()) == 4:
+    if len(self._path.read_text().splitlines()) >= 4:
         raise KeyboardInterrupt
     add(self, group)
 
@@ -98,19 +146,28 @@ def make(home, target):
         for a, b in ((1, 1), (2, 1), (0, 1), (2, 0))
     ]
     write_jsonl(home / "problems.jsonl", rows)
+    write_jsonl(home / "prompts.jsonl", [{"prompt": row["question"]} for row in rows])
+    labels = [{"question": f"{'u' * count}?", "answer": "au"[count % 2]} for count in range(1, 7)]
+    write_jsonl(home / "labels.jsonl", labels)
     (home / "reward.py").write_text(REWARD)
     (home / "mine.toml").write_text(CONFIG)
     for run in commands(home).values():
         with patch.object(ReinforcementStep, "__call__", stop_at_step_two), suppress(KeyboardInterrupt):
             run()
-    evaluate(home, "before", 0), evaluate(home, "after", 1)
-    with patch.object(Journal, "add", stop_at_fifth_problem), suppress(KeyboardInterrupt):
-        evaluate(home, "interrupted", 0)
+    tersely.clean(home / "finished")
+    for name, options in EVALUATIONS.items():
+        evaluate(home, f"{name}before", 0, **options), evaluate(home, f"{name}after", 1, **options)
+    for name in ("", "default-limit-"):
+        with patch.object(Journal, "add", stop_at_fifth_problem), suppress(KeyboardInterrupt):
+            evaluate(home, f"{name}interrupted", 0, **EVALUATIONS[name])
 
-    shutil.copytree(home, target, ignore=shutil.ignore_patterns(".lock", "__pycache__"))
+    shutil.copytree(home, target, ignore=shutil.ignore_patterns(".lock", "__pycache__", "report.html"))
     for path in target.rglob("*.json"):
         path.write_text(path.read_text().replace(str(home), PLACEHOLDER))
-    expected = {"compare": vars(tersely.compare(home / "before", home / "after"))}
+    expected = {
+        f"{name}compare": asdict(tersely.compare(home / f"{name}before", home / f"{name}after"))
+        for name in EVALUATIONS
+    }
     for name, run in commands(home).items():
         run(resume=True)
         expected[name] = ending(home / name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from make_fixtures import commands, evaluate
+from make_fixtures import EVALUATIONS, commands, evaluate
 from released import PLACEHOLDER, ending, fix_model_times, public_surface
 from safetensors.torch import load_file
 from support import read_jsonl
@@ -19,11 +19,28 @@ from tersely.config.layers import merge
 from tersely.data import splitting
 
 RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
+RUNS = ["train", "pipeline", "distill", "labels", "shorten", "voted", "finished", "continued"]
+
+
+def stored(names, folder="{}"):
+    """Run a test on each of these names, with each release whose fixtures hold its folder."""
+    cases = [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name in names
+        if (release / folder.format(name)).exists()
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def home(request, tmp_path):
-    home = shutil.copytree(request.param, tmp_path / "home")
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def home(release, tmp_path):
+    home = shutil.copytree(release, tmp_path / "home")
     for path in home.rglob("*.json"):
         path.write_text(path.read_text().replace(PLACEHOLDER, home.as_posix()))
     fix_model_times(home)
@@ -55,14 +72,15 @@ def assert_ends_as_it_did(home, name):
     assert found == wanted | {"grad_norms": pytest.approx(wanted["grad_norms"], rel=1e-3)}
 
 
-@pytest.mark.parametrize("name", ["train", "shorten", "pipeline"])
+@stored(RUNS)
 def test_a_run_resumes_by_its_first_command_whatever_the_defaults_are_now(home, other_defaults, name):
     commands(home)[name](resume=True)
     assert_ends_as_it_did(home, name)
 
 
-@pytest.mark.parametrize(("name", "command"), [("train",) * 2, ("shorten",) * 2, ("pipeline", "train")])
-def test_a_run_resumes_by_its_folder_alone(home, other_defaults, cli, name, command):
+@stored(RUNS)
+def test_a_run_resumes_by_its_folder_alone(home, other_defaults, cli, name):
+    command = tersely.status(home / name).command
     status, _, errors = cli(command, "--out", home / name, "--resume")
     assert status == (3 if command == "shorten" else 0), errors
     assert_ends_as_it_did(home, name)
@@ -74,25 +92,45 @@ def test_a_config_file_starts_the_same_run(home):
     assert_ends_as_it_did(home, "train")
 
 
-def test_evaluations_compare_as_they_did_and_with_new_ones(home):
-    found = json.loads(json.dumps(asdict(tersely.compare(home / "before", home / "after"))))
-    wanted = expected(home, "compare")
-    # The lower bound, which the reason quotes, was too high where losses are rare.
-    assert found["accuracy_change_ci"].pop(0) <= wanted["accuracy_change_ci"].pop(0)
-    wanted["reason"] = re.sub(
-        r"is -[\d.]+ to", re.search(r"is -[\d.]+ to", found["reason"])[0], wanted["reason"]
-    )
-    assert {key: found[key] for key in wanted} == {key: pytest.approx(value) for key, value in wanted.items()}
-    evaluate(home, "new", seed=0)
-    same = tersely.compare(home / "before", home / "new")
+@stored(["voted"])
+def test_a_resumed_run_keeps_its_votes_and_tests_its_guard(home, name):
+    votes = read_jsonl(home / name / "votes.jsonl")
+    proof = commands(home)[name](resume=True)
+    now = read_jsonl(home / name / "votes.jsonl")
+    assert now[: len(votes)] == votes
+    assert len({row["prompt"] for row in now}) == len(now)
+    assert (proof.measure, [guard.verifier for guard in proof.guards]) == ("agreement", ["exact"])
+
+
+@stored(["finished"])
+def test_a_new_run_goes_on_from_a_stored_one(home, name):
+    proof = tersely.shorten(None, None, home / "further", from_run=home / name, steps=1)
+    assert proof.tokens_before == tersely.status(home / name).verdict["tokens_before"]
+
+
+@stored(EVALUATIONS, "{}before")
+def test_evaluations_compare_as_they_did_and_with_new_ones(home, release, name):
+    found = json.loads(json.dumps(asdict(tersely.compare(home / f"{name}before", home / f"{name}after"))))
+    wanted = expected(home, f"{name}compare")
+    if release.name == "v1":  # its lower bound, which the reason quotes, was too high where losses are rare
+        assert found["accuracy_change_ci"].pop(0) <= wanted["accuracy_change_ci"].pop(0)
+        bound = r"is -[\d.]+ to"
+        wanted["reason"] = re.sub(bound, re.search(bound, found["reason"])[0], wanted["reason"])
+    for key, value in wanted.items():
+        assert found[key] == value or found[key] == pytest.approx(value), key
+    evaluate(home, "new", seed=0, **EVALUATIONS[name])
+    same = tersely.compare(home / f"{name}before", home / "new")
     assert (same.accuracy_change, same.token_cut) == (0, 0)
 
 
-def test_an_interrupted_evaluation_goes_on(home, caplog):
-    evaluate(home, "interrupted", seed=0)
-    assert "after 4 of 16 problems" in caplog.text
-    found, stored = (read_jsonl(home / name / "samples.jsonl") for name in ("interrupted", "before"))
-    assert all(row.items() >= old.items() for row, old in zip(found, stored, strict=True))
+@stored(EVALUATIONS, "{}interrupted")
+def test_an_interrupted_evaluation_goes_on(home, caplog, name):
+    finished = len(read_jsonl(home / f"{name}interrupted/.finished.jsonl"))
+    result = evaluate(home, f"{name}interrupted", seed=0, **EVALUATIONS[name])
+    assert f"after {finished} of {result.problems} problems" in caplog.text
+    assert result.max_tokens == json.loads((home / f"{name}before/summary.json").read_text())["max_tokens"]
+    found, kept = (read_jsonl(home / f"{name}{side}/samples.jsonl") for side in ("interrupted", "before"))
+    assert all(row.items() >= old.items() for row, old in zip(found, kept, strict=True))
 
 
 @pytest.mark.parametrize("name", ["shorten", "pipeline/stages/1-sft"])
@@ -105,8 +143,9 @@ def test_a_stored_runs_model_is_exported_like_its_original(home, name):
     assert "## Training" in (out / "README.md").read_text()
 
 
-@pytest.mark.parametrize("names", [["train"], ["shorten"], ["pipeline"], ["before", "after"]], ids="-".join)
-def test_a_report_opens_what_was_stored(home, cli, names):
+@stored([*RUNS, "before", "agreement-before"])
+def test_a_report_opens_what_was_stored(home, cli, name):
+    names = dict.fromkeys([name, name.replace("before", "after")])
     assert cli("report", *(home / name for name in names), "--out", home / "page.html")[0] == 0
     assert "<svg" in (home / "page.html").read_text()
 
