@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ from common import (
 )
 
 from tersely.hardware.device import Hardware
+from tersely.hardware.matmul import fastest_linear
 from tersely.hardware.settings import HardwareSettings
-from tersely.inference.builtin.cpu.projection import Projection
 from tersely.models.loading import load_model
 
 
@@ -59,7 +60,7 @@ def matmul_limit(model: str) -> tuple[float, float]:
     layers = [
         layer for layer in load_model(model, torch.float32).modules() if isinstance(layer, torch.nn.Linear)
     ]
-    matmuls = [Projection(layer.weight.detach(), None, hardware) for layer in layers]
+    matmuls = [partial(fastest_linear, weight=layer.weight.detach().to(hardware.dtype)) for layer in layers]
 
     def rate(rows: int) -> float:
         inputs = [

@@ -18,6 +18,8 @@ from support import build_model, read_jsonl, write_jsonl
 
 import tersely
 from tersely.cli import main
+from tersely.hardware import matmul
+from tersely.hardware.c_kernels import build_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -66,6 +68,20 @@ def cli(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """A function after whose call no C kernel builds."""
+
+    def remove():
+        monkeypatch.setenv("CC", "no-such-compiler")
+        build = functools.cache(build_kernel.__wrapped__)
+        for module in ("hardware.matmul", "models.branch_kernel", "inference.builtin.cpu.attention_kernel"):
+            monkeypatch.setattr(f"tersely.{module}.build_kernel", build)
+        monkeypatch.setattr(matmul, "_load_kernel", matmul._load_kernel.__wrapped__)
+
+    return remove
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Endpoint(Options):
         url: The server's address, as in http://HOST:PORT/v1. There is no default address.
         key_variable: The environment variable that holds the key. The key is never stored or logged.
         concurrency: The number of requests in flight at once.
-        timeout: The seconds to wait for a reply.
+        timeout: The seconds to wait for a reply. With `eval --url` it is an hour unless you set it.
         retries: The number of further tries after a failure. They back off, and honour a Retry-After of up to
             300 s.
     """

@@ -1,6 +1,7 @@
 """Live progress on standard error. It follows the `tersely` logger: above INFO there is none."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -45,11 +46,30 @@ class _Handler(logging.Handler):
 
 
 def show_messages() -> None:
-    """Print the package's messages, unless the program has set up logging for itself."""
+    """Print the package's messages, unless the program has set up logging for itself.
+
+    Transformers' warnings advise on calls that the user never made, so they are off unless its own variable
+    asks for them. It reads that when it is imported, which may be before or after this.
+    """
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+        logging.getLogger("transformers").setLevel(logging.ERROR)
     logger = logging.getLogger("tersely")
     if not logger.hasHandlers():
         logger.addHandler(_Handler())
         logger.setLevel(logger.level or logging.INFO)
+
+
+@contextmanager
+def without_messages() -> Iterator[None]:
+    """Keep the package quiet during a first try at something, whose messages would come again."""
+    logger = logging.getLogger("tersely")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What is added to a problem's messages before a model sees them, and tool calls as plain text."""
 
+import datetime
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,12 +27,15 @@ class PromptSettings(Options):
             `reasoning_effort`.
         thinking_tags: The texts that open and close the model's thinking, as in ["<think>", "</think>"].
             Unless you set them, they are taken from its chat template and tokenizer.
+        date: The date that a chat template writes into the prompt, if it writes one. Unless you set it, it is
+            the day on which the run or the evaluation began.
     """
 
     system: str | None = None
     instruction: str | None = None
     template_kwargs: dict[str, JsonValue] = {}  # noqa: RUF012
     thinking_tags: tuple[str, str] | None = None
+    date: datetime.date | None = None
 
     @field_validator("thinking_tags")
     @classmethod
@@ -77,10 +81,25 @@ def with_instruction(
     return (*messages[:last], told, *messages[last + 1 :])
 
 
+def thinking_text(message: Mapping[str, Any]) -> str:
+    """Give the thinking that an assistant's message holds apart from its reply, in any usual field."""
+    fields = (message.get(name) for name in ("reasoning_content", "reasoning", "thinking"))
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    in_content = "".join(_text(part["thinking"]) for part in parts if part["type"] == "thinking")
+    return _text(next(filter(None, fields), in_content))
+
+
+def _text(content: str | Sequence[Mapping[str, Any]] | None) -> str:
+    """Join content that may come as a list of typed parts, as Mistral's does."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part["text"] for part in content if part["type"] == "text")
+
+
 def reply_text(message: Mapping[str, Any]) -> str:
     """Write an assistant's message as one text, with its tool calls in the tags that most models use."""
     calls = [_call_text(call.get("function") or call) for call in message.get("tool_calls") or ()]
-    return "\n".join(filter(None, [message.get("content"), *calls]))
+    return "\n".join(filter(None, [_text(message.get("content")), *calls]))
 
 
 def with_tools_as_text(

@@ -13,7 +13,7 @@ from tersely.config.layers import given, merge, nest
 from tersely.config.schema import GradingSettings
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.prompting import PromptSettings, reply_text
+from tersely.prompting import PromptSettings, reply_text, thinking_text
 from tersely.registry import build_part
 from tersely.rollout.asker import Asker
 from tersely.rollout.grader import Grader
@@ -168,5 +168,5 @@ def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
     """Return a completion's text, with any thinking and tool calls that TRL has parsed out of it put back."""
     if isinstance(completion, str):
         return completion
-    thinking, reply = completion[-1].get("reasoning_content"), reply_text(completion[-1])
+    thinking, reply = thinking_text(completion[-1]), reply_text(completion[-1])
     return f"{OPEN}{thinking}{CLOSE}{reply}" if thinking else reply

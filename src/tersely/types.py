@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tersely.thinking import ThinkingFormat
 
 ExtractMode = Literal["committed", "last-number"]
-Control = Literal["brief", "cut", "forced"]
+Control = Literal["off", "brief", "cut", "forced"]
 Measure = Literal["accuracy", "agreement"]
 Origin = Literal["sampled", "refined"]
 Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error", "ungraded"]
@@ -318,5 +318,10 @@ def describe_agreement(no_majority: int | None) -> str:
 
 
 def describe_control(kind: str, limit: int | None) -> str:
-    names = {"brief": "told to be brief", "cut": f"cut at {limit}", "forced": f"forced to answer at {limit}"}
+    names = {
+        "off": "asked with thinking off",
+        "brief": "told to be brief",
+        "cut": f"cut at {limit}",
+        "forced": f"forced to answer at {limit}",
+    }
     return names[kind]

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from tersely.hardware import matmul
 from tersely.hardware.device import Hardware
 from tersely.inference.builtin.cuda.graphs import GraphRecorder
 from tersely.models import flash_tree
@@ -19,7 +20,7 @@ from tersely.models import flash_tree
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_CARD else "cpu")
 FP32, BF16 = (Hardware(DEVICE, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
-FAST = ["llama", "qwen2", "qwen3"]
+FAST = ["llama", "qwen2", "qwen3", "smollm3"]
 # A card's exponentials and its order of summation are not the CPU's.
 TOLERANCE = 1e-4 if ON_CARD else 1e-5
 
@@ -45,6 +46,7 @@ def stand_in_for_a_card(monkeypatch):
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", widening_dot)
     _skip_idle_work(monkeypatch)
+    monkeypatch.setattr(matmul, "_kernel_for", lambda *_: None)  # a card has none, and no graph records it
     monkeypatch.setattr(interpreter, "_convert_float", _convert_bf16)
     monkeypatch.setattr(flash_tree, "has_flash_attention", lambda _: True)
     monkeypatch.setattr(flash_tree, "varlen_attn", _varlen_attention)

@@ -19,12 +19,18 @@ class ChatServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.keys, self.script = [], [], []
+        self.models = []  # what it lists
         self.pause = 0  # the seconds after each byte of an answer
         self.respond = lambda body: completion("OK")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.server.models else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": self.server.models}).encode())
+
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

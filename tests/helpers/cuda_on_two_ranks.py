@@ -24,6 +24,7 @@ LEARNERS = {
     "llama": {"micro_batch_tokens": 12},
     "qwen2": {"lora_rank": 3, "gradient_checkpointing": True},
     "qwen3": {},
+    "smollm3": {"lora_rank": 2},
 }
 HARDWARE = {"device": DEVICE.type, "engine": "cuda"}
 TRAINING = {"recipe": "grpo", "steps": 2, "prompts": 2, "group_size": 4, "max_tokens": 4, "lr": 1e-3}

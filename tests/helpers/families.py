@@ -33,6 +33,7 @@ FAMILIES = {
     "llama": ({"tie_word_embeddings": True}, None),
     "qwen2": ({}, None),
     "qwen3": ({"head_dim": 16}, None),
+    "smollm3": ({"no_rope_layers": [0, 1], "tie_word_embeddings": True}, None),
     "qwen3_moe": ({"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 8}, None),
     "qwen3_5": (_QWEN3_5, _QWEN3_5_TOWER | {"num_position_embeddings": 4, "patch_size": 2}),
     "gemma3": (_WINDOW, _TOWER),

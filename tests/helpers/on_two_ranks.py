@@ -93,8 +93,8 @@ def run_out_once(state, moment):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     if state.learner.rank == 1:
-        mlp = state.learner.model.model.layers[moment == "forward"].mlp
-        hook = (mlp.register_forward_hook if moment == "forward" else mlp.register_full_backward_hook)(
+        layer = state.learner.model.model.layers[moment == "forward"]
+        hook = (layer.register_forward_hook if moment == "forward" else layer.register_full_backward_hook)(
             run_out
         )
 

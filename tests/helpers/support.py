@@ -60,6 +60,7 @@ ARCHITECTURES = {
     "llama": SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5},
     "qwen2": SHAPE,
     "qwen3": SHAPE | {"head_dim": 16},
+    "smollm3": SHAPE | {"num_hidden_layers": 3, "no_rope_layers": [1, 1, 0]},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "gemma2": SHAPE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
     "rwkv": {"hidden_size": 16, "num_hidden_layers": 2, "rescale_every": 0},  # its cache is of its own kind

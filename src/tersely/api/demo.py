@@ -15,7 +15,6 @@ from tersely.config.schema import EvalConfig, Goal
 from tersely.data.loading import load_problems
 from tersely.evaluation.stored import Row, StoredEvaluation
 from tersely.evaluation.verdict.proof import Proof
-from tersely.progress import show_messages
 from tersely.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHARED = {"profile": "cpu", "extract": "last-number"}
 _TRAINING = {"data": "demo2:train", "steps": 40, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
 _TESTING = {"eval.samples": 1, "eval.max_tokens": 256}
-_TOKEN_LIMIT = 32
+_TOKEN_LIMIT = 48
 _SHOWN_PROBLEMS = 3
 
 
@@ -72,8 +71,6 @@ def demo(
     else:
         recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | {"max_tokens": _TOKEN_LIMIT} | flags
         data = flags["data"]
-        show_messages()
-        log.info("Few responses fit the token limit at first, so expect a slow start, and a warning of it.")
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
     run_recipe(folder.path, recipe, resume, settings=flags)

@@ -18,6 +18,8 @@ from tersely.storage.files import check_unused, write_record
 from tersely.types import Control, ExtractMode
 from tersely.verifiers.catalogue import VerifierSource
 
+_SECONDS_A_RESPONSE = 3600.0  # the longest takes this long at nine tokens a second
+
 
 def evaluate(
     model: str | Path,
@@ -50,6 +52,8 @@ def evaluate(
         out: The folder to write summary.json and samples.jsonl to.
         preset: A paper's prompt, evaluation settings and sets: dler, lead, pm4grpo or critique.
         samples: The number of responses to each problem.
+        max_tokens: The token limit of a response. If you leave it out, it is what the context holds, up to
+            32,768.
         limit: Take only this number of problems, from the start of the data.
         temperature: The sampling temperature. 0 is greedy.
         control: A way to shorten the model without training it.
@@ -103,7 +107,10 @@ def _evaluate_each(
 
     show_messages()
     preset, url, settings = (options.pop(name, None) for name in ("preset", "url", "settings"))
-    flags = given(model=str(model) if url else locate_model(model), endpoint=url and {"url": url})
+    flags = given(
+        model=str(model) if url else locate_model(model),
+        endpoint=url and {"url": url, "timeout": _SECONDS_A_RESPONSE},
+    )
     flags |= as_settings(
         **{
             name: options.pop(name, None)

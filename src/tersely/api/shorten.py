@@ -83,7 +83,7 @@ def shorten(
 def dry_run(model: str | Path | None, data: Data | None, **options: Any) -> DryRun:
     """Say what `shorten` would do and take: its split, power and likely cut, and time, memory and disk.
 
-    It samples one batch of validation problems and takes one step, and writes nothing. A run that cannot fit
+    It samples one batch of validation problems and takes two steps, and writes nothing. A run that cannot fit
     raises `InputError`, with the settings that would. The arguments that are not listed here are those of
     `shorten`.
 

@@ -71,7 +71,7 @@ def train(
         stop_after_tokens: End training once this many tokens have been sampled.
         prompts: The number of problems in a step.
         group_size: The number of responses to each problem.
-        max_tokens: The token limit of a response.
+        max_tokens: The token limit of a response. If you leave it out, it is measured on the model.
         lr: The learning rate.
         extract: How to find the answer in maths. Use last-number for a model that follows no answer format.
         verifier: What decides whether a response is correct: math, exact, json, sql, python, tool-call,

@@ -64,6 +64,8 @@ def _show_model(model: ModelCheck) -> None:
         "Thinking": f"{found.thinking_share or 0:.0%} of the tokens",
         f"Fit in {found.limit}": fit,
     }
+    if model.replaced_instructions:
+        rows["System message"] = "One replaces the chat template's own instructions to think"
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(no_wrap=True, style="bold")
     for name, value in rows.items():

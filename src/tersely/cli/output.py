@@ -60,7 +60,9 @@ def show_memory(memory: Memory) -> None:
         f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it "
         f"{'fits' if memory.fits else 'does not fit'}."
     )
-    console.print(f"That is for {memory.plan}.")
+    console.print(f"That is for prompts and responses of up to {memory.longest:,} tokens, in {memory.plan}.")
+    if memory.lora_rank:
+        print(f"It trains LoRA adapters of rank {memory.lora_rank}.")
 
 
 def show_run(run: Run) -> None:

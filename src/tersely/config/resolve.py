@@ -1,5 +1,6 @@
 """From recipe, profile, user file and flags, in rising order, to one validated config."""
 
+import datetime
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -95,6 +96,8 @@ def _resolve_one(
     schema = ShortenConfig if shorten else recipe.schema
     resumed = _inherited(stored) if stored and continues(stored, recipe) else {}
     values = merge(resumed, recipe.own) if resumed else _scaled(recipe, detect_profile, shorten=shorten)
+    if not resumed:
+        values = merge(_chosen(stored, schema), values)
     for needed in ("model", "data"):
         if needed not in values:
             raise InputError(f"The recipe '{recipe.name}' names no {needed}. Give --{needed}.")
@@ -102,8 +105,8 @@ def _resolve_one(
         values = _with_rewards(values, rewards, resumed.get("rewards", {}))
     base = resumed.get("base_recipe") if resumed else recipe.base
     config = schema.parse(values | {"recipe": recipe.name, "base_recipe": base})
-    if config.learner.lora_rank and "lr" not in recipe.own and not resumed:
-        config = config.model_copy(update={"lr": config.lr * _LORA_LR_FACTOR})
+    if "lr" in recipe.own or not resumed:
+        config = _with_lora_rate(config, 1 if "lr" in recipe.own else _LORA_LR_FACTOR, recipe.own)
     if isinstance(config, TrainConfig) and isinstance(config.refiner, Critique) and not resumed:
         own = recipe.own.get("refiner")
         refiner = config.refiner.suited_to(
@@ -115,12 +118,32 @@ def _resolve_one(
     return config
 
 
+def _chosen(stored: Layer | None, schema: type[TrainConfig | SftConfig]) -> Layer:
+    """Give what a run chooses for itself. One that goes on keeps that, even under another recipe."""
+    if not stored:
+        return {"prompt": {"date": datetime.date.today()}}
+    chosen = {
+        "prompt": {"date": stored.get("prompt", {}).get("date")},
+        "learner": {"lora_rank": stored["learner"]["lora_rank"]},
+    }
+    return chosen if schema is SftConfig else chosen | {"max_tokens": stored.get("max_tokens")}
+
+
+def _with_lora_rate(config: TrainConfig | SftConfig, factor: int, own: Layer) -> TrainConfig | SftConfig:
+    """Set the learning rate that LoRA has, or would have if the run came to take it."""
+    if config.learner.lora_rank is None:
+        return config if "lora_lr" in own else config.model_copy(update={"lora_lr": config.lr * factor})
+    return config.model_copy(update={"lr": config.lr * factor}) if config.learner.lora_rank else config
+
+
 def _scaled(recipe: Recipe, detect_profile: DetectProfile, *, shorten: bool) -> Layer:
     """Layer a new run's settings: the recipe's, scaled by the profile, under the user's own."""
     name = recipe.own.get("profile") or recipe.shipped.get("profile") or detect_profile(recipe.own)
     profile = load_profile(str(name))
     section = "sft" if recipe.schema is SftConfig else "train"
     values = merge({} if section == "sft" else _DEFAULT_PARTS, recipe.shipped)
+    if name != "paper":  # a published limit suits the paper's model and data, and no others
+        values.pop("max_tokens", None)
     ceilings = profile.get(f"{section}_at_most", {})
     if "group_size" in ceilings and "group_size" in values:  # smaller groups leave room for more of them
         ceilings["prompts"] *= max(1, ceilings["group_size"] // values["group_size"])

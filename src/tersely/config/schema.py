@@ -42,6 +42,8 @@ from tersely.verifiers.catalogue import build_verifier, with_extract
 from tersely.verifiers.python.verifier import PythonVerifier
 from tersely.verifiers.verifier import Verifier
 
+LONGEST_RESPONSE = 32768  # tokens, unless a setting says otherwise
+
 _DESCRIBED = PlainSerializer(lambda part: part.describe())
 
 
@@ -58,10 +60,11 @@ class EvalSettings(Sampling):
     Attributes:
         temperature: The sampling temperature. 0 is greedy.
         samples: The number of responses to each problem.
-        max_tokens: The token limit of a response. It shrinks to what the model's context can hold.
+        max_tokens: The token limit of a response, which is 32,768 unless you set it. It shrinks to what the
+            model's context holds after each prompt.
         limit: Take only this number of problems, from the start of the data.
-        control: Shorten the model without training it. `brief` adds an instruction to the question, `cut`
-            ends a response early, and `forced` makes it answer there.
+        control: Shorten the model without training it. `off` turns its thinking off, `brief` adds an
+            instruction to the question, `cut` ends a response early, and `forced` makes it answer there.
         control_limit: The token limit at which `cut` and `forced` end a response.
         brief_instruction: What `brief` adds to the question. Unless you set it, it is one that suits the
             verifier.
@@ -71,7 +74,7 @@ class EvalSettings(Sampling):
 
     temperature: Annotated[float, Field(ge=0)] = 0.6
     samples: PositiveInt = 4
-    max_tokens: PositiveInt = 32768
+    max_tokens: PositiveInt | None = None
     limit: PositiveInt | None = None
     control: Control | None = None
     control_limit: PositiveInt | None = None
@@ -79,13 +82,17 @@ class EvalSettings(Sampling):
     parallel: NonNegativeInt = 0
     difficulty_columns: tuple[str, ...] = ("difficulty", "level")
 
+    @property
+    def token_limit(self) -> int:
+        return self.max_tokens or LONGEST_RESPONSE
+
     @model_validator(mode="after")
     def _check_control(self) -> Self:
         if (self.control in ("cut", "forced")) != (self.control_limit is not None):
             raise ValueError(
                 "the controls `cut` and `forced`, and no other, need --control-limit. Give both."
             )
-        if (self.control_limit or 0) > self.max_tokens:
+        if (self.control_limit or 0) > self.token_limit:
             raise ValueError("the control's limit is above the evaluation's. Lower --control-limit.")
         return self
 
@@ -267,6 +274,7 @@ class RunConfig(EvalConfig):
         eval_data: Problems to evaluate on before and after training. In `shorten` they are the final test.
         eval_every: The number of steps between evaluations.
         lr: The learning rate. With LoRA, one that you did not set is ten times the profile's.
+        lora_lr: The learning rate that `lr` becomes if the run takes LoRA by itself, by the same rule.
         warmup_steps: The number of steps over which the learning rate rises linearly.
         save_every: The number of steps between checkpoints.
         keep_checkpoints: The number of checkpoints to keep.
@@ -281,6 +289,7 @@ class RunConfig(EvalConfig):
     eval_data: str | None = None
     eval_every: PositiveInt | None = None
     lr: PositiveFloat = 1e-6
+    lora_lr: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 0
     save_every: PositiveInt = 10
     keep_checkpoints: PositiveInt = 2
@@ -343,7 +352,9 @@ class TrainConfig(RunConfig):
         group_size: The number of responses in a group.
         updates: The number of optimiser steps on one batch, each on a mini-batch of its groups.
         max_tokens: The token limit of a response. A longer one is cut off, and is never correct. In `shorten`
-            it is the loosest token limit that the run may choose.
+            it is the loosest token limit that the run may choose. Unless you set it, it is measured on the
+            model's own responses. A recipe's published limit holds only under the profile `paper`.
+        limit_fits: The share of the model's correct responses that a measured token limit fits, in `train`.
         max_prompt_tokens: A problem with a longer prompt is listed and left out. Unless you set it, a prompt
             may take what the model's context leaves beside `max_tokens`.
         max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
@@ -367,7 +378,8 @@ class TrainConfig(RunConfig):
     prompts: PositiveInt = 128
     group_size: PositiveInt = 8
     updates: PositiveInt = 1
-    max_tokens: PositiveInt = 4096
+    max_tokens: PositiveInt | None = None
+    limit_fits: Annotated[float, Field(gt=0, le=1)] = 0.95
     max_prompt_tokens: PositiveInt | None = None
     max_rounds: PositiveInt = 10
     rest_after: PositiveInt | None = None
@@ -382,6 +394,12 @@ class TrainConfig(RunConfig):
     filter: Annotated[Filter, _slot(Filter), _DESCRIBED] = KeepAll()
     advantage: Annotated[Advantage, _slot(Advantage), _DESCRIBED] = Centred()
     loss: Annotated[Loss, _slot(Loss), _DESCRIBED] = Clipped()
+
+    @property
+    def token_limit(self) -> int:
+        """The value of `max_tokens`, which a run has by the time that it trains."""
+        assert self.max_tokens
+        return self.max_tokens
 
     @property
     def samples_elsewhere(self) -> bool:

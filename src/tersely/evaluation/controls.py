@@ -1,5 +1,6 @@
 """Ways to shorten a model without training it. A trained model has to beat these to be worth its cost."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -29,18 +30,12 @@ def sample_under_control(
     def graded(group: Group) -> None:
         on_graded(replace(group, problem=plain[group.problem.id], limit=token_limit))
 
-    reach = min(token_limit, settings.control_limit or token_limit)
     if settings.control == "brief":
         tasks = [replace(task, problem=_told(task.problem, settings.brief_instruction)) for task in tasks]
-        if isinstance(policy, TokenPolicy):
-            reach = min(
-                [reach, *(policy.chat.room_after(t.problem.messages, t.problem.tools) for t in tasks)]
-            )
-        if reach < 1:
-            raise InputError(
-                "The instruction to be brief overfills the context. Shorten eval.brief_instruction."
-            )
-    tasks = [replace(task, token_limit=reach) for task in tasks]
+    reach = min(token_limit, settings.control_limit or token_limit)
+    tasks = [replace(task, token_limit=min(reach, _room(policy, task.problem))) for task in tasks]
+    if any(task.token_limit < 1 for task in tasks):
+        raise InputError("The instruction to be brief overfills the context. Shorten eval.brief_instruction.")
     if settings.control != "forced":
         policy.sample(tasks, settings, graded)
         return
@@ -49,6 +44,13 @@ def sample_under_control(
         groups = policy.sample(tasks[start : start + _FORCED_AT_ONCE], settings)
         for group in _force_answers(policy, groups, token_limit, settings):
             graded(group)
+
+
+def _room(policy: Policy, problem: Problem) -> int:
+    """Count the tokens that the context leaves. A server's policy finds that out as it asks."""
+    if isinstance(policy, TokenPolicy):
+        return policy.chat.room_after(problem.messages, problem.tools)
+    return sys.maxsize
 
 
 def _told(problem: Problem, instruction: str | None) -> Problem:
@@ -65,11 +67,12 @@ def _force_answers(
     """
     requests, lead_in, form = {}, policy.grader.verifier.lead_in, policy.chat.thinking
     for place, group in enumerate(groups):
+        limit = min(token_limit, _room(policy, group.problem))
         for sample, rollout in enumerate(group.rollouts):
             thinks = form.is_thinking(group.reply_prefix + rollout.text)
             closing = form.end if thinks else "\n\n" * bool(lead_in)
             begun = rollout.token_ids + policy.chat.encode(closing + (lead_in or ""))
-            room = min(_ANSWER_TOKENS if lead_in else token_limit, token_limit - len(begun))
+            room = min(_ANSWER_TOKENS if lead_in else limit, limit - len(begun))
             if rollout.cut_off and room > 0:
                 seed = derive_seed(group.seed, "forced", sample)
                 requests[place, sample] = Request(group.prompt_ids + begun, 1, room, seed)

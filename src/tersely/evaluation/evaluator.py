@@ -4,6 +4,7 @@ import copy
 import datetime
 import gc
 import logging
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -29,9 +30,10 @@ from tersely.inference.vllm.sampler import VllmSampler
 from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
+from tersely.models.template import without_thinking
 from tersely.progress import progress_bar
 from tersely.rollout.grading import OnGraded
-from tersely.rollout.policy import Policy, Task, TokenPolicy
+from tersely.rollout.policy import NO_SWITCH, Policy, Task, TokenPolicy
 from tersely.rollout.prompt_length import fitting_problems
 from tersely.rollout.served_policy import ServedPolicy
 from tersely.seeds import derive_seed
@@ -40,6 +42,8 @@ from tersely.storage.files import versions
 from tersely.types import Group, Problem, measure_of
 
 log = logging.getLogger(__name__)
+
+_LEAST_ROOM = 1024  # where no token limit is set, a prompt must leave so many tokens for its response
 
 
 class Evaluator:
@@ -62,20 +66,25 @@ class Evaluator:
         self.measure = measure_of(problems)
         self.left_out = list(left_out)
         self.problems = problems[: config.eval.limit]
-        self.max_tokens = config.eval.max_tokens
+        self.max_tokens = config.eval.token_limit
         if chat is None and config.eval.control == "forced":
             raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
         if chat and (context := chat.context_length):
-            room = context - min(self.max_tokens, context // 2)
-            self.problems, overlong = fitting_problems(
-                self.problems, chat, room, "Lower the token limit to fit more.", part
-            )
+            least = min(config.eval.max_tokens or _LEAST_ROOM, context // 2)
+            fix = "Lower the token limit to fit more."
+            self.problems, overlong = fitting_problems(self.problems, chat, context - least, fix, part)
             self.left_out += overlong
-            if (
-                left := min(chat.room_after(one.messages, one.tools) for one in self.problems)
-            ) < self.max_tokens:
-                self.max_tokens = left
-                log.warning("The model's context holds responses of only %d tokens.", left)
+            rooms = [chat.room_after(one.messages, one.tools) for one in self.problems]
+            if min(rooms) < (config.eval.max_tokens or 0):
+                log.warning("The model's context holds responses of only %d tokens.", min(rooms))
+            self.max_tokens = min(self.max_tokens, max(rooms))
+        if chat and config.eval.control == "off" and not self.has_thinking_switch:
+            raise InputError(NO_SWITCH)
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        first = self.problems[0]
+        return bool(self._chat and without_thinking(self._chat, first.messages, first.tools))
 
     def variant(self, model: Path | None = None, **settings: Any) -> "Evaluator":
         """Keep the problems and the token limit, for another model or under other `eval` settings."""
@@ -105,9 +114,8 @@ class Evaluator:
     def longest(self) -> int:
         """The tokens of the longest prompt and response."""
         assert self._chat
-        return self.max_tokens + max(
-            len(self._chat.prompt(one.messages, one.tools).token_ids) for one in self.problems
-        )
+        prompt = max(len(self._chat.prompt(one.messages, one.tools).token_ids) for one in self.problems)
+        return min(prompt + self.max_tokens, self._chat.context_length or sys.maxsize)
 
     @property
     def plan(self) -> dict[str, Any]:
@@ -147,7 +155,11 @@ class Evaluator:
         plan = self.plan
         with open_journal(out, plan, self.config) if resumable else nullcontext() as journal:
             no_majority = self.find_golds()
+            if self.config.eval.control == "off":  # only now, since the golds are the thinking model's
+                policy = policy.without_thinking(self.problems[0])
             groups = self.sample(policy, journal)
+            limit = min(self.max_tokens, policy.most_tokens or self.max_tokens)
+            groups = [replace(group, limit=limit) for group in groups]
             evaluation = summarise(groups, policy.grader.verifier, self.config.eval.difficulty_columns)
             if self.config.eval.parallel:
                 evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
@@ -189,6 +201,7 @@ def open_policy(config: EvalConfig) -> Policy:
     """Open the config's model to be evaluated, on its chat server if it has one."""
     if config.endpoint.url:
         backend = ServerBackend(config.model, config.endpoint, config.prompt)
+        backend.fit_the_context()
         return ServedPolicy(backend, open_grader(config), config.prompt)
     return load_policy(config)
 

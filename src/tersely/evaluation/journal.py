@@ -74,6 +74,8 @@ def plan_of(config: EvalConfig) -> dict[str, Any]:
     settings = config.model_dump(
         mode="json", include={"model", "seed", "extract", "eval", "prompt", "gold", "vote"}
     )
+    if settings["prompt"]["date"] is None:  # votes are stored under a hash of this, which must not change
+        del settings["prompt"]["date"]
     # A verifier that kept failing is fixed, or given more time, before its evaluation goes on.
     options = {
         name: value for name, value in config.verifier.record()["options"].items() if name != "timeout"
@@ -95,6 +97,13 @@ def check_same_plan(
             f"'{folder}' holds an evaluation that differs in {', '.join(changed)}. "
             "Repeat its command to go on with it, or change --out."
         )
+
+
+def begun_config(folder: Path) -> dict[str, Any] | None:
+    """Read the settings of an unfinished evaluation, if it has finished any problem or vote."""
+    if any((folder / name).exists() and (folder / name).stat().st_size for name in (_ENTRIES, VOTES)):
+        return dict(read_record(folder / _PLAN)["plan"]["config"]) if (folder / _PLAN).exists() else None
+    return None
 
 
 def holds_only_a_journal(folder: Path) -> bool:

@@ -1,25 +1,29 @@
 """The part of `tersely check` that needs the model."""
 
 import random
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tersely.config.schema import EvalSettings, TrainConfig
+from tersely.config.schema import LONGEST_RESPONSE, EvalSettings, TrainConfig
 from tersely.errors import first_few
 from tersely.evaluation.agreement.vote import Vote
 from tersely.evaluation.evaluator import Evaluator, load_policy
-from tersely.evaluation.readiness import Readiness, measure_readiness
+from tersely.evaluation.readiness import Readiness, lengths_of, measure_readiness, measured_limit
 from tersely.models.chat_format import ChatFormat
+from tersely.models.template import replaced_instructions
 from tersely.rollout.prompt_length import prompt_room, split_by_room
 from tersely.seeds import derive_seed
 from tersely.types import Problem
 
-_BEYOND_THE_LIMIT = 4
-
 
 @dataclass(frozen=True)
 class ModelCheck:
-    """What `check` found with a model. `prompt` is the first problem as the model sees it."""
+    """What `check` found with a model. `prompt` is the first problem as the model sees it.
+
+    `replaced_instructions` are the template's own instructions to think, if a system message takes their
+    place, and `system_messages` counts the problems that have one.
+    """
 
     chat_template: bool
     prompt: str
@@ -29,11 +33,20 @@ class ModelCheck:
     prompt_room: int
     overlong: list[str]
     responses: Readiness
+    replaced_instructions: str | None = None
+    system_messages: int = 0
 
     def warnings(self, config: TrainConfig) -> Iterator[str]:
         if self.overlong:
             listed = first_few(self.overlong)
             yield f"Prompts over {self.prompt_room} tokens are left out ({len(self.overlong):,}): {listed}."
+        if self.replaced_instructions and self.system_messages:
+            quoted = textwrap.shorten(self.replaced_instructions, 160, placeholder=" ...")
+            yield (
+                f"A system message replaces the chat template's own instructions to think, in "
+                f"{self.system_messages:,} of the problems: {quoted!r}. The model may then think otherwise. "
+                "Unless you serve it so, give your text as --instruction."
+            )
         yield from self.responses.warnings(maths=config.extracts_strictly)
 
 
@@ -43,17 +56,26 @@ def check_model(
     """Sample as training does, but past the token limit, to see what the limit would cut."""
     chat = ChatFormat.load(config.model, config.prompt)
     chat.warn_of_unused_variables()
-    room, fix = prompt_room(chat, config.max_tokens, config.max_prompt_tokens)
+    room, fix = prompt_room(chat, config.max_tokens or 1, config.max_prompt_tokens)
     usable, overlong = split_by_room(problems, chat, room, fix)
     chosen = random.Random(derive_seed(config.seed, "check")).sample(usable, min(problem_count, len(usable)))
-    reach = max(config.max_tokens, min(_BEYOND_THE_LIMIT * config.max_tokens, config.eval.max_tokens))
-    drawing = EvalSettings(**config.sampling.model_dump(), samples=samples, max_tokens=reach)
+    reach = max(config.max_tokens or 0, config.eval.token_limit)
+    drawing = EvalSettings(
+        **config.sampling.model_dump(),
+        samples=samples,
+        max_tokens=reach if reach != LONGEST_RESPONSE else None,
+    )
     policy = load_policy(config)
-    voting = config.model_copy(update={"eval": config.eval.model_copy(update={"max_tokens": reach})})
-    golds = Vote(voting, chat, lambda: policy)
+    golds = Vote(config, chat, lambda: policy)
     evaluator = Evaluator(chosen, config.model_copy(update={"eval": drawing}), chat, golds=golds)
     no_majority = evaluator.find_golds()
     groups = evaluator.sample(policy)
+    lengths = lengths_of(rollout for group in groups for rollout in group.rollouts)
+    limit = config.max_tokens or measured_limit(lengths, config.limit_fits, chat.context_length)
+    if not config.max_tokens:
+        room, fix = prompt_room(chat, limit, config.max_prompt_tokens)
+        _, overlong = split_by_room(problems, chat, room, fix)
+    roles = (config.prompt.apply(problem.messages)[0]["role"] for problem in problems)
     first = chat.prompt(problems[0].messages, problems[0].tools)
     return ModelCheck(
         chat_template=bool(chat.tokenizer.chat_template),
@@ -63,5 +85,7 @@ def check_model(
         context_length=chat.context_length,
         prompt_room=room,
         overlong=overlong,
-        responses=measure_readiness(groups, config.max_tokens, no_majority),
+        responses=measure_readiness(groups, limit, no_majority),
+        replaced_instructions=replaced_instructions(chat),
+        system_messages=sum(role == "system" for role in roles),
     )

@@ -1,14 +1,18 @@
 """Whether a model has enough to learn from under a token limit."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tersely.types import Group, Measure, measure_of, thinking_share
+from tersely.types import Group, Measure, Rollout, measure_of, thinking_share
 
 # Below this share of rewarded responses, training has shortened a model and ruined it.
 SCARCE = 0.02
 FEW_OF_THE_CORRECT = 0.1
+_MUST_FIT = 0.4  # of the correct responses
+
+Lengths = Sequence[tuple[int, bool]]  # each response's tokens, and whether it was correct
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,41 @@ class Readiness:
             yield "No problem has a clear majority to learn from. For free text, use --verifier judge."
         elif self.accuracy < SCARCE:
             yield f"Only {self.accuracy:.1%} of responses are right, too few to learn from. Use easier data."
-        elif self.rewarded < SCARCE or (self.correct_that_fit or 0) < FEW_OF_THE_CORRECT:
+        starved = self.rewarded < SCARCE or (self.correct_that_fit or 0) < FEW_OF_THE_CORRECT
+        if starved and self.accuracy >= SCARCE:
             yield (
                 f"Only {self.correct_that_fit:.0%} of the correct responses fit in {self.limit} tokens "
-                f"({self.rewarded:.1%} of all), too few to learn from: training may shorten the model and "
-                "ruin it. Raise --max-tokens."
+                f"({self.rewarded:.1%} of all), too few to learn from. Raise --max-tokens, or leave it out."
             )
+
+
+def limit_that_fits(lengths: Lengths, share: float) -> int | None:
+    """Find the least token limit that this share of the correct responses fit.
+
+    Enough of all responses must fit to learn from. It is None if no response is correct.
+    """
+    correct = sorted(tokens for tokens, right in lengths if right)
+    needed = math.ceil(max(share * len(correct), 2 * SCARCE * len(lengths)))
+    return correct[min(needed, len(correct)) - 1] if correct else None
+
+
+def tightest_limit(lengths: Lengths) -> int | None:
+    """Find the least token limit that training can learn under."""
+    return limit_that_fits(lengths, _MUST_FIT)
+
+
+def measured_limit(lengths: Lengths, share: float, context: int | None, headroom: float = 1) -> int:
+    """Choose a run's token limit. If no response is correct, any may be what a correct one looks like."""
+    limit = limit_that_fits(lengths, share) or limit_that_fits([(n, True) for n, _ in lengths], share)
+    assert limit
+    limit = math.ceil(headroom * limit)
+    # Responses that fill the context must still leave room for a prompt.
+    return min(limit, context - context // 8) if context else limit
+
+
+def lengths_of(rollouts: Iterable[Rollout], *, graded: bool = True) -> Lengths:
+    """List the responses' lengths. Where nothing is `graded`, each one that ends counts as correct."""
+    return [(rollout.tokens, rollout.correct if graded else not rollout.cut_off) for rollout in rollouts]
 
 
 def advice_on_answers(extracts_strictly: bool, measure: Measure) -> str:

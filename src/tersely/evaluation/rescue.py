@@ -32,10 +32,11 @@ def measure_rescues(config: EvalConfig, refiners: Mapping[str, Critique], out: P
     problems = load_set(config.data, config, "train", most=config.eval.limit).problems
     if not all(problem.gold for problem in problems):
         refiners = {kind: refiner for kind, refiner in refiners.items() if kind != "ground-truth"}
-    evaluator, policy = (
-        Evaluator(problems, config, ChatFormat.load(config.model, config.prompt)),
-        load_policy(config),
-    )
+    chat = ChatFormat.load(config.model, config.prompt)
+    if chat.context_length and not config.eval.max_tokens:  # a refinement's prompt needs room too
+        limit = min(config.eval.token_limit, chat.context_length // 2)
+        config = config.model_copy(update={"eval": config.eval.model_copy(update={"max_tokens": limit})})
+    evaluator, policy = Evaluator(problems, config, chat), load_policy(config)
     groups = evaluator.sample(policy)
     failed = [group for group in groups if not group.successes]
 

@@ -1,18 +1,21 @@
 """Evaluating one model on one or more sets, each into a folder of its own."""
 
+import datetime
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.evaluation.agreement.vote import EarlierGolds, Vote
 from tersely.evaluation.evaluator import Evaluator, open_policy
-from tersely.evaluation.journal import VOTES, check_same_plan, holds_only_a_journal
+from tersely.evaluation.journal import VOTES, begun_config, check_same_plan, holds_only_a_journal
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.models.chat_format import ChatFormat
+from tersely.prompting import PromptSettings
 from tersely.rollout.chat_models import check_chat_model
 from tersely.storage.files import check_unused
 
@@ -25,6 +28,9 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     for out in configs:
         if out not in finished and not holds_only_a_journal(out):
             check_unused(out)
+    earlier_configs = [one.record["config"] for one in finished.values()]
+    earlier_configs += filter(None, map(begun_config, configs))
+    configs = {out: _completed(config, earlier_configs) for out, config in configs.items()}
     sets = {
         out: load_set(c.data, c, "eval", golds_optional=True, most=c.eval.limit) for out, c in configs.items()
     }
@@ -53,3 +59,13 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
             finished[out].result if out in finished else evaluator.run(policy(), out, resumable=True)
         )
     return results
+
+
+def _completed(config: EvalConfig, earlier: Sequence[Mapping[str, Any]]) -> EvalConfig:
+    """Fix the date. An evaluation that goes on keeps the date and the token limit that it began with."""
+    date, limit = datetime.date.today().isoformat(), None
+    if earlier:
+        date, limit = earlier[0].get("prompt", {}).get("date"), earlier[0]["eval"]["max_tokens"]
+    prompt = PromptSettings.parse(config.prompt.model_dump() | {"date": config.prompt.date or date})
+    settings = config.eval.model_copy(update={"max_tokens": config.eval.max_tokens or limit})
+    return config.model_copy(update={"prompt": prompt, "eval": settings})

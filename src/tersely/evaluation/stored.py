@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, asdict, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any
 
 from tersely.data.near_duplicates import Wording, cluster
 from tersely.errors import InputError, first_few
-from tersely.evaluation.statistics import Evaluation
+from tersely.evaluation.statistics import Evaluation, summarise
 from tersely.rows import short_columns
 from tersely.storage.files import json_line, read_record, whole_folder, write_record
 from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
+from tersely.verifiers.exact import ExactVerifier
 
 SUMMARY, SAMPLES, LATENCY = "summary.json", "samples.jsonl", "latency.json"
 
@@ -80,6 +81,10 @@ class StoredEvaluation:
             self.is_maths = self.verifier["name"] == "math"
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
+
+    def cut_at(self, token_limit: int) -> "StoredEvaluation":
+        """View the evaluation as it would be had sampling stopped at this limit. Nothing is written."""
+        return self if token_limit >= self.result.max_tokens else _Cut(self, token_limit)
 
     def groups(self) -> Iterator[list[Row]]:
         """Yield the rows of each problem. Missing ones would flatter the model, so they are an error."""
@@ -153,6 +158,24 @@ class StoredEvaluation:
 
     def _damaged(self, name: str, cause: str) -> InputError:
         return InputError(f"'{self.folder / name}' is damaged: {cause}. Restore it, or evaluate again.")
+
+
+class _Cut(StoredEvaluation):
+    def __init__(self, whole: StoredEvaluation, token_limit: int) -> None:
+        super().__init__(whole.folder)
+        self._whole, self._limit = whole, token_limit
+        problem = Problem("", (), "", self_gold=self.result.measure == "agreement")
+        groups = [group_of(problem, rows, token_limit) for rows in self.groups()]
+        # The exact verifier only lets the majority vote tell answers apart, and a verdict reads none of that.
+        self.result = replace(summarise(groups, ExactVerifier()), no_majority=self.result.no_majority)
+
+    def _rows(self) -> Iterator[Row]:
+        for row in self._whole._rows():
+            if row["tokens"] > self._limit:
+                thinking = row.get("thinking_tokens") and min(row["thinking_tokens"], self._limit)
+                row |= {"tokens": self._limit, "thinking_tokens": thinking, "correct": False}
+                row |= {"status": "cut_off", "answer": None, "reason": ""}
+            yield row
 
 
 def _way_to_one(folder: Path) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tersely.errors import InputError
+from tersely.errors import InputError, first_line
 from tersely.hardware.settings import Engine, HardwareSettings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -69,13 +69,6 @@ def upload(values: Any, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply in the operands' dtype, into a result that is never rounded to it."""
-    if left.is_cpu or left.dtype == torch.float32:
-        return left.float() @ right.float()
-    return torch.mm(left, right, out_dtype=torch.float32)
-
-
 def keep_freed_memory(hardware: Hardware) -> None:
     """Have glibc reuse large blocks, for the rest of the process.
 
@@ -88,6 +81,8 @@ def keep_freed_memory(hardware: Hardware) -> None:
 
 
 def _device(name: str) -> torch.device:
+    if name != "cpu" and not torch.cuda.is_available():
+        _refuse_unusable_card()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
@@ -97,6 +92,28 @@ def _device(name: str) -> torch.device:
             "Use --set hardware.device=auto, and no more ranks a node than it has GPUs."
         )
     return device
+
+
+def _refuse_unusable_card() -> None:
+    """Stop where the driver reports a card that torch cannot use, since the run would crawl on the CPU."""
+    # This count comes from the driver's management library, which works whatever CUDA torch was built for.
+    if max(torch.cuda.device_count(), torch.cuda._device_count_nvml()) < 1:
+        return
+    if torch.version.cuda is None:
+        cause, fix = "it was built without CUDA", "Install a build of torch for CUDA"
+    else:
+        cause = f"it was built for CUDA {torch.version.cuda}, which this driver does not start"
+        fix = (
+            "Install a newer NVIDIA driver, or a build of torch for the CUDA version that `nvidia-smi` shows"
+        )
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:
+            cause += f" ({first_line(error).partition('. ')[0]})"
+    raise InputError(
+        f"This machine has a GPU, and torch {torch.__version__} cannot use it: {cause}. {fix}. To run on the "
+        "CPU all the same, add --set hardware.device=cpu."
+    )
 
 
 def _has_bf16_unit(device: torch.device) -> bool:

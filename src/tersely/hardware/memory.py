@@ -1,12 +1,13 @@
 """Measuring a device's memory, giving it back, and recognising that it has run out."""
 
+import math
 import re
 
 import psutil
 import torch
 
 from tersely.hardware.device import rank_counts
-from tersely.hardware.settings import CPU_CACHE_GB, GB
+from tersely.hardware.settings import GB
 
 # What a GPU needs beside its KV cache while it samples: a prefill's activations, the logits and the graphs.
 _WORKSPACE_GB, _WORKSPACE_SHARE = 2.0, 0.1
@@ -23,13 +24,12 @@ def available_gb(device: torch.device) -> float:
     return float(min(free, allowed)) / GB
 
 
-def room_for_cache(device: torch.device, limit_gb: float | None) -> float:
-    """Work out the bytes that a KV cache may take at this moment."""
+def room_for_cache(device: torch.device) -> float:
+    """Work out the bytes that a KV cache can take at this moment. A CPU pays only for the pages in use."""
     if device.type != "cuda":
-        return (limit_gb or CPU_CACHE_GB) * GB
+        return math.inf
     free = available_gb(device)
-    room = free - min(free / 2, max(_WORKSPACE_GB, _WORKSPACE_SHARE * free))
-    return min(room, limit_gb or room) * GB
+    return (free - min(free / 2, max(_WORKSPACE_GB, _WORKSPACE_SHARE * free))) * GB
 
 
 def release_memory(device: torch.device) -> None:

@@ -10,7 +10,9 @@ Engine = Literal["auto", "cuda", "plain"]
 
 GB = 1e9
 # Main memory is shared with other programs, and larger batches gain a CPU little.
-CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS = 4.0, 1024
+CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS = 1.8, 1024
+# With the copies that its branches read, a micro-batch has at most so many keys for each of its tokens.
+KEY_COPIES = 8
 
 
 class HardwareSettings(Options):

@@ -13,7 +13,8 @@ from tersely.inference.sampler import Sampler
 from tersely.inference.settings import SamplerSettings
 from tersely.inference.transformers_sampler import TransformersSampler
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import has_fast_path, load_model
+from tersely.models.families import has_fast_path
+from tersely.models.loading import load_model
 from tersely.models.lora import PlainWeights
 
 
@@ -36,7 +37,7 @@ def build_sampler(
         else:
             own = load_model(str(model.name_or_path), torch.float32) if sharded else model
             sampler = TransformersSampler(own.to(hardware.device), chat, settings, hardware, own_copy=sharded)
-        sampler.load_weights(PlainWeights(model))
+            sampler.load_weights(PlainWeights(model))
     except torch.OutOfMemoryError:
         raise InputError(
             f"The weights of '{model.name_or_path}' do not fit in the free memory of {hardware.device}. Free "
@@ -49,7 +50,7 @@ def _runner(
     model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware, cuda_path: bool
 ) -> ModelRunner:
     if not cuda_path:
-        return PlainRunner(Decoder(model, chat.vocab_size, hardware), settings, hardware)
+        return PlainRunner(Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware)
     from tersely.inference.builtin.cuda.runner import CudaRunner  # a CPU's torch brings no Triton
 
     return CudaRunner(model, chat.vocab_size, chat.stop_ids, settings.rows, hardware)

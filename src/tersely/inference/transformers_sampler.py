@@ -17,7 +17,7 @@ from tersely.inference.padded_batch import PaddedBatch, takes_padding
 from tersely.inference.sampler import Completion, OnDone, Request, watch
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.models.precision import dither_matmuls, rounding_once
+from tersely.models.precision import rounding_once, set_up_matmuls
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class TransformersSampler:
         # Transformers' RWKV mixes up the states of a batch's rows.
         self._max_sequences = 1 if model.config.model_type == "rwkv" else settings.rows
         self._hardware = hardware
-        dither_matmuls(model, hardware.dtype, hardware.device)
+        set_up_matmuls(model, hardware)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Copy the weights, unless this sampler runs the very model that the learner updates."""

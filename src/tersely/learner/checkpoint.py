@@ -5,6 +5,7 @@ resuming a run folder from someone else could run their code.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from tersely.models.saved.entries import Entry, list_entries, write_entries
 from tersely.models.shards import own_rows, read_own_rows
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_FILE_BYTES = 1 << 30
 
 
 @torch.no_grad()
@@ -25,7 +27,13 @@ def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, fold
         if state := optimizer.state.get(weight):
             tensors[f"{name}/step"] = state["step"]
             tensors |= {f"{name}/{moment}": own_rows(state[moment])[0].contiguous() for moment in _MOMENTS}
-    write_entries(tensors, folder / f"rank-{rank:05d}.safetensors", "a checkpoint")
+    # A file's tensors are all copied from the GPU before it is written, so each holds only some.
+    ends = accumulate(tensor.nbytes for tensor in tensors.values())
+    for part, entries in groupby(
+        zip(ends, tensors.items(), strict=True), lambda entry: entry[0] // _FILE_BYTES
+    ):
+        name = f"rank-{rank:05d}-{part:05d}" if part else f"rank-{rank:05d}"
+        write_entries(dict(named for _, named in entries), folder / f"{name}.safetensors", "a checkpoint")
 
 
 @torch.no_grad()

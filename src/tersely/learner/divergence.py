@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersely.hardware.device import matmul_fp32
+from tersely.hardware.matmul import matmul_fp32
 
 _CHUNK_LOGITS = 1 << 25  # 128 MB in fp32, of which a chunk holds about five
 
@@ -19,7 +19,7 @@ class Predictions(NamedTuple):
 
     def log_softmax(self, rows: slice, vocab_size: int, temperature: float) -> Tensor:
         own = self.states[rows]
-        logits = own.float() if self.head is None else matmul_fp32(own.to(self.head.dtype), self.head.T)
+        logits = own.float() if self.head is None else matmul_fp32(own, self.head.T)
         return (logits[:, :vocab_size] / temperature).log_softmax(-1)
 
 
@@ -77,8 +77,8 @@ class _ChunkedKL(torch.autograd.Function):
             log_p, log_q = (side.log_softmax(rows, vocab_size, temperature) for side in sides)
             # With tempered logits z: d KL / dz = p * (log p - log q - KL).
             grad = _terms(log_p, log_q.add_(divergence[rows, None])).mul_(upstream[rows, None] / temperature)
-            grad = F.pad(grad.to(head.dtype), (0, len(head) - vocab_size))
+            grad = F.pad(grad.to(states.dtype), (0, len(head) - vocab_size))
             states_grad[rows] = matmul_fp32(grad, head)
             if head_grad is not None:
-                head_grad += matmul_fp32(grad.T, states[rows].to(head.dtype))
+                head_grad += matmul_fp32(grad.T, states[rows])
         return states_grad, None, head_grad, None, None, None

@@ -25,7 +25,7 @@ from tersely.learner.settings import LearnerSettings
 from tersely.learner.teacher import Teacher
 from tersely.models.chat_format import ChatFormat
 from tersely.models.lora import Adapter, PlainWeights, add_adapters, gather_adapters, without_adapters
-from tersely.models.precision import dither_matmuls, narrow_frozen_weights, rounding_once
+from tersely.models.precision import narrow_frozen_weights, rounding_once
 from tersely.models.shards import whole
 from tersely.types import Example, TokenScores
 
@@ -178,12 +178,14 @@ class Learner:
         return self._trainable | {f"teacher/{name}": weight for name, weight in teachers.items()}
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        narrow_frozen_weights(model, self.hardware.dtype, under_adapters=bool(self._settings.lora_rank))
+        adapted, widens = bool(self._settings.lora_rank), self.hardware.device.type == "cpu"
+        narrow_frozen_weights(
+            model, self.hardware.dtype, under_adapters=adapted, keep_bf16=widens and not self._cuda_path
+        )
         torch.nn.Module.to(model, self.hardware.device)
         return self._new_scorer(model)
 
     def _new_scorer(self, model: PreTrainedModel) -> Scorer:
-        dither_matmuls(model, self.hardware.dtype, self.hardware.device)
         kind = Scorer
         if self._cuda_path:
             from tersely.learner.cuda.scorer import CudaScorer as kind  # noqa: N813 - it imports Triton

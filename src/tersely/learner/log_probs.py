@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tersely.hardware.matmul import fastest_linear, matmul_fp32
+
 _CHUNK_LOGITS = 1 << 26  # 256 MB in fp32
 
 
@@ -13,7 +15,7 @@ def chunked_log_probs(
 ) -> tuple[Tensor, Tensor | None]:
     """Compute log softmax(hidden @ head.T) at `targets`, and each row's entropy if asked.
 
-    The matmuls read `rounded_head` and run in its dtype, and `head` gets their gradient in fp32.
+    The matmuls read `rounded_head` and run in the dtype of `hidden`, and `head` gets their gradient in fp32.
     """
     arguments = hidden, head, rounded_head, targets, entropy
     scores: tuple[Tensor, Tensor | None] = _ChunkedLogProbs.apply(*arguments)  # type: ignore[no-untyped-call]
@@ -21,12 +23,13 @@ def chunked_log_probs(
 
 
 def _chunks(rows: int, vocab_size: int) -> list[slice]:
+    """Divide the rows so that the last chunk is a full one, since only that is not computed twice."""
     size = max(1, _CHUNK_LOGITS // vocab_size)
-    return [slice(start, start + size) for start in range(0, rows, size)]
+    return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
 
 
 def _log_softmax(hidden: Tensor, head: Tensor) -> Tensor:
-    logits = (hidden @ head.T).float()
+    logits = fastest_linear(hidden, head)
     return torch.log_softmax(logits, -1, out=logits)
 
 
@@ -37,7 +40,6 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, _: Tensor, head: Tensor, targets: Tensor, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
-        hidden = hidden.to(head.dtype)
         chosen = torch.empty(len(hidden), device=hidden.device)
         entropy = torch.empty_like(chosen) if with_entropy else None
         for rows in _chunks(len(hidden), len(head)):
@@ -62,8 +64,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if entropy_grad is not None:
                 factor = (log_probs + entropy[rows, None]).mul_(-entropy_grad[rows, None]).add_(factor)
             logits_grad = log_probs.exp_().mul_(factor)
-            logits_grad = logits_grad.scatter_add_(1, targets[rows, None], chosen_grad[rows, None]).to(head)
-            hidden_grad[rows] = logits_grad @ head
+            logits_grad = logits_grad.scatter_add_(1, targets[rows, None], chosen_grad[rows, None]).to(hidden)
+            widens = head.dtype != hidden.dtype
+            hidden_grad[rows] = matmul_fp32(logits_grad, head) if widens else logits_grad @ head
             if head_grad is not None and head.dtype == torch.float32:
                 head_grad.addmm_(logits_grad.T, hidden[rows])
             elif head_grad is not None:

@@ -11,20 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tersely.hardware.device import Hardware, upload
 from tersely.learner.divergence import Predictions, reverse_kl
+from tersely.learner.layers import run_layer
 from tersely.learner.log_probs import chunked_log_probs
-from tersely.models.loading import has_fast_path
-from tersely.models.precision import rounded_weight
+from tersely.models.families import has_fast_path, layer_kinds, rotation_at
+from tersely.models.precision import rounded_weight, set_up_matmuls
 from tersely.models.prefix_tree import Ids, PrefixTree, pack
 from tersely.types import Example, TokenScores
 
 Indices = NDArray[np.int64]
-
-_TREE_ATTENTION = "tersely_prefix_tree"
 
 
 @dataclass
@@ -38,7 +37,10 @@ class MicroBatching:
 
 
 class Scorer:
-    """Computes log-probs with a model: over prefix trees for Llama and Qwen, and else over padded rows."""
+    """Computes log-probs with a model: over prefix trees on the fast path, and else over padded rows."""
+
+    _tree: type[PrefixTree] = PrefixTree
+    _compiled = False
 
     def __init__(
         self,
@@ -55,9 +57,7 @@ class Scorer:
         self._hardware = hardware
         self._fast = has_fast_path(model.config)
         self._checkpointing = False
-        if self._fast:
-            AttentionInterface.register(_TREE_ATTENTION, _tree_attention)
-            model.set_attn_implementation(_TREE_ATTENTION)
+        set_up_matmuls(model, hardware)
         # Transformers checkpoints only in training mode, which would also switch dropout on.
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
@@ -66,7 +66,7 @@ class Scorer:
     @cached_property
     def _chunked(self) -> bool:
         """Whether log-probs can be taken in chunks. A sharded model can tell only within its first pass."""
-        return self._fast or _has_plain_head(self._model, self._vocab_size)
+        return self._fast or _has_plain_head(self._model, self._vocab_size, self._hardware)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         return pack(model_inputs(examples), self._micro_batching.tokens, shared=self._fast)
@@ -82,7 +82,8 @@ class Scorer:
             scores = self._token_scores(outputs, nodes, examples, entropy)
             if teacher is None:
                 return scores
-            student, weight = self._predictions(outputs, nodes), self._model.get_output_embeddings().weight
+            student = self._for_divergence(self._predictions(outputs, nodes))
+            weight = self._model.get_output_embeddings().weight
             divergence = reverse_kl(student, weight, teacher, self._vocab_size, self._temperature)
         pieces = divergence.split([len(example.token_ids) for example in examples])
         return [replace(own, teacher_kl=piece) for own, piece in zip(scores, pieces, strict=True)]
@@ -90,20 +91,24 @@ class Scorer:
     def predict(self, examples: Sequence[Example]) -> Predictions:
         """Give what the model expects at each response token of one micro-batch."""
         with self._hardware.current():
-            return self._predictions(*self._forward(examples))
+            return self._for_divergence(self._predictions(*self._forward(examples)))
 
     def _forward(self, examples: Sequence[Example]) -> tuple[Tensor, Indices]:
         """Run the model. Returns its outputs, and for each response token the row that predicts it."""
-        inputs, chunked = model_inputs(examples), self._chunked
-        with self._hardware.autocast():
-            outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, chunked)
+        inputs = model_inputs(examples)
+        outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, self._chunked)
         return outputs, predicting_nodes(paths, examples)
 
     def _predictions(self, outputs: Tensor, nodes: Indices) -> Predictions:
-        head = rounded_weight(self._model.get_output_embeddings()) if self._chunked else None
+        head = rounded_weight(self._model.get_output_embeddings()).detach() if self._chunked else None
         rows = upload(nodes, self._hardware.device)
         # Each of the two adds up a shared node's gradients in a fixed order on its own device alone.
         return Predictions(outputs.index_select(0, rows) if outputs.is_cpu else outputs[rows], head)
+
+    def _for_divergence(self, predictions: Predictions) -> Predictions:
+        """Give hidden states the dtype of the matmuls, which a frozen head need not have."""
+        states, head = predictions
+        return predictions if head is None else Predictions(states.to(self._hardware.dtype), head)
 
     def _token_scores(
         self, outputs: Tensor, nodes: Indices, examples: Sequence[Example], entropy: bool
@@ -120,17 +125,22 @@ class Scorer:
         ]
 
     def _run_tree(self, inputs: Sequence[Ids]) -> tuple[Tensor, Sequence[Any]]:
-        tree = PrefixTree(inputs, self._hardware.device)
-        result = self._model.base_model(
-            input_ids=tree.tokens[None], position_ids=tree.positions[None], use_cache=False, prefix_tree=tree
-        )
-        return result.last_hidden_state.squeeze(0), tree.paths
+        """Run the fast path's layers, each within its own module, so that FSDP gathers its weights."""
+        model: Any = self._model.base_model
+        tree = self._tree(inputs, self._hardware.device)
+        stream = model.embed_tokens(tree.tokens).float()
+        rotation = rotation_at(model.rotary_emb, stream, tree.positions)
+        for layer, kind in zip(model.layers, layer_kinds(self._model.config), strict=True):
+            run = partial(run_layer, layer, kind, tree, rotation, self._hardware.dtype, self._compiled)
+            stream = layer(stream, instead=run)
+        return model.norm(stream), tree.paths
 
     def _run_padded(self, inputs: Sequence[Ids], chunked: bool) -> tuple[Tensor, Sequence[Any]]:
         """Run right-padded rows. A causal model cannot see that padding, so no mask hides anything."""
         rows = pad_sequence([torch.tensor(ids) for ids in inputs], batch_first=True).to(self._hardware.device)
         run = self._model.base_model if chunked else self._model
-        outputs = run(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
+        with self._hardware.autocast():
+            outputs = run(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
         paths = [row * rows.shape[1] + np.arange(len(ids)) for row, ids in enumerate(inputs)]
         return outputs.flatten(0, 1), paths
 
@@ -139,7 +149,10 @@ class Scorer:
         if self._chunked:
             layer, size = self._model.get_output_embeddings(), self._vocab_size
             head = layer.weight if len(layer.weight) == size else layer.weight[:size]
-            return chunked_log_probs(outputs, head, rounded_weight(layer)[:size], targets, entropy=entropy)
+            rounded = rounded_weight(layer).detach()[:size]
+            return chunked_log_probs(
+                outputs.to(self._hardware.dtype), head, rounded, targets, entropy=entropy
+            )
         log_probs = outputs[:, : self._vocab_size].log_softmax(-1)
         entropies = -(log_probs.exp() * log_probs).sum(-1) if entropy else None
         return log_probs.gather(1, targets[:, None])[:, 0], entropies
@@ -167,22 +180,14 @@ def predicting_nodes(paths: Sequence[Indices], examples: Sequence[Example]) -> I
     return np.concatenate([path[len(e.prompt_ids) - 1 :] for path, e in zip(paths, examples, strict=True)])
 
 
-def _tree_attention(
-    _: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *__: Any, prefix_tree: PrefixTree, **___: Any
-) -> tuple[Tensor, None]:
-    """Attend over the prefix tree, from [1, heads, nodes, head size] to [1, nodes, heads, head size]."""
-    by_node = (tensor.squeeze(0).transpose(0, 1).to(values.dtype) for tensor in (queries, keys, values))
-    return prefix_tree.attend(*by_node)[None], None
-
-
 @torch.no_grad()
-def _has_plain_head(model: PreTrainedModel, vocab_size: int) -> bool:
+def _has_plain_head(model: PreTrainedModel, vocab_size: int, hardware: Hardware) -> bool:
     """Tell whether the logits are exactly hidden @ head.T, with no bias, scale or soft cap."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None or model.base_model is model:
         return False
     probe = torch.arange(min(8, vocab_size), device=model.device)[None]
-    with torch.autocast(model.device.type, torch.bfloat16):  # frozen weights may be bf16
+    with hardware.autocast():
         hidden = model.base_model(input_ids=probe, use_cache=False)[0]
         logits = model(input_ids=probe, use_cache=False).logits
         return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())

@@ -21,7 +21,7 @@ class LearnerSettings(Options):
         betas: AdamW's betas.
         weight_decay: AdamW's weight decay.
         lora_rank: The rank of LoRA adapters on every linear layer but the head. With 0, all weights are
-            trained.
+            trained. Unless you set it, it is 0 where all weights fit in memory, and 16 where only LoRA does.
         lora_alpha: LoRA's alpha. An adapter is scaled by alpha / rank.
     """
 
@@ -30,7 +30,7 @@ class LearnerSettings(Options):
     max_grad_norm: PositiveFloat = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
-    lora_rank: NonNegativeInt = 0
+    lora_rank: NonNegativeInt | None = None
     lora_alpha: PositiveInt = 32
 
 

@@ -1,5 +1,7 @@
 """Between text and token ids: the chat template, the stop tokens and the context length."""
 
+import datetime
+import json
 import logging
 import re
 import sys
@@ -7,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, cast
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
@@ -22,6 +24,7 @@ from tersely.types import Message
 log = logging.getLogger(__name__)
 
 _CUT = "\ufdd0"  # Unicode keeps this code point for a program's own use
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -50,6 +53,7 @@ class ChatFormat:
     context_length: int | None
     settings: PromptSettings = field(default_factory=PromptSettings)
     thinking: ThinkingFormat = THINK
+    loaded_on: datetime.date = field(default_factory=datetime.date.today)
 
     @classmethod
     def load(cls, name: str, settings: PromptSettings | None = None) -> "ChatFormat":
@@ -91,6 +95,8 @@ class ChatFormat:
             messages, tools = with_tools_as_text(messages, tools), ()
         if self.tokenizer.chat_template:
             options = {"tools": self._with_cuts(list(tools)) or None, **self.settings.template_kwargs}
+            template = self.tokenizer.get_chat_template(tools=options["tools"])
+            options["chat_template"] = _dated(template, self.settings.date or self.loaded_on)
             pieces = render(
                 self.tokenizer, self._with_cuts(list(messages)), add_generation_prompt=True, **options
             ).split(_CUT)
@@ -118,7 +124,7 @@ class ChatFormat:
         """Return a response's text. Special tokens stay, since think tags may be among them."""
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
-        return cast(str, self.tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+        return cast(str, self.tokenizer.decode(list(token_ids)))
 
     def thinking_tokens(self, token_ids: Sequence[int], text: str, reply_prefix: str) -> int:
         """Count a response's tokens that come before its reply. `text` is what they decode to."""
@@ -161,6 +167,12 @@ class ChatFormat:
         """Tell whether the template reads the tools and the earlier calls, as far as there are any."""
         needed = ["tools"] * bool(tools) + ["tool_calls"] * any("tool_calls" in turn for turn in messages)
         return all(re.search(rf"\b{name}\b", str(self.tokenizer.chat_template)) for name in needed)
+
+
+@cache
+def _dated(template: str, date: datetime.date) -> str:
+    """Write the date in where a template asks the clock. Transformers lets no function be passed to it."""
+    return _CLOCK.sub(lambda call: json.dumps(date.strftime(call["format"])), template)
 
 
 def _flatten(declared: Iterable[int | Sequence[int] | None]) -> Iterable[int]:

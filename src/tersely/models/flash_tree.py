@@ -32,8 +32,8 @@ class FlashTree(PrefixTree):
     no flash attention, as in fp32, it attends branch by branch.
     """
 
-    def __init__(self, sequences: Sequence[Ids], device: torch.device) -> None:
-        super().__init__(sequences, device)
+    def __init__(self, sequences: Sequence[Ids], device: torch.device, cached: Sequence[int] = ()) -> None:
+        super().__init__(sequences, device, cached)
         sizes = np.array([[0, *self._branch_sizes], [0, *self._context_sizes]])
         self._starts = [upload(row.cumsum(dtype=np.int32), device) for row in sizes]
         # Upper bounds. At 1, flash attention would take its path for decoding, which has no backward.

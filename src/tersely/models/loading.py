@@ -1,4 +1,4 @@
-"""Loading Hugging Face models, and telling which ones take the fast path."""
+"""Loading Hugging Face models."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,10 +25,6 @@ from tersely.errors import InputError, first_line
 
 # gpt-oss is published only in MXFP4, and several Mistral and Qwen models in FP8.
 DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
-
-_FAST_ARCHITECTURES = {"llama", "qwen2", "qwen3"}
-# The other kinds of rotary embedding change with the longest sequence in the batch.
-_STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 
 
 def load_model(name: str, dtype: torch.dtype | Literal["auto"], **changes: Any) -> PreTrainedModel:
@@ -70,10 +66,8 @@ def load_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def frozen_dtype(config: PreTrainedConfig, matmuls: torch.dtype) -> torch.dtype:
-    """Choose the dtype in which to load weights that are never trained: bf16 where that loses nothing."""
-    lossless = config.dtype == matmuls == torch.bfloat16 and has_fast_path(config)
-    return matmuls if lossless else torch.float32
+def stored_in_bf16(config: PreTrainedConfig) -> bool:
+    return config.dtype == torch.bfloat16 and getattr(config, "quantization_config", None) is None
 
 
 def outline_model(name: str) -> PreTrainedModel:
@@ -116,16 +110,6 @@ def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
         for weight in model.parameters():
             weight.requires_grad_(weight in trained)
     return model
-
-
-def has_fast_path(config: PreTrainedConfig) -> bool:
-    return (
-        config.model_type in _FAST_ARCHITECTURES
-        and config.hidden_act == "silu"
-        and (config.rope_parameters or {}).get("rope_type", "default") in _STATIC_ROPE_TYPES
-        and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
-        and getattr(config, "quantization_config", None) is None
-    )
 
 
 @contextmanager

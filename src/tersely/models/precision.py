@@ -1,19 +1,20 @@
-"""Setting a transformers model up for bf16 matmuls: frozen weights narrowed, and the others dithered."""
+"""Setting a transformers model's matmuls up: frozen weights narrowed, and the others dithered."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tersely.models.loading import has_fast_path
+from tersely.hardware.device import Hardware
+from tersely.hardware.matmul import adapted_linear, fastest_linear
+from tersely.models.families import has_fast_path
 from tersely.models.lora import adapter_of, keep_exact, original_name
-from tersely.models.rounding import Dither, adapted_linear, round_matrix, round_trainable
+from tersely.models.rounding import Dither, round_matrix, round_trainable
 
 
 class _Rounding:
@@ -42,11 +43,14 @@ def matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
                 yield original_name(f"{path}.{key}"), module, key
 
 
-def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype, *, under_adapters: bool) -> None:
+def narrow_frozen_weights(
+    model: PreTrainedModel, dtype: torch.dtype, *, under_adapters: bool = False, keep_bf16: bool = False
+) -> None:
     """Store frozen linear layers in `dtype`, as their matmuls would round them anyway, and the rest in fp32.
 
     Under adapters, a fast-path model's embedding and head are narrowed too, and what rounding takes from
-    any weight is kept in main memory for the export.
+    any weight is kept in main memory for the export. With `keep_bf16`, matrices that are bf16 stay so at any
+    precision, since a CPU's matmul can widen them as it reads them.
     """
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     whole_model = under_adapters and has_fast_path(model.config)
@@ -54,7 +58,10 @@ def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype, *, under_a
     for name, module, _ in matrices(model):
         if isinstance(module, nn.Linear) and (whole_model or module is not head):
             narrowed |= {} if module.weight.requires_grad else {module.weight: name}
+    kept = _read_only_by_their_layers(model) if keep_bf16 else set()
     for weight in model.parameters():
+        if weight in kept and weight.dtype == torch.bfloat16:
+            continue
         exact = weight.data
         weight.data = round_matrix(narrowed[weight], exact, dtype) if weight in narrowed else exact.float()
         rounded = weight.itemsize < exact.itemsize and not exact.is_meta
@@ -64,35 +71,46 @@ def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype, *, under_a
         embedding.register_forward_hook(lambda _module, _inputs, output: output.float())
 
 
-def dither_matmuls(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Have the model's fp32 matrices dithered as they are read, where autocast would round to nearest.
+def _read_only_by_their_layers(model: PreTrainedModel) -> set[Any]:
+    """Find the matrices that may have a dtype of their own. Code such as Mamba's reads others directly."""
+    blocks = (module for module in model.modules() if type(module).__name__.endswith(("Attention", "MLP")))
+    layers = [layer for block in blocks for layer in block.modules()]
+    if layers and type(embedding := model.get_input_embeddings()) is nn.Embedding:
+        layers += [embedding, model.get_output_embeddings()]
+    return {layer.weight for layer in layers if type(layer) in (nn.Linear, nn.Embedding)}
 
-    `adapted_linear` applies the adapters, since peft adds their output to a rounded result.
+
+def set_up_matmuls(model: nn.Module, hardware: Hardware) -> None:
+    """Have the model's linear layers run our matmuls, and in bf16 have its fp32 matrices dithered.
+
+    Autocast would round those to nearest, and peft would add an adapter's output to a rounded result.
     """
-    if dtype != torch.bfloat16:
-        return
+    dithers = hardware.dtype == torch.bfloat16
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and type(layer.get_base_layer()) in (nn.Linear, Conv1D):
-            layer.forward = partial(_forward_adapted, layer)
-    for name, module, key in matrices(model):
+        if type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D):
+            layer.forward = partial(_forward_linear, layer, hardware.dtype)
+    for name, module, key in matrices(model) if dithers else ():
         if (weight := getattr(module, key)).dtype == torch.float32:
             if (rounding := _rounding_of(module)) is None:
                 rounding = vars(module)["_rounding"] = _Rounding()
-                module.forward = partial(_forward_rounded, module, rounding, module.forward)
-            rounding.dithers[key] = Dither.of(name, weight.shape, device)
+                if type(module) not in (nn.Linear, Conv1D):
+                    module.forward = partial(_forward_rounded, module, rounding, module.forward)
+            rounding.dithers[key] = Dither.of(name, weight.shape, hardware.device)
 
 
-def dither_of(linear: nn.Module) -> Dither | None:
-    rounding = _rounding_of(linear)
-    return rounding.dithers["weight"] if rounding else None
+def weight_to_round(linear: nn.Module) -> tuple[Tensor, Dither | None]:
+    """Give a linear layer's weight and the offsets to round it by, or its rounded copy if that is kept."""
+    weight: Any = linear.weight
+    if (rounding := _rounding_of(linear)) is None:
+        return weight, None
+    return (weight, rounding.dithers["weight"]) if rounding.kept is None else (rounded_weight(linear), None)
 
 
 def rounded_weight(linear: nn.Module) -> Tensor:
-    """Give a linear layer's weight as its matmul reads it, with no gradient."""
+    """Give a linear layer's weight as its matmul reads it. A gradient passes through to the weight itself."""
     rounding = _rounding_of(linear)
     weight: Any = rounding.rounded(linear, "weight") if rounding else linear.weight
-    detached: Tensor = weight.detach()
-    return detached
+    return cast(Tensor, weight)
 
 
 @contextmanager
@@ -113,15 +131,14 @@ def _rounding_of(module: nn.Module) -> _Rounding | None:
     return rounding
 
 
-def _forward_adapted(layer: Any, inputs: Tensor) -> Tensor:
-    weight, adapter = rounded_weight(layer.base_layer), adapter_of(layer)
-    outputs = adapted_linear(
-        inputs.reshape(-1, inputs.shape[-1]).to(weight.dtype),
-        weight.T if layer.fan_in_fan_out else weight,
-        layer.base_layer.bias,
-        adapter and adapter.matrices(weight.dtype),
+def _forward_linear(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    base, adapter = getattr(layer, "base_layer", layer), adapter_of(layer)
+    weight = rounded_weight(base).T if isinstance(base, Conv1D) else rounded_weight(base)
+    linear = fastest_linear if inputs.is_cpu and not torch.is_grad_enabled() else adapted_linear
+    outputs = linear(
+        inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, base.bias, adapter and adapter.matrices(dtype)
     )
-    return outputs.view(*inputs.shape[:-1], -1)
+    return outputs.to(dtype).view(*inputs.shape[:-1], len(weight))
 
 
 def _forward_rounded(

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tersely.hardware.device import upload
+from tersely.hardware.settings import KEY_COPIES
+from tersely.models.branch_kernel import attend_branches, suits_the_kernel
 
 Ids = tuple[int, ...]
 
@@ -24,23 +26,33 @@ class PrefixTree:
     """A prefix tree holds the distinct tokens of some sequences, as one row of nodes.
 
     `paths[i]` lists the nodes of sequence i. A branch is the run of nodes that one sequence added.
+
+    The first `cached[i]` tokens of sequence i, which are never all of them, have their keys and values
+    already. Their nodes come after the others, and are not among the `tokens`, which the model runs.
     """
 
-    def __init__(self, sequences: Sequence[Ids], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[Ids], device: torch.device, cached: Sequence[int] = ()) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         paths: dict[Ids, NDArray[np.int64]] = {}
-        contexts = []
+        cached_lengths, cached_nodes = dict(zip(sequences, cached, strict=False)), 0
         self._branch_sizes = []
         path = np.empty(0, np.int64)
         for before, sequence in pairwise([(), *sorted(set(sequences))]):
             shared = _shared_length(before, sequence)
-            added = len(sequence) - shared
-            path = paths[sequence] = np.concatenate([path[:shared], len(tokens) + np.arange(added)])
-            tokens += sequence[shared:]
-            positions += range(shared, len(sequence))
-            contexts.append(path)
-            self._branch_sizes.append(added)
+            start = max(shared, cached_lengths.get(sequence, 0))
+            # Cached nodes count down from -1, until it is known how many others there are.
+            old, new = (
+                -1 - cached_nodes - np.arange(start - shared),
+                len(tokens) + np.arange(len(sequence) - start),
+            )
+            path = paths[sequence] = np.concatenate([path[:shared], old, new])
+            cached_nodes += len(old)
+            tokens += sequence[start:]
+            positions += range(start, len(sequence))
+            self._branch_sizes.append(len(new))
+        paths = {ids: np.where(own < 0, len(tokens) - 1 - own, own) for ids, own in paths.items()}
+        contexts = list(paths.values())
 
         self.tokens = upload(tokens, device)
         self.positions = upload(positions, device)
@@ -49,33 +61,45 @@ class PrefixTree:
         self._contexts = upload(np.concatenate(contexts), device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attend causally from each node over its own path. All tensors are [nodes, heads, head size]."""
+        """Attend causally from each node over its own path. All tensors are [nodes, heads, head size].
+
+        Cached nodes have keys and values, and no queries.
+        """
+        keys, values = keys.index_select(0, self._contexts), values.index_select(0, self._contexts)
+        if suits_the_kernel(queries, keys):
+            return attend_branches(queries, keys, values, self._branch_sizes, self._context_sizes)
         branches = zip(
             queries.split(self._branch_sizes),
-            keys.index_select(0, self._contexts).split(self._context_sizes),
-            values.index_select(0, self._contexts).split(self._context_sizes),
+            keys.split(self._context_sizes),
+            values.split(self._context_sizes),
             strict=True,
         )
         return torch.cat([_attend_branch(*branch) for branch in branches])
 
 
-def pack(sequences: Sequence[Ids], budget: int, *, shared: bool = True) -> Iterator[list[int]]:
-    """Split sequences, by index, into packs of at most `budget` nodes; a longer sequence goes alone.
+def pack(
+    sequences: Sequence[Ids], budget: int, *, shared: bool = True, cached: Sequence[int] = ()
+) -> Iterator[list[int]]:
+    """Split sequences, by index, into packs of at most `budget` nodes to run; a longer sequence goes alone.
 
-    Without `shared`, a pack costs what a padded batch does.
+    Attention copies the keys and values of each one's whole path, so a pack's sequences also have at most
+    `KEY_COPIES` times as many tokens in all. Without `shared`, a pack costs what a padded batch does.
     """
     order = sorted(range(len(sequences)), key=lambda i: sequences[i] if shared else (len(sequences[i]),))
     members: list[int] = []
-    size = 0
+    size = copies = 0
     for index in order:
         sequence = sequences[index]
+        alone = len(sequence) - (cached[index] if cached else 0)
         if shared:
-            size += len(sequence) - _shared_length(sequences[members[-1]] if members else (), sequence)
+            previous = sequences[members[-1]] if members else ()
+            size += min(alone, len(sequence) - _shared_length(previous, sequence))
         else:
             size = len(sequence) * (len(members) + 1)
-        if members and size > budget:
+        copies += len(sequence)
+        if members and (size > budget or copies > KEY_COPIES * budget):
             yield members
-            members, size = [], len(sequence)
+            members, size, copies = [], alone, len(sequence)
         members.append(index)
     if members:
         yield members

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tersely.hardware.device import upload
@@ -70,21 +69,6 @@ def round_trainable(weight: Tensor, dither: Dither) -> Tensor:
     """Round an fp32 weight to bf16, and pass its gradient straight through."""
     rounded: Tensor = _StraightThrough.apply(weight, *dither)  # type: ignore[no-untyped-call]
     return rounded
-
-
-def adapted_linear(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor] | None
-) -> Tensor:
-    """Apply a linear layer and its LoRA adapter, given as its down and its scaled up matrix.
-
-    The adapter's output joins the matmul's fp32 sum. Added to a result that is rounded already, a small one
-    would vanish just as a small update of a weight does.
-    """
-    bias = None if bias is None else bias.to(weight.dtype)
-    if adapter is None:
-        return F.linear(inputs, weight, bias)
-    outputs = torch.addmm(F.linear(F.linear(inputs, adapter[0]), adapter[1]), inputs, weight.T)
-    return outputs if bias is None else outputs + bias
 
 
 def _round(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
-from tersely.models.loading import frozen_dtype, has_fast_path, load_config, outline_model
+from tersely.models.families import has_fast_path
+from tersely.models.loading import load_config, outline_model, stored_in_bf16
 from tersely.models.lora import adaptable_layers
 
 
@@ -57,8 +57,7 @@ class ModelShape:
     @classmethod
     def load(cls, name: str) -> "ModelShape":
         """Read the shape from a model's config, without its weights."""
-        narrow = frozen_dtype(load_config(name), torch.bfloat16) == torch.bfloat16
-        return replace(cls.of(outline_model(name)), stored_in_bf16=narrow)
+        return replace(cls.of(outline_model(name)), stored_in_bf16=stored_in_bf16(load_config(name)))
 
     @property
     def head(self) -> int:

@@ -15,6 +15,12 @@ from tersely.thinking import KNOWN_FORMATS, THINK, ThinkingFormat
 
 log = logging.getLogger(__name__)
 
+# Where mistral_common is installed, transformers would take Mistral's own tokenizer, which has no template.
+_OPTIONS: dict[str, Any] = {
+    "trust_remote_code": False,
+    "mistral_format": False,
+    "clean_up_tokenization_spaces": False,
+}
 _ROUND_TRIP = "So 12 + 30 is 42,\n\n    and that is all."
 _QUESTION = [{"role": "user", "content": "?"}]
 _THOUGHT, _REPLY = "\u241fthought\u241f", "\u241freply\u241f"
@@ -26,11 +32,13 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     Some byte-level tokenizers, such as those of DeepSeek's distilled Llamas, are labelled LlamaTokenizer.
     Some releases of transformers then build a SentencePiece one from their vocabulary, which loses spaces.
     """
-    labelled: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    labelled: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, **_OPTIONS)
     if (back := _round_trip(labelled)) == _ROUND_TRIP:
         return labelled
     with suppress(OSError, ValueError):  # it has no tokenizer.json
-        as_saved: PreTrainedTokenizerBase = PreTrainedTokenizerFast.from_pretrained(name)
+        as_saved: PreTrainedTokenizerBase = PreTrainedTokenizerFast.from_pretrained(
+            name, clean_up_tokenization_spaces=False
+        )
         if _round_trip(as_saved) == _ROUND_TRIP:
             log.info(
                 f"{type(labelled).__name__} garbles this model's text, so tokenizer.json is used as it is."
@@ -99,4 +107,4 @@ def _written_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat | None
 
 def _round_trip(tokenizer: PreTrainedTokenizerBase) -> str:
     token_ids = tokenizer.encode(_ROUND_TRIP, add_special_tokens=False)
-    return cast(str, tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)).strip()
+    return cast(str, tokenizer.decode(token_ids)).strip()

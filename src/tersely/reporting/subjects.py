@@ -61,12 +61,12 @@ class Subject:
     def judge(self, before: StoredEvaluation, tested: Tested, goal: Goal) -> None:
         after = tested.evaluation
         try:
-            judged = after if self.verdict else on_equal_terms(before, after)
+            baseline, judged = (before, after) if self.verdict else on_equal_terms(before, after)
             self.verdict = self.verdict or asdict(tested.against(before, goal))
         except InputError as error:
             self.remark = str(error)
         else:
-            self.before, self.after, self.tested = before, judged, tested
+            self.before, self.after, self.tested = baseline, judged, tested
             self.measured = {label: judged if one is after else one for label, one in self.measured.items()}
 
 

@@ -9,8 +9,8 @@ from tersely.hardware.device import Hardware
 from tersely.inference.settings import Sampling
 from tersely.learner.scorer import MicroBatching, Scorer
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import load_model
 from tersely.models.precision import narrow_frozen_weights
+from tersely.models.saved.frozen import load_frozen
 from tersely.types import Example, Message
 
 _TOKENS_A_PASS = 1024
@@ -22,8 +22,8 @@ class Chooser:
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         self._chat = ChatFormat.load(name)
-        model = load_model(name, "auto").requires_grad_(False)
-        narrow_frozen_weights(model, hardware.dtype, under_adapters=False)
+        model = load_frozen(name)
+        narrow_frozen_weights(model, hardware.dtype, keep_bf16=hardware.device.type == "cpu")
         batching = MicroBatching(_TOKENS_A_PASS, checkpointing=False)
         self._scorer = Scorer(model.to(hardware.device), self._chat.vocab_size, 1.0, batching, hardware)
 

@@ -6,14 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
+from tersely.errors import InputError
 from tersely.inference.sampler import Completion, Request, Sampler
 from tersely.inference.settings import Sampling
 from tersely.models.chat_format import ChatFormat
+from tersely.models.template import without_thinking
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready, grade_groups
 from tersely.types import Grade, Group, Problem, Rollout
 
 _TASKS_BETWEEN_JUDGINGS = 256
+
+NO_SWITCH = "The model's chat template has no switch that turns its thinking off. Use --control brief."
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,15 @@ class Policy(ABC):
     def refused(self) -> list[str]:
         """The sampling settings that the model's server would not take."""
         return []
+
+    @property
+    def most_tokens(self) -> int | None:
+        """The most tokens that the model's server has been found to allow."""
+        return None
+
+    @abstractmethod
+    def without_thinking(self, problem: Problem) -> "Policy":
+        """Give the same model with its thinking turned off. Raises `InputError` if that cannot be done."""
 
     def sample(
         self, tasks: Sequence[Task], sampling: Sampling, on_graded: OnGraded = lambda _: None
@@ -63,6 +76,11 @@ class TokenPolicy(Policy):
     chat: ChatFormat
     sampler: Sampler
     grader: Grader
+
+    def without_thinking(self, problem: Problem) -> "TokenPolicy":
+        if (chat := without_thinking(self.chat, problem.messages, problem.tools)) is None:
+            raise InputError(NO_SWITCH)
+        return replace(self, chat=chat)
 
     def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
         prompts = [self.chat.prompt(task.problem.messages, task.problem.tools) for task in tasks]

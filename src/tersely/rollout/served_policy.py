@@ -1,10 +1,11 @@
 """Evaluating a model on an OpenAI-compatible chat server."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from tersely.chat import Question, Reply
-from tersely.errors import ServiceError
+from tersely.errors import InputError, ServiceError
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import Sampling
 from tersely.prompting import PromptSettings
@@ -12,7 +13,11 @@ from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, Response, UngradedGroup
 from tersely.rollout.policy import Policy, Task
 from tersely.seeds import derive_seed
-from tersely.types import UNKNOWN_TOKEN
+from tersely.thinking import THINK, ThinkingFormat, format_in
+from tersely.types import UNKNOWN_TOKEN, Problem
+
+_REPLIES_TO_TELL = 8
+_EMPTY_THINKING = 8  # tokens
 
 
 @dataclass(eq=False)
@@ -22,6 +27,14 @@ class ServedPolicy(Policy):
     backend: ServerBackend
     grader: Grader
     prompt: PromptSettings
+    thinking_off: bool = False
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.backend.bound
+
+    def without_thinking(self, problem: Problem) -> "ServedPolicy":
+        return replace(self, backend=self.backend.without_thinking(), thinking_off=True)
 
     @property
     def refused(self) -> list[str]:
@@ -40,7 +53,8 @@ class ServedPolicy(Policy):
                 for i, s in places
             ]
             found: dict[int, dict[int, Response]] = {index: {} for index in alike}
-            for number, reply in self.backend.complete(questions, token_limit, sampling):
+            replies = self.backend.complete(questions, token_limit, sampling)
+            for number, reply in self._unless_ignored(replies) if self.thinking_off else replies:
                 index, sample = places[number]
                 task, own = tasks[index], found[index]
                 own[sample] = _response(reply, task)
@@ -48,6 +62,26 @@ class ServedPolicy(Policy):
                     responses = [own[sample] for sample in sorted(own)]
                     about = task.problem, responses, token_limit, task.seed
                     hand_over(index, UngradedGroup(*about, thinking=self.prompt.thinking))
+
+    def _unless_ignored(self, replies: Iterator[tuple[int, Reply]]) -> Iterator[tuple[int, Reply]]:
+        """Pass the replies on, unless the first all think. Servers ignore switches that they lack."""
+        first = list(islice(replies, _REPLIES_TO_TELL))
+        if all(_thinks(reply, self.prompt.thinking or THINK) for _, reply in first):
+            raise InputError(
+                "The server's model still thinks with `enable_thinking` false and `reasoning_effort` none. "
+                "Evaluate it without --control, and name its own switch in prompt.template_kwargs."
+            )
+        yield from chain(first, replies)
+
+
+def _thinks(reply: Reply, form: ThinkingFormat) -> bool:
+    """Tell whether a reply has more thinking than a pair of empty tags."""
+    form = format_in(reply.text, form)
+    thinking = reply.text.removesuffix(form.reply(reply.text) or "")
+    return (
+        bool(thinking.replace(form.open, "").replace(form.close, "").strip())
+        or (reply.thinking_tokens or 0) > _EMPTY_THINKING
+    )
 
 
 def _response(reply: Reply, task: Task) -> Response:

@@ -1,5 +1,6 @@
 """Choosing the model that `shorten` tests, among its candidates and their selective merges."""
 
+import gc
 import logging
 import shutil
 from dataclasses import asdict
@@ -65,4 +66,6 @@ def _evaluate_merge(
         log.warning("The selective merge is left out. %s", error)
         return None
     validator.variant(model).run(load_policy(config, model), out)
+    gc.collect()  # some systems cannot delete the files that a model is mapped from
+    shutil.rmtree(model)
     return StoredEvaluation(out)

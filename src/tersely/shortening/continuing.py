@@ -47,7 +47,7 @@ def take_baseline(earlier: RunFolder, folder: RunFolder) -> None:
     """Copy what the earlier run measured of the original."""
     if earlier.votes.exists():
         shutil.copyfile(earlier.votes, folder.votes)
-    for name in ("before", "brief"):
+    for name in ("before", "off", "brief"):
         if (earlier.tests / name).exists():
             link_folder(earlier.tests / name, folder.tests / name)
     link_folder(earlier.original_validation, folder.inherited_validation)

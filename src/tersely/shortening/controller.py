@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tersely.config.schema import ShortenConfig
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.forecast import Forecaster
-from tersely.storage.files import whole_folder
+from tersely.storage.files import link_files, whole_folder
 from tersely.trainer.monitoring.metrics import StepResult
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import OpenRun
@@ -54,7 +55,7 @@ class Controller:
         evaluation = StoredEvaluation(self.run.folder.evaluation(step))
         lengths = evaluation.lengths
         if step == 0:
-            most = self.config.max_tokens
+            most = self.config.token_limit
             # A teacher does the shortening itself, and a tight limit would only hide the ends of responses.
             self.decisions = ControllerState(most, most, most)
             if not self.config.teacher:
@@ -69,6 +70,8 @@ class Controller:
             self._save_safe_state()
             return
 
+        # The room is needed for what is written next. A resume can start from the last validation.
+        self.run.folder.drop_checkpoints(self.config.keep_checkpoints - 1, self._validated)
         candidate = self.decisions.advance(step, self.forecaster.forecast(evaluation), lengths, last=last)
         log.info(f"Against the original: {candidate.forecast}; {candidate.action}.")
         if candidate in self.decisions.kept:
@@ -81,6 +84,23 @@ class Controller:
             self.step.sync_weights()
         elif not self.finished:
             self._save_safe_state()
+
+    def save(self, step: int, state: Mapping[str, Any]) -> None:
+        """Save a checkpoint. After a validation the learner is in its safe state, whose files are linked."""
+        fell = bool(self.decisions.candidates) and self.decisions.candidates[-1].forecast.fell
+        is_safe = step == self._validated and (fell or not self.finished)
+        write = partial(link_files, self._safe_state) if is_safe else self.run.learner.save
+        self.run.folder.save_checkpoint(step, state, write, self.config.keep_checkpoints, self._validated)
+
+    def free_disk(self) -> None:
+        """Delete all but the last checkpoint and the candidates that compete, once training is over."""
+        self.run.folder.drop_checkpoints(1)
+        self._discard_candidates()
+
+    @property
+    def _validated(self) -> int | None:
+        """The step of the latest validation, whose checkpoint shares its files with the safe state."""
+        return self.decisions.candidates[-1].step if self.decisions.candidates else None
 
     @property
     def _safe_state(self) -> Path:

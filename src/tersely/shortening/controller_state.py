@@ -1,23 +1,20 @@
 """The decisions of `shorten`: which limit to train under, when to go back, and when to stop."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-from tersely.evaluation.readiness import SCARCE
+from tersely.evaluation.readiness import Lengths, tightest_limit
 from tersely.shortening.forecast import Forecast
 
 SURE = 0.95  # the chance of a pass at which nothing more is tried
 
-_MUST_FIT = 0.4  # of the correct responses
 _TIGHTEST_STEP = 0.7
 _BACK_OFF = 1.4
 _CLEAR_OF_A_FALL = 1.15
 _MOST_FALLS = 3
-
-Lengths = Sequence[tuple[int, bool]]  # each response's tokens, and whether it was correct
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class ControllerState:
     def begin(cls, lengths: Lengths, cut: float, ceiling: int) -> "ControllerState":
         """Choose the first token limit. None is ever tighter than the mean length that the goal asks for."""
         floor = min(ceiling, max(2, round((1 - cut) * fmean(tokens for tokens, _ in lengths))))
-        return cls(min(ceiling, max(floor, _tightest_limit(lengths) or ceiling)), floor, ceiling)
+        return cls(min(ceiling, max(floor, tightest_limit(lengths) or ceiling)), floor, ceiling)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "ControllerState":
@@ -114,17 +111,10 @@ class ControllerState:
         return self.candidates[-1]
 
     def _tighten(self, lengths: Lengths) -> None:
-        tightest = _tightest_limit(lengths) or self.limit
+        tightest = tightest_limit(lengths) or self.limit
         self.limit = min(self.limit, max(self.floor, tightest, round(_TIGHTEST_STEP * self.limit)))
 
     def _back_off(self) -> None:
         self.floor = min(self.ceiling, math.ceil(_CLEAR_OF_A_FALL * self.limit))
         looser = self.safe_limit if self.safe_limit >= self.floor else math.ceil(_BACK_OFF * self.limit)
         self.limit = min(self.ceiling, looser)
-
-
-def _tightest_limit(lengths: Lengths) -> int | None:
-    """Find the least token limit that rewards enough responses to learn from, or None if none is correct."""
-    correct = sorted(tokens for tokens, right in lengths if right)
-    needed = math.ceil(max(_MUST_FIT * len(correct), 2 * SCARCE * len(lengths)))
-    return correct[min(needed, len(correct)) - 1] if correct else None

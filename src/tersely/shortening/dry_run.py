@@ -8,11 +8,10 @@ from pathlib import Path
 from statistics import fmean
 
 from tersely.config.schema import ShortenConfig
-from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.verdict.power import power_of
 from tersely.hardware.memory import in_use_gb
 from tersely.hardware.ranks import Ranks
-from tersely.hardware.settings import GB
 from tersely.prompting import with_instruction
 from tersely.rollout.policy import Task, TokenPolicy
 from tersely.shortening.controller_state import ControllerState
@@ -21,9 +20,11 @@ from tersely.shortening.setup import Shortening, set_up
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import OpenRun, open_run
+from tersely.trainer.setup.disk import disk_gb
 from tersely.trainer.setup.golds import problems_to_vote_on
 from tersely.trainer.setup.memory import plan_on_this_machine
 from tersely.trainer.setup.preparation import PreparedRun
+from tersely.trainer.setup.token_limit import check_limit
 from tersely.types import Group
 
 _TRIAL_SAMPLES = 2
@@ -48,25 +49,28 @@ class _Sampled:
 
 
 def dry_run(config: ShortenConfig, ranks: Ranks | None) -> DryRun:
-    """Sample one batch of validation problems, and take one step. The test problems stay unseen."""
+    """Sample one batch of validation problems, and take two steps. The test problems stay unseen."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, start = RunFolder(Path(scratch, "run")), time.perf_counter()
         work = set_up(config, folder, None)
-        memory = plan_on_this_machine(config, work.run.workload)
         count = max(1, min(config.sampler.rows // _TRIAL_SAMPLES, len(work.validator.problems)))
-        weights = RunFolder(Path(config.start_from)).unrounded if config.start_from else None
-        with open_run(_without_the_vote(work, count), folder, ranks, resume=False, start=weights) as run:
-            policy, loading = run.open_policy(), time.perf_counter() - start
-            assert run.prepared.evaluator
-            sampled = _sample(run.prepared.evaluator, policy)
-            limit = config.max_tokens
+        trial = work.validator.first(count)
+        with folder.locked():
+            folder.write_record(work.run.record)
+            trial.find_golds()
+            sampled, taught, loading = _measure(work, trial, start)
+            if not config.max_tokens:
+                work = work.sized_for(sampled.lengths)
+            config, memory = work.config, plan_on_this_machine(work.config, work.run.workload)
+            limit, shortened = config.token_limit, taught
             if not config.teacher:
                 limit = ControllerState.begin(sampled.lengths, config.goal.cut / 100, limit).limit
                 fitting = [tokens for tokens, correct in sampled.lengths if correct and tokens <= limit]
                 shortened = fmean(fitting) if fitting else None
-            else:
-                shortened = _sample(run.prepared.evaluator, policy, config.teacher.instruction).length
-            step, peak = _time_a_step(run, config, policy, limit), in_use_gb()
+            prepared = _without_the_vote(work, trial)
+            with open_run(prepared, folder, ranks, resume=False, start=work.start) as run:
+                (first, step), peak = _time_steps(run, config, limit), in_use_gb()
+    loading += max(0, first - step)
     least, most = (
         _seconds(work, sampled, shortened or sampled.length, step, n) + loading for n in _steps(config)
     )
@@ -86,21 +90,31 @@ def dry_run(config: ShortenConfig, ranks: Ranks | None) -> DryRun:
         seconds_range=(least, most),
         memory=memory,
         memory_in_trial_gb=peak,
-        disk_gb=_disk_gb(work),
+        disk_gb=disk_gb(work.run),
     )
 
 
-def _without_the_vote(work: Shortening, count: int) -> PreparedRun:
+def _measure(work: Shortening, trial: Evaluator, start: float) -> tuple[_Sampled, float | None, float]:
+    """Sample the original. Also gives the mean length of its teacher, if any, and the seconds of loading."""
+    policy, teacher = load_policy(work.config, work.start), work.config.teacher
+    loading = time.perf_counter() - start
+    # The first batch also compiles kernels and captures graphs, which a run does only once.
+    policy.sample([Task(problem, 0, _TRIAL_SAMPLES, 2) for problem in trial.problems[:1]], work.config.eval)
+    sampled = _sample(trial, policy)
+    return sampled, _sample(trial, policy, teacher.instruction).length if teacher else None, loading
+
+
+def _without_the_vote(work: Shortening, trial: Evaluator) -> PreparedRun:
     """Cut the run down to the trial's problems, so that only those are voted on, and any answer will do."""
     vote = work.config.vote.model_copy(update={"problems": 2 * work.config.prompts, "majority": 0})
     config = work.config.model_copy(update={"vote": vote})
-    return replace(work.run, config=config, evaluator=work.validator.first(count))
+    return replace(work.run, config=config, evaluator=trial)
 
 
 def _sample(evaluator: Evaluator, policy: TokenPolicy, instruction: str | None = None) -> _Sampled:
-    evaluator.find_golds()
     told = [replace(p, messages=with_instruction(p.messages, instruction)) for p in evaluator.problems]
-    tasks = [Task(p, evaluator.seed_of(i), _TRIAL_SAMPLES, evaluator.max_tokens) for i, p in enumerate(told)]
+    limits = (min(evaluator.max_tokens, policy.chat.room_after(p.messages, p.tools)) for p in told)
+    tasks = [Task(told[i], evaluator.seed_of(i), _TRIAL_SAMPLES, limit) for i, limit in enumerate(limits)]
     ends: list[tuple[float, int]] = []
     start = time.perf_counter()
     groups = policy.sample(
@@ -114,14 +128,20 @@ def _sample(evaluator: Evaluator, policy: TokenPolicy, instruction: str | None =
     return _Sampled(groups, speed, max(0, time.perf_counter() - start - sum(lengths) / speed))
 
 
-def _time_a_step(run: OpenRun, config: ShortenConfig, policy: TokenPolicy, limit: int) -> float:
+def _time_steps(run: OpenRun, config: ShortenConfig, limit: int) -> list[float]:
+    """Time two steps. The first also compiles and makes the optimiser's state, so the second is the usual."""
+    policy, seconds = run.open_policy(), []
+    if not run.prepared.limit_measured:
+        check_limit(policy, run.prepared.problems, config)
     step = ReinforcementStep(
-        config.model_copy(update={"steps": 1}), run.prepared.problems, policy, run.learner
+        config.model_copy(update={"steps": 2}), run.prepared.problems, policy, run.learner
     )
     step.set_token_limit(limit)
-    start = time.perf_counter()
-    step(1, config.lr)
-    return time.perf_counter() - start
+    for number in (1, 2):
+        start = time.perf_counter()
+        step(number, config.lr)
+        seconds.append(time.perf_counter() - start)
+    return seconds
 
 
 def _steps(config: ShortenConfig) -> tuple[int, int]:
@@ -141,11 +161,3 @@ def _seconds(work: Shortening, sampled: _Sampled, shortened: float, step: float,
     tokens += voted * work.run.vote.samples * original
     long_evaluations = 2 + len(work.guards)  # of the original, whose longest responses end a batch alone
     return steps * step + tokens / sampled.speed + long_evaluations * sampled.tail
-
-
-def _disk_gb(work: Shortening) -> float:
-    """Count the checkpoints with one being written, the search's states and models, and the export."""
-    shape, config = work.run.workload.model, work.config
-    trained = config.learner.lora_rank * shape.lora_sides or shape.weights
-    state = (12 + 4 * bool(config.teacher)) * trained
-    return ((config.keep_checkpoints + 3) * state + (3 * 4 + 2) * shape.weights) / GB

@@ -49,7 +49,8 @@ def final_test(
     for evaluator in (test, *guards):
         evaluator.find_golds()  # before a second model takes the memory
     token_limit, trained = min(token_limit, test.max_tokens), folder.model.resolve()
-    kinds: dict[Control, int | None] = {"brief": None, "cut": token_limit, "forced": token_limit}
+    kinds: dict[Control, int | None] = {"off": None} if test.has_thinking_switch else {}
+    kinds |= {"brief": None, "cut": token_limit, "forced": token_limit}
     controls = {
         folder.tests / kind: test.variant(control=kind, control_limit=tokens, samples=1, parallel=0)
         for kind, tokens in kinds.items()

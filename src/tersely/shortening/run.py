@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tersely.config.schema import ShortenConfig
+from tersely.evaluation.evaluator import load_policy
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.evaluation.verdict.proof import Proof
 from tersely.hardware.ranks import Ranks
@@ -22,6 +23,7 @@ from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import open_run, reinforcement_loop
+from tersely.trainer.setup.disk import check_disk
 from tersely.trainer.setup.run_record import check_folder, check_same_run
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
     """Run `shorten`, or go on from any point of it. Only the final test samples the test problems."""
     earlier = check_folder(folder, resume=resume)
     work = set_up(config, folder, earlier)
+    if not (earlier and folder.search.exists()):
+        check_disk([work.run], folder)
     with folder.locked():
         if config.start_from and not earlier:
             folder.write_record(work.run.record)
@@ -43,6 +47,7 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
             forecaster = Forecaster(
                 folder.original_validation, config.goal, *sizes, rewarded=not config.teacher
             )
+            work = _with_measured_limit(work, folder)
             state = _train(work, forecaster, folder, ranks, resume=resume)
             gc.collect()  # the merges and the test need the learner's memory
             if ranks:
@@ -59,21 +64,37 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
         return final_test(folder, work.test, config.goal, limit, *about)
 
 
+def _with_measured_limit(work: Shortening, folder: RunFolder) -> Shortening:
+    """Unless the run has a token limit, hold its first validation now, and take the limit from that."""
+    if work.config.max_tokens:
+        return work
+    folder.write_record(work.run.record)  # any votes are then known as a run's
+    work.validator.find_golds()  # before a second model takes the memory
+    log.info("Measuring the model on the validation problems, to choose the token limit.")
+    work.validator.run(load_policy(work.config, work.start), folder.evaluation(0))
+    return work.sized_for(StoredEvaluation(folder.evaluation(0)).lengths)
+
+
 def _train(
     work: Shortening, forecaster: Forecaster, folder: RunFolder, ranks: Ranks | None, *, resume: bool
 ) -> ControllerState:
     """Run the usual loop with the controller around its step. The controller exports the candidates."""
     config = work.config
-    start = RunFolder(Path(config.start_from)).unrounded if config.start_from else None
 
     def tokens_ahead(steps: float, length: float) -> float:
         validations = steps / config.eval_every * work.validation_tokens(length)
         return validations + work.test_tokens(forecaster.original_length, length)
 
-    with open_run(work.run, folder, ranks, resume=resume, start=start) as run:
+    with open_run(work.run, folder, ranks, resume=resume, start=work.start) as run:
         save_split(work.split, folder)
         loop = reinforcement_loop(run, config)
         assert isinstance(loop.step, ReinforcementStep)
         controller = Controller(config, run, loop.step, forecaster)
-        replace(loop, step=controller, controller=controller, tokens_ahead=tokens_ahead).run(run.checkpoint)
+        loop = replace(loop, step=controller, controller=controller, tokens_ahead=tokens_ahead)
+        if work.run.limit_measured:  # the first validation is what it was measured on
+            first, later = StoredEvaluation(folder.evaluation(0)).result, loop.evaluate
+            assert later
+            loop.evaluate = lambda step: later(step) if step else first
+        loop.run(run.checkpoint)
+        controller.free_disk()
     return controller.decisions

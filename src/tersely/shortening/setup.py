@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import ShortenConfig
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.readiness import Lengths
 from tersely.evaluation.verdict.slices import check_column
 from tersely.rows import short_columns
 from tersely.shortening.continuing import check_same_baseline, finished_run
@@ -15,22 +17,38 @@ from tersely.shortening.guards import open_guard
 from tersely.shortening.split import DataSplit, split_data, stored_split
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.setup.preparation import PreparedRun, RunData, prepare_run, read_data
+from tersely.trainer.setup.token_limit import choose_limit
 
 log = logging.getLogger(__name__)
 
 _CONTROLS = 3
+# The loosest limit fits this share of the correct responses, with room to loosen a tighter one after a fall.
+_LOOSE_FIT, _HEADROOM = 0.95, 1.5
 
 
 @dataclass(frozen=True)
 class Shortening:
     """A `shorten` run that has passed its checks. The `validator` is the evaluator of its `run`."""
 
-    config: ShortenConfig
     split: DataSplit
     run: PreparedRun
     validator: Evaluator
     test: Evaluator
     guards: list[Evaluator]
+
+    @property
+    def config(self) -> ShortenConfig:
+        assert isinstance(self.run.config, ShortenConfig)
+        return self.run.config
+
+    @property
+    def start(self) -> Path | None:
+        """The weights of the earlier run that this one goes on from."""
+        return RunFolder(Path(self.config.start_from)).unrounded if self.config.start_from else None
+
+    def sized_for(self, lengths: Lengths) -> "Shortening":
+        """Give the run a loose token limit for these responses, and leave tighter ones to the controller."""
+        return replace(self, run=choose_limit(self.run, lengths, _LOOSE_FIT, _HEADROOM))
 
     def validation_tokens(self, length: float) -> float:
         return len(self.validator.problems) * self.config.split.validation_samples * length
@@ -69,4 +87,4 @@ def set_up(config: ShortenConfig, folder: RunFolder, earlier: Mapping[str, Any] 
     validator = run.evaluator.variant(samples=config.split.validation_samples, parallel=0)
     test = Evaluator(split.test, config, run.chat, data.held_out.left_out, golds=run.vote)
     guards = [open_guard(guard, config, run.chat, folder.votes) for guard in config.guards]
-    return Shortening(config, split, replace(run, evaluator=validator), validator, test, guards)
+    return Shortening(split, replace(run, evaluator=validator), validator, test, guards)

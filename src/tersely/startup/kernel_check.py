@@ -1,6 +1,6 @@
 """The start-up check: the CUDA path against plain transformers, on the first layers of the user's model.
 
-Every layer runs the same kernels, so two layers try them all, in little memory and time. How far bf16 may
+Every layer runs the same kernels, so the first few try them all, in little memory and time. How far bf16 may
 stray depends on the model. The check therefore measures how far transformers' own bf16 strays from its fp32,
 and allows the CUDA path a few times that.
 """
@@ -19,20 +19,20 @@ from transformers import PreTrainedModel
 
 from tersely.hardware.device import Hardware
 from tersely.inference.build import build_sampler
-from tersely.inference.drawing import truncate
 from tersely.inference.sampler import Completion, Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.learner import Learner
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import load_first_layers
+from tersely.models.families import layer_kinds
+from tersely.models.loading import load_config, load_first_layers
 from tersely.models.lora import add_adapters
 from tersely.seeds import derive_seed
 from tersely.types import Example, TokenScores
 
-_LAYERS = 2
+_FEWEST_LAYERS = 2
 _NOISE_ALLOWED, _ERROR_ALLOWED = 4, 1e-3
-_TOP_P, _DRAWING_SLACK = 0.5, 0.03
+_TOP_P = 0.5
 
 
 class MismatchError(Exception):
@@ -57,7 +57,8 @@ class StartupCheck:
         self._hardware, self._settings = hardware, LearnerSettings(lora_rank=lora_rank)
         many_stops = tuple(range(63, chat.vocab_size, 64))  # so that some responses stop
         self._chat = replace(chat, stop_ids=many_stops)
-        self._original = load_first_layers(model, _LAYERS)
+        kinds = layer_kinds(load_config(model))
+        self._original = load_first_layers(model, max(_FEWEST_LAYERS, 1 + max(map(kinds.index, kinds))))
         # The long prompt fills a block of the KV cache. So does a response, unless it is being interpreted.
         self._samples, self._tokens = (4, 70) if hardware.device.type == "cuda" else (2, 3)
         self._prompts = [self._random_ids("prompt", length) for length in (67, 5)]
@@ -83,11 +84,14 @@ class StartupCheck:
             example = Example(completion.request.prompt_ids, tuple(completion.token_ids))
             if set(example.token_ids[:-1]) & set(self._chat.stop_ids):
                 raise MismatchError("a response went on after a stop token")
-            log_probs = self._log_softmax(example, exact=True)
-            _check_draws(log_probs, example.token_ids, twin.uniforms(len(log_probs)))
+            log_probs, rounded = (self._log_softmax(example, exact=own) for own in (True, False))
+            slack = (
+                _NOISE_ALLOWED * (rounded - log_probs).square().mean(1, keepdim=True).sqrt() + _ERROR_ALLOWED
+            )
+            _check_draws(log_probs, slack, example.token_ids, twin.uniforms(len(log_probs)))
             found.append(log_probs.new_tensor(completion.log_probs))
             exact.append(_scores(log_probs, example).log_probs)
-            noisy.append(_scores(self._log_softmax(example, exact=False), example).log_probs)
+            noisy.append(_scores(rounded, example).log_probs)
         _compare("log-probs", *map(torch.cat, (found, exact, noisy)))
 
     def _check_learner(self) -> None:
@@ -186,18 +190,24 @@ def _compare(what: str, found: Tensor, exact: Tensor, noisy: Tensor) -> None:
         raise MismatchError(f"{what} are off by {error:.2g}, where rounding explains {allowed:.2g}")
 
 
-def _check_draws(log_probs: Tensor, tokens: Sequence[int], uniforms: Sequence[float]) -> None:
+def _check_draws(log_probs: Tensor, slack: Tensor, tokens: Sequence[int], uniforms: Sequence[float]) -> None:
     """Check that each token is in the top-p set, and where its random number points in the running sum.
 
-    Rounding can move a likely token into or out of that set, so the sets on either side count too.
+    Rounding may move each log-prob by a row's `slack`. That moves tokens into or out of the set, and in a
+    large vocabulary many lie near its edge. So a draw only has to suit some set between the tokens that are
+    surely in it and those that may be.
     """
-    probs, drawn = log_probs.exp(), (range(len(tokens)), list(tokens))
-    placed = []
-    for top_p in (_TOP_P - _DRAWING_SLACK, _TOP_P, _TOP_P + _DRAWING_SLACK):
-        allowed = truncate(probs, Sampling(top_p=top_p))
-        allowed /= allowed.sum(1, keepdim=True)
-        beyond = allowed.cumsum(1)[drawn] - (1 - probs.new_tensor(uniforms))
-        placed.append((beyond >= -_DRAWING_SLACK) & (beyond <= allowed[drawn] + _DRAWING_SLACK))
-    likely = truncate(probs, Sampling(top_p=_TOP_P + 0.1))[drawn]
-    if not (torch.stack(placed).any(0).all() and likely.all()):
+    probs, growth, drawn = log_probs.double().exp(), slack.double().exp(), (range(len(tokens)), list(tokens))
+    ranked = probs.sort(descending=True).values
+
+    def edge(top_p: Tensor) -> Tensor:
+        return ranked.gather(1, torch.searchsorted(ranked.cumsum(1), top_p).clamp(max=ranked.shape[1] - 1))
+
+    surely = probs * (probs >= edge(_TOP_P / growth) * growth**2) / growth
+    maybe = probs * (probs >= edge(_TOP_P * growth) / growth**2) * growth
+    least_before, most_up_to = surely.cumsum(1)[drawn] - surely[drawn], maybe.cumsum(1)[drawn]
+    most_from, least_after = maybe.sum(1) - most_up_to + maybe[drawn], surely.sum(1) - surely.cumsum(1)[drawn]
+    points = 1 - probs.new_tensor(uniforms)
+    low, high = least_before / (least_before + most_from), most_up_to / (most_up_to + least_after)
+    if not ((maybe[drawn] > 0) & (low - _ERROR_ALLOWED <= points) & (points <= high + _ERROR_ALLOWED)).all():
         raise MismatchError("it draws other tokens than their probabilities ask for")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from tersely.hardware.settings import CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS, GB
+from tersely.hardware.settings import CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS, GB, KEY_COPIES
 from tersely.inference.settings import SamplerSettings
 from tersely.learner.settings import LearnerSettings, logit_rows
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # From the fastest to the smallest. Below 4,096 tokens a GPU idles more than checkpointing would cost it.
 _GPU_MICRO_BATCHES = [(tokens, False) for tokens in (16384, 8192, 4096)]
 _GPU_MICRO_BATCHES += [(tokens, True) for tokens in (16384, 8192, 4096, 2048, 1024, 512)]
+# Beyond 2,048 tokens a CPU gains little. Its memory is shared with other programs, so a run takes only some.
+_CPU_MICRO_BATCHES, _CPU_ACTIVATIONS_GB = (2048, 1536, CPU_MICRO_BATCH_TOKENS, 512), 8.0
 _PLANNED_SHARE = 0.9  # the rest is for fragmentation, and for what the estimate misses
 _NEGLIGIBLE_SHARE = 0.02
 _RUNTIME_GB = {"cpu": 0.6, "cuda": 2.0}
@@ -53,6 +55,8 @@ class Memory:
         available: The memory of the device.
         fits: Whether the peak fits in it.
         plan: The `micro_batch_tokens`, `gradient_checkpointing` and `cache_gb` that these figures are for.
+        lora_rank: The rank of the adapters that are trained, or 0 for all weights.
+        longest: The tokens of the longest prompt and response that are trained on.
     """
 
     weights: float
@@ -65,6 +69,8 @@ class Memory:
     available: float
     fits: bool
     plan: MemoryPlan | None = None
+    lora_rank: int = 0
+    longest: int = 0
 
 
 @dataclass(frozen=True)
@@ -103,8 +109,12 @@ def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = Non
     if earlier and (memory := estimate_memory(work, device, _with_settings(earlier, work))).fits:
         return memory
     if device.kind == "cpu":
-        plan = MemoryPlan(CPU_MICRO_BATCH_TOKENS, False, CPU_CACHE_GB)
-        return estimate_memory(work, device, _with_settings(plan, work))
+        plans = [
+            _with_settings(MemoryPlan(tokens, False, CPU_CACHE_GB), work) for tokens in _CPU_MICRO_BATCHES
+        ]
+        sizes = [estimate_memory(work, device, plan) for plan in plans]
+        modest = (one for one in sizes if one.activations <= _CPU_ACTIVATIONS_GB)
+        return next((one for one in modest if one.total <= _PLANNED_SHARE * device.gb), sizes[-1])
     # Each rank needs room for one response. With `overlap`, the KV cache keeps a third of the device.
     budget, least_cache = _PLANNED_SHARE * device.gb, _cache_gb(work, device, 1)
     kept = max(least_cache, budget / 3) if work.overlap else least_cache
@@ -122,7 +132,7 @@ def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = Non
 def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
     """Add up what a rank holds at its peak."""
     model, ranks = work.model, device.ranks
-    adapters = work.learner.lora_rank * model.lora_sides
+    adapters = (work.learner.lora_rank or 0) * model.lora_sides
     trained = adapters or model.weights
     frozen = _frozen_bytes(model, device, under_adapters=bool(adapters)) / ranks
     # Under LoRA, a teacher is a copy of the adapters, and takes the place of another.
@@ -139,6 +149,8 @@ def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
         available=device.gb,
         fits=False,
         plan=plan,
+        lora_rank=work.learner.lora_rank or 0,
+        longest=work.longest,
     )
     phases = memory.cache, _gradients_gb(memory) + memory.activations
     total = _resident_gb(memory, device) + (sum(phases) if work.overlap else max(phases))
@@ -186,7 +198,7 @@ def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator
         if fits(replace(work, longest=prompt_tokens + (max_tokens or 0))):
             yield f"--set max_prompt_tokens={prompt_tokens}"
             break
-    if not 0 < learner.lora_rank <= 16:
+    if not 0 < (learner.lora_rank or 0) <= 16:
         if fits(adapted):
             yield lora
         elif limit := shorter(adapted):
@@ -220,23 +232,27 @@ def _resident_gb(memory: Memory, device: Device) -> float:
 def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) -> float:
     if device.ranks > 1 and not model.stored_in_bf16:  # shards are narrowed only where that loses nothing
         return 4 * model.weights
+    if device.kind == "cpu" and device.ranks == 1 and under_adapters and model.stored_in_bf16:
+        return 2 * model.weights
     wide = 0 if under_adapters and model.fast else model.head * (1 if model.tied else 2)
     return device.matmul_bytes * (model.weights - wide) + 4 * wide
 
 
 def _sampler_bytes(work: Workload, device: Device) -> float:
-    def copy_of(model: ModelShape) -> float:
-        return device.matmul_bytes * model.weights + 4 * model.head
+    def frozen(model: ModelShape) -> float:
+        as_stored = device.kind == "cpu" and model.stored_in_bf16
+        return (2 if as_stored else device.matmul_bytes) * model.weights
 
-    shared = device.cuda_sampler and work.learner.lora_rank and device.ranks == 1
-    return (copy_of(work.model) if work.sampler and not shared else 0) + sum(map(copy_of, work.others))
+    own = device.matmul_bytes * work.model.weights + 4 * work.model.head
+    shared = work.learner.lora_rank and device.ranks == 1
+    return (own if work.sampler and not shared else 0) + sum(map(frozen, work.others))
 
 
 def _cache_gb(work: Workload, device: Device, running: float) -> float:
     if work.sampler is None:
         return 0
     model, tokens = work.model, max(work.longest, work.longest_evaluated) + 128  # two part-filled blocks
-    entry = device.matmul_bytes if device.cuda_sampler else 4
+    entry = device.matmul_bytes if device.cuda_sampler or device.kind == "cpu" else 4
     token = 2 * model.layers * model.kv_heads * model.head_size * entry
     return min(work.sampler.rows, running) * tokens * token / GB
 
@@ -245,10 +261,14 @@ def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float
     """Count the tensors that autograd keeps, the logits, and the weights that a pass gathers or rounds."""
     model, size, trains_all = work.model, device.matmul_bytes, not work.learner.lora_rank
     heads = max(model.width, model.heads * model.head_size)
-    layer = 16 * model.width + size * (8 * heads + 4 * model.kv_heads * model.head_size + 3 * model.inner)
-    if not trains_all and not device.cuda_learner:  # peft keeps an fp32 input for each adapter
-        layer += 4 * model.inner
     tokens = min(plan.micro_batch_tokens, work.responses * work.longest)
+    if model.fast and not device.cuda_learner:
+        layer: float = 8 * model.width + size * (2 * model.width + 2 * heads + 2 * model.inner)
+    else:
+        layer = 16 * model.width + size * (8 * heads + 3 * model.inner)
+    # Each branch of a prefix tree keeps its own copy of the keys and values before it.
+    copies = min(KEY_COPIES, work.responses * work.longest / tokens) if model.fast else 1
+    layer += size * 2 * model.kv_heads * model.head_size * (1 + copies)
     checkpointed = max(tokens, work.longest) * (4 * model.width * model.layers + 3 * layer)
     rounded = 2 * model.weights if size == 2 and trains_all else 0
     if plan.gradient_checkpointing:

@@ -18,12 +18,17 @@ from tersely.inference.build import build_sampler
 from tersely.inference.sampler import Sampler
 from tersely.inference.settings import SamplerSettings
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import frozen_dtype, has_fast_path, load_config, load_model
+from tersely.models.families import FAMILIES, has_fast_path
+from tersely.models.loading import load_config
+from tersely.models.precision import narrow_frozen_weights
+from tersely.models.saved.frozen import load_frozen
 from tersely.startup.kernel_check import MismatchError, StartupCheck
 
 log = logging.getLogger(__name__)
 
 Part = Literal["sampler", "learner"]
+
+_TRITON_NEEDS = "Triton needs a C compiler and Python's headers, such as Debian's gcc and python3-dev"
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def choose_paths(
             reasons[part] = f"its CUDA kernels disagree with transformers: {error}"
         except Exception as error:  # compilers and drivers fail in many ways, and none should end the run
             log.debug("The start-up check failed.", exc_info=True)
-            reasons[part] = f"the CUDA path cannot be built or run: {first_line(error)}"
+            reasons[part] = f"the CUDA path cannot be built or run: {first_line(error)} ({_TRITON_NEEDS})"
     del check
     gc.collect()
     release_memory(hardware.device)
@@ -81,15 +86,16 @@ def open_saved_model(model: str, chat: ChatFormat, settings: SamplerSettings, ha
     """Open a sampler for a model that is not being trained, with the arithmetic that it has in training."""
     paths = choose_paths(model, chat, hardware, ["sampler"])
     paths.announce()
-    weights = load_model(model, frozen_dtype(load_config(model), hardware.dtype))
+    weights = load_frozen(model)
+    if not has_fast_path(weights.config):
+        narrow_frozen_weights(weights, hardware.dtype, keep_bf16=hardware.device.type == "cpu")
     return build_sampler(weights, chat, settings, hardware, cuda_path="sampler" in paths.cuda)
 
 
 def _obstacle(config: PreTrainedConfig, hardware: Hardware) -> str | None:
     if not has_fast_path(config):
-        return (
-            f"the CUDA path covers only plain Llama, Qwen2 and Qwen3 models, and not this {config.model_type}"
-        )
+        names = ", ".join(family.name for family in FAMILIES.values())
+        return f"the CUDA path covers only {names}, and not this {config.model_type}"
     if hardware.device.type == "cpu":
         interprets = os.environ.get("TRITON_INTERPRET") == "1"
         return None if interprets else "on a CPU the CUDA path needs TRITON_INTERPRET=1"

@@ -167,7 +167,13 @@ def scratch_folder(parent: Path, run: Path) -> Iterator[Path]:
 
 
 def link_folder(source: Path, path: Path) -> None:
-    """Copy a folder by hard links, which take no space, where the file system has them."""
+    """Copy a folder whole or not at all, by hard links."""
+    with whole_folder(path) as draft:
+        link_files(source, draft)
+
+
+def link_files(source: Path, folder: Path) -> None:
+    """Copy a folder's files by hard links, which take no space, where the file system has them."""
 
     def link(original: str, copy: str) -> None:
         try:
@@ -175,8 +181,7 @@ def link_folder(source: Path, path: Path) -> None:
         except OSError:
             shutil.copy2(original, copy)
 
-    with whole_folder(path) as draft:
-        shutil.copytree(source, draft, copy_function=link, dirs_exist_ok=True)
+    shutil.copytree(source, folder, copy_function=link, dirs_exist_ok=True)
 
 
 def _flush(path: Path) -> None:

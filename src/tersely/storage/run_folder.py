@@ -198,19 +198,37 @@ class RunFolder:
         return list(_rows(self.path / METRICS))
 
     def save_checkpoint(
-        self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        write_tensors: Callable[[Path], None],
+        keep: int,
+        anchor: int | None = None,
     ) -> None:
-        """Save a checkpoint. An older one goes only once this one is whole, and is hidden before that."""
-        if (path := self._checkpoints / f"step-{step:06d}").exists():
+        """Save a checkpoint, and leave `keep` of them. One that is whole remains at every moment.
+
+        The checkpoint of the step `anchor` stays in any case, and counts as that one.
+        """
+        if (path := self._checkpoint(step)).exists():
             return
+        self.drop_checkpoints(keep - 1, anchor)
         with whole_folder(path) as draft:
             write_tensors(draft)
             sizes = {name: self._size(name) for name in (METRICS, ROLLOUTS)}
             write_record(draft / "state.json", {"step": step, "state": state, "log_sizes": sizes})
-        for folder in self._checkpoint_folders()[:-keep]:
-            folder.rename(folder.with_name(f".{folder.name}.{step}"))
+        self.drop_checkpoints(keep if anchor in (None, step) else max(keep, 2), anchor)
+
+    def drop_checkpoints(self, keep: int, anchor: int | None = None) -> None:
+        """Leave the `anchor` and the newest, `keep` in all but at least one."""
+        anchored = None if anchor is None else self._checkpoint(anchor)
+        ranked = sorted(self._checkpoint_folders(), key=lambda folder: folder == anchored)
         for folder in list(self._checkpoints.glob(".step-*")):
             shutil.rmtree(folder)
+        for folder in ranked[: -max(1, keep)]:  # hidden first, so that none is ever seen half deleted
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.dropped")))
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:06d}"
 
     def _checkpoint_folders(self) -> list[Path]:
         return sorted(self._checkpoints.glob("step-*"))

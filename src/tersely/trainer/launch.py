@@ -6,8 +6,10 @@ from tersely.reporting.page import write_report
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.pipeline import run_pipeline
 from tersely.trainer.run import train_run
+from tersely.trainer.setup.disk import check_disk
 from tersely.trainer.setup.preparation import prepare_run, read_data
 from tersely.trainer.setup.run_record import check_folder
+from tersely.trainer.setup.token_limit import with_measured_limit
 
 
 def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, resume: bool) -> None:
@@ -19,9 +21,10 @@ def launch(config: TrainConfig | SftConfig | Pipeline, folder: RunFolder, *, res
         if isinstance(config, Pipeline):
             run_pipeline(config, folder, ranks, resume=resume)
         else:
-            train_run(
-                prepare_run(config, read_data(config, earlier), folder.votes), folder, ranks, resume=resume
-            )
+            prepared = prepare_run(config, read_data(config, earlier), folder.votes)
+            check_disk([prepared], folder)
+            with folder.locked():
+                train_run(with_measured_limit(prepared, folder, None), folder, ranks, resume=resume)
         if first.report:
             write_report([folder.path], folder.report, Goal(), Price())
 

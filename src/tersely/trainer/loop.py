@@ -53,6 +53,9 @@ class Steering(Protocol):
 
     def steer(self, step: int, *, last: bool) -> None: ...
 
+    def save(self, step: int, state: Mapping[str, Any]) -> None:
+        """Save the checkpoint in the loop's place, so that tensors which it keeps anyway are written once."""
+
 
 @dataclass
 class Loop:
@@ -103,6 +106,8 @@ class Loop:
                     raise KeyboardInterrupt
         if not history or "eval_pass_at_1" not in history[-1]:  # resumed with no steps left, to end early
             self._evaluate(done, last=True)
+            if self.controller:
+                self._save(done, self.step.state())
 
     def _learning_rate(self, number: int) -> float:
         return self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))
@@ -114,7 +119,10 @@ class Loop:
         return result, time.perf_counter() - start
 
     def _save(self, done: int, state: Mapping[str, Any]) -> None:
-        self.folder.save_checkpoint(done, state, self.learner.save, self.config.keep_checkpoints)
+        if self.controller:
+            self.controller.save(done, state)
+        else:
+            self.folder.save_checkpoint(done, state, self.learner.save, self.config.keep_checkpoints)
 
     @contextmanager
     def _saving_on_failure(self, done: int) -> Iterator[None]:

@@ -15,8 +15,10 @@ from tersely.storage.files import json_line, link_folder, versions, whole_file
 from tersely.storage.run_folder import METRICS, ROLLOUTS, RunFolder
 from tersely.trainer.run import train_run
 from tersely.trainer.saving import write_run_card
+from tersely.trainer.setup.disk import check_disk
 from tersely.trainer.setup.preparation import PreparedRun, prepare_run, read_data
 from tersely.trainer.setup.run_record import check_same_run
+from tersely.trainer.setup.token_limit import with_measured_limit
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
         with about_stage(name):
             earlier = stages[name].record() if resume and stages[name].has_trained() else None
             runs[name] = prepare_run(config, read_data(config, earlier), folder.votes)
+    check_disk(runs.values(), folder)
     with folder.locked():
         if earlier := folder.earlier_record(resume=resume):
             _check_same_pipeline(earlier, runs, stages)
@@ -40,7 +43,7 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
             shutil.rmtree(folder.path / "stages", ignore_errors=True)  # no stage had finished a step
         folder.write_record(_describe(pipeline, runs) | {"finished": False})
         try:
-            last = _run_stages(runs, stages, ranks)
+            last = _run_stages(pipeline, runs, stages, folder, ranks)
         finally:
             _gather(stages, folder)
         link_folder(last.unrounded, folder.master)
@@ -50,25 +53,33 @@ def run_pipeline(pipeline: Pipeline, folder: RunFolder, ranks: Ranks | None, *, 
 
 
 def _run_stages(
-    runs: Mapping[str, PreparedRun], stages: Mapping[str, RunFolder], ranks: Ranks | None
+    pipeline: Pipeline,
+    runs: dict[str, PreparedRun],
+    stages: Mapping[str, RunFolder],
+    folder: RunFolder,
+    ranks: Ranks | None,
 ) -> RunFolder:
     """Run the stages and return the last that ran. A stage that a later one has built on is final."""
     last: RunFolder | None = None
     sampled = 0
-    for number, (name, run) in enumerate(runs.items(), 1):
-        stage, later = stages[name], list(stages.values())[number:]
-        if isinstance(run.config, TrainConfig) and (budget := run.config.stop_after_tokens):
-            if sampled >= budget:
-                log.info("The token budget is spent, so the stage '%s' does not run.", name)
-                break
-            run = replace(run, config=run.config.model_copy(update={"stop_after_tokens": budget - sampled}))
+    for number, name in enumerate(list(runs), 1):
+        stage, later, config = stages[name], list(stages.values())[number:], runs[name].config
+        budget = config.stop_after_tokens if isinstance(config, TrainConfig) else None
+        if budget and sampled >= budget:
+            log.info("The token budget is spent, so the stage '%s' does not run.", name)
+            break
         if not any(other.has_trained() for other in later):
             log.info("Stage %d of %d: %s", number, len(runs), name)
-            steps = len(stage.metrics())
-            with about_stage(name):
-                train_run(
-                    run, stage, ranks, resume=stage.has_trained(), start=last.unrounded if last else None
-                )
+            steps, start = len(stage.metrics()), last.unrounded if last else None
+            with about_stage(name), stage.locked():
+                run = runs[name] = with_measured_limit(runs[name], stage, start)
+                # A resume reads the stages' settings from the outer record.
+                folder.write_record(_describe(pipeline, runs) | {"finished": False})
+                if budget:
+                    run = replace(
+                        run, config=run.config.model_copy(update={"stop_after_tokens": budget - sampled})
+                    )
+                train_run(run, stage, ranks, resume=stage.has_trained(), start=start)
             if len(stage.metrics()) != steps:  # solve rates measured on the old model no longer hold
                 for other in later:
                     other.selection.unlink(missing_ok=True)

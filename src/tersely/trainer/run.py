@@ -26,6 +26,7 @@ from tersely.trainer.setup.engines import Engines
 from tersely.trainer.setup.golds import with_own_golds
 from tersely.trainer.setup.preparation import PreparedRun
 from tersely.trainer.setup.run_record import check_same_run
+from tersely.trainer.setup.token_limit import check_limit
 from tersely.trainer.solve_rates import select_by_solve_rate
 from tersely.trainer.supervised import SupervisedStep
 from tersely.types import measure_of
@@ -96,9 +97,11 @@ def open_run(
 
 def reinforcement_loop(run: OpenRun, config: TrainConfig) -> Loop:
     policy, problems, started = run.open_policy(), run.prepared.problems, run.checkpoint is not None
+    if not (started or run.prepared.limit_measured):
+        check_limit(policy, problems, config)
     if config.select.measures:
         problems = select_by_solve_rate(problems, policy, config, run.folder.selection, started=started)
-    batch = f"{config.prompts} x {config.group_size} responses a step, up to {config.max_tokens} tokens"
+    batch = f"{config.prompts} x {config.group_size} responses a step, up to {config.token_limit} tokens"
     _announce(run, len(problems), batch)
     step, evaluate = (
         ReinforcementStep(config, problems, policy, run.learner),

@@ -44,7 +44,7 @@ def select_by_solve_rate(
         if (missing := config.steps * config.prompts * refills - len(chosen())) <= 0:
             break
         batch = order[len(rates) :][: min(max(missing, _SMALLEST_ROUND), _LARGEST_ROUND)]
-        sizes = config.select.samples, config.max_tokens
+        sizes = config.select.samples, config.token_limit
         tasks = [
             Task(problem, derive_seed(config.seed, "selection", problem.id), *sizes) for problem in batch
         ]

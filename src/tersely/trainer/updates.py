@@ -50,7 +50,7 @@ def _examples(
         )
     )
     # Weights are set before any row is skipped, so skipping cannot change a denominator.
-    weights = config.loss.weights([rollout.tokens for _, rollout, _ in rows], config.max_tokens)
+    weights = config.loss.weights([rollout.tokens for _, rollout, _ in rows], config.token_limit)
     examples = (
         Example(
             group.prompt_ids,

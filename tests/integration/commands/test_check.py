@@ -59,7 +59,7 @@ def test_with_a_model_it_shows_the_prompt_and_samples_past_the_limit(tiny, tmp_p
     result = tersely.check(data, tiny(), **options)
     model = result.model
     assert (model.prompt, model.stop_tokens, model.overlong) == ("<s>u:1+1?<end>a:", ["<end>", "</s>"], ["5"])
-    assert (model.responses.sampled_to, model.responses.correct_that_fit) == (4, 0)
+    assert (model.responses.sampled_to, model.responses.correct_that_fit) == (2038, 0)
     assert "too few to learn from" in result.warnings[-1]
 
 

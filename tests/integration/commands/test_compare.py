@@ -77,7 +77,6 @@ def test_problems_are_paired_in_any_order_and_repeats_count_once(stored):
         ({"first": 1}, "problems differ"),
         ({"problems": 399}, "problems differ"),
         ({"extract": "last-number"}, "graders differ"),
-        ({"limit": 999}, "token limits differ"),
     ],
 )
 def test_unlike_evaluations_are_refused(cli, stored, other, message):

@@ -12,6 +12,7 @@ from tersely import InputError
 from tersely.evaluation.problem_sets import ProblemSet
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.inference.builtin.sampler import BuiltinSampler
+from tersely.inference.sampler import Completion
 from tersely.models.chat_format import ChatFormat
 
 
@@ -33,11 +34,17 @@ def test_an_evaluation_has_exactly_k_samples_and_is_repeatable(tiny, sums, tmp_p
         run("a", seed=1)
 
 
-def test_the_limit_shrinks_to_the_models_context(sums, tmp_path, caplog):
+def test_the_limit_shrinks_to_the_models_context(sums, tmp_path, caplog, monkeypatch):
     model = build_model(tmp_path / "model", "gpt2", n_positions=64)
+    monkeypatch.setattr(
+        Completion, "extend", lambda own, *drawn, extend=Completion.extend: extend(own, *drawn[:2], ())
+    )
     result = tersely.evaluate(model, sums, tmp_path / "eval", samples=1)
-    assert (result.problems, result.max_tokens) == (10, 45)
-    assert "only 45 tokens" in caplog.text
+    assert (result.problems, result.max_tokens, result.truncated) == (10, 53, 1)
+    assert {row["tokens"] for row in read_jsonl(tmp_path / "eval/samples.jsonl")} == {45, 47, 49, 51, 53}
+    assert "holds responses of only" not in caplog.text
+    tersely.evaluate(model, sums, tmp_path / "named", samples=1, max_tokens=50)
+    assert "holds responses of only 45 tokens" in caplog.text
 
 
 SMALL = {"samples": 4, "max_tokens": 12, "extract": "last-number"}

@@ -111,10 +111,12 @@ def test_a_percent_sign_starts_no_comment(text):
 
 
 def test_unlike_evaluations_get_no_verdict(tmp_path):
-    folders = [store_evaluation(tmp_path / str(limit), [[1]], [[5]], limit=limit) for limit in (10, 20)]
+    folders = [
+        store_evaluation(tmp_path / way, [[1]], [[5]], extract=way) for way in ("committed", "last-number")
+    ]
     page = tersely.report(*folders, out=tmp_path / "new/report.html").read_text()
     assert "No verdict" in page
-    assert "token limits differ" in page
+    assert "graders differ" in page
 
 
 def test_nothing_but_a_report_is_overwritten(tmp_path):

@@ -9,10 +9,12 @@ from support import build_model, write_jsonl
 import tersely
 from tersely.inference.builtin.cpu.runner import PlainRunner
 from tersely.inference.builtin.cuda import decoder, drawing, runner
-from tersely.learner.cuda import compiled_layers, fused_log_probs
+from tersely.learner import layers
+from tersely.learner.cuda import fused_log_probs
 from tersely.learner.scorer import Scorer
 from tersely.models import flash_tree
 from tersely.models.chat_format import ChatFormat
+from tersely.models.families import LayerKind
 from tersely.startup.paths import Paths, choose_paths
 
 pytestmark = pytest.mark.kernels
@@ -26,7 +28,7 @@ SMALL = {"steps": 1, "prompts": 2, "group_size": 4, "max_tokens": 4}
 def _compile_only_for_shorten(monkeypatch, request):
     """A card would spend half a minute on each tiny model."""
     if "shorten" not in request.node.name:
-        monkeypatch.setattr(compiled_layers, "compiles", lambda _: False)
+        monkeypatch.setattr(layers, "compiles", lambda _: False)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def parity(completion_ids, **_):
 def test_shorten_reaches_a_verdict_on_the_cuda_path_alone(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("tersely.shortening.final_test.write_report", lambda *_: None)  # it takes seconds
     monkeypatch.setattr(PlainRunner, "__init__", None)
-    monkeypatch.setattr(Scorer, "_forward", None)
+    monkeypatch.setattr(Scorer, "_token_scores", None)
     data = write_jsonl(tmp_path / "data.jsonl", [{"question": f"{n:b}+1=?", "answer": 2} for n in range(40)])
     settings = {"eval.max_tokens": 6, "eval.samples": 2} | ({} if ON_CARD else CUDA_PATH)
     options = SMALL | {"steps": 2, "lr": 3e-3, "extract": "last-number"}
@@ -138,6 +140,14 @@ def test_the_startup_check_catches_a_wrong_kernel_even_in_bf16(wordy, monkeypatc
 def test_the_startup_check_passes_right_kernels(wordy, hardware, lora_rank):
     paths = choose_paths(wordy, ChatFormat.load(wordy), hardware, ["sampler", "learner"], lora_rank)
     assert (paths.cuda, paths.reasons) == ({"sampler", "learner"}, {})
+
+
+def test_the_startup_check_reaches_a_layer_without_the_rotary_embedding(tiny, monkeypatch):
+    chat = ChatFormat.load(tiny("smollm3"))
+    assert choose_paths(tiny("smollm3"), chat, FP32, ["sampler"]).cuda
+    rotating = lambda config: [LayerKind(False, True)] * config.num_hidden_layers  # noqa: E731
+    monkeypatch.setattr("tersely.inference.builtin.weights.layer_kinds", rotating)
+    assert not choose_paths(tiny("smollm3"), chat, FP32, ["sampler"]).cuda
 
 
 def test_a_run_with_a_wrong_kernel_says_so_and_trains_on_the_plain_path(train, monkeypatch, caplog):

@@ -49,9 +49,9 @@ OWN = {"sampler.engine": "vllm", "hardware.device": "cpu"}
 
 @pytest.fixture
 def mock(tiny, tmp_path, monkeypatch):
-    package = tmp_path / "packages/vllm/entrypoints/openai"
+    package = tmp_path / "packages/vllm/entrypoints/cli"
     package.mkdir(parents=True)
-    (package / "api_server.py").write_text(STAND_IN)
+    (package / "main.py").write_text(STAND_IN)
     monkeypatch.setattr(managed, "_POLL_SECONDS", 0.05)
     with VllmServer(tiny()) as server:
         server.starts = tmp_path / "starts.jsonl"
@@ -117,7 +117,7 @@ def test_the_server_ends_when_its_job_is_killed(mock):
         "while not os.path.exists(os.environ['STARTS']): time.sleep(0.05)\n"
         "time.sleep(0.2); os.kill(os.getpid(), 9)"
     )
-    server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--port", "0"]
+    server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "--port", "0"]
     assert subprocess.run([sys.executable, "-c", job, *server], timeout=60).returncode == -9
     assert_all_ended(mock)
 

@@ -131,3 +131,11 @@ def test_a_tracker_that_fails_costs_no_run_and_a_missing_one_is_named(train, mon
     monkeypatch.setattr("tersely.trainer.monitoring.trackers.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install 'tersely\[wandb\]'"):
         train("other", settings={"track": "wandb"})
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
+def test_thinking_that_trl_parsed_out_is_put_back(field):
+    prompt, message = [{"role": "user", "content": "1+1?"}], {"role": "assistant", "content": "\\boxed{2}"}
+    completions = [[message | {field: "One and one."}], [message]]
+    with_thinking, without = RewardFunction("format")([prompt] * 2, completions, [[1]] * 2, answer=[2, 2])
+    assert with_thinking > without

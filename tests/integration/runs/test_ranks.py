@@ -183,7 +183,9 @@ def test_the_estimate_counts_a_model_that_it_never_loads(tmp_path):
         "num_key_value_heads": 4,
     }
     Qwen2Config(vocab_size=152064, num_hidden_layers=28, **shape).save_pretrained(tmp_path)
-    one, eight = (tersely.estimate(tmp_path, ranks=ranks, gpu_gb=80) for ranks in (1, 8))
+    one = tersely.estimate(tmp_path, gpu_gb=80, settings={"learner.lora_rank": 0})
+    eight, chosen = (tersely.estimate(tmp_path, ranks=ranks, gpu_gb=80) for ranks in (8, 1))
+    assert (eight.lora_rank, chosen.lora_rank, chosen.fits) == (0, 16, True)
     assert (one.weights, one.optimiser, eight.optimiser) == pytest.approx((30.46, 91.39, 11.42), abs=0.01)
     assert (one.fits, eight.fits) == (False, True)
     assert tersely.estimate(tmp_path, gpu_gb=80, settings={"learner.lora_rank": 16}).fits

@@ -130,11 +130,13 @@ def test_truncated_sampling_is_not_silently_corrected(train, servers):
 
 
 def test_overlap_samples_from_weights_one_step_old(train, monkeypatch):
-    syncs, seen = count(), []
+    syncs, seen = count(1), []
     load, generate = BuiltinSampler.load_weights, BuiltinSampler.generate
     monkeypatch.setattr(
         BuiltinSampler, "load_weights", lambda s, w: setattr(s, "syncs", next(syncs)) or load(s, w)
     )
+    monkeypatch.setattr(BuiltinSampler, "syncs", 0, raising=False)
+    monkeypatch.setattr("tersely.trainer.run.check_limit", lambda *_: None)  # which samples too
     monkeypatch.setattr(BuiltinSampler, "generate", lambda s, *a: seen.append(s.syncs) or generate(s, *a))
     run = train(recipe="dr-grpo", steps=4, settings={"overlap": True})
     assert seen == [0, 0, 1, 2]

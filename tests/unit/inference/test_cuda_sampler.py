@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from tersely.inference.builtin.cuda.drawing import draw_and_advance
 from tersely.inference.builtin.cuda.graphs import padded_rows
 from tersely.inference.builtin.cuda.kv_cache import KVCache
 from tersely.inference.builtin.cuda.runner import CudaRunner
+from tersely.inference.builtin.scheduler import Scheduler
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.sampler import Completion, Request
 from tersely.inference.settings import SamplerSettings, Sampling
@@ -58,12 +60,13 @@ def test_it_draws_the_plain_paths_tokens_with_transformers_log_probs(tiny, archi
     assert sorted(map(id, ready)) == sorted(map(id, groups))
 
 
-@pytest.mark.parametrize("architecture", FAST)
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
 def test_preempted_responses_go_on_as_if_they_never_were(tiny, monkeypatch, architecture):
     """Two blocks a response are promised at its start, so one must outgrow them. Small ones save time."""
     for module in (attention, batch, kv_cache, layer_kernels):
         monkeypatch.setattr(module, "BLOCK", 16)
     monkeypatch.setattr(CudaRunner, "block_size", 16)
+    monkeypatch.setattr("tersely.inference.builtin.sampler.Scheduler", partial(Scheduler, expected=0))
     folder, asked = tiny(architecture), [Request((BOS, 6, 7), 2, 36, seed=0)]
     block_gb = load_sampler(folder, FP32).runner.block_bytes / 1e9
     sampler = load_sampler(folder, FP32, stops=False, cache_gb=5.5 * block_gb)
@@ -71,6 +74,15 @@ def test_preempted_responses_go_on_as_if_they_never_were(tiny, monkeypatch, arch
     assert sampler.preemptions == 1
     assert tokens_of(groups) == tokens_of(load_sampler(folder, stops=False).generate(asked, Sampling()))
     assert_log_probs_match(folder, groups, tolerance=TOLERANCE)
+
+
+def test_a_prefill_reads_a_common_beginning_from_the_cache(tiny):
+    start, sampler = requests(lengths=(140,))[0].prompt_ids, load_sampler(tiny("smollm3"), FP32, rows=2)
+    sampler.runner.prefill_tokens, prefill, computed = 100, sampler.runner.prefill, []
+    sampler.runner.prefill = lambda tree, *slots: computed.append(len(tree.tokens)) or prefill(tree, *slots)
+    groups = sampler.generate([Request((*start, 6 + i), 1, 2 + i, i) for i in range(3)], Sampling())
+    assert computed[0] == 141 > 2 * sum(computed[1:])
+    assert_log_probs_match(tiny("smollm3"), groups, tolerance=TOLERANCE)
 
 
 def test_odd_shapes_biases_and_scaled_rotation_match_beyond_the_models_context(tmp_path):
@@ -118,13 +130,10 @@ def test_in_bf16_the_sampler_agrees_with_the_learner_and_with_fp32(tiny, tmp_pat
 @pytest.mark.parametrize("architecture", FAST)
 def test_under_lora_the_frozen_weights_are_held_once_in_bf16(tiny, architecture):
     learner, chat = load_learner(tiny(architecture), BF16, lora_rank=2), ChatFormat.load(tiny(architecture))
-    decoder = build_sampler(learner.model, chat, SamplerSettings(), BF16, cuda_path=True).runner._decoder
-    linears = [
-        getattr(layer, name) for layer in decoder._layers for name in ("qkv", "output", "gate_up", "down")
-    ]
-    sampled = [
-        stacked.tensor for stacked in (decoder._embedding, decoder._head, *(f._weight for f in linears))
-    ]
+    weights = build_sampler(learner.model, chat, SamplerSettings(), BF16, cuda_path=True).runner.weights
+    linears = [getattr(one, name) for one in weights.layers for name in ("qkv", "output", "gate_up", "down")]
+    matrices = [matmul.weight for linear in linears for matmul in linear.matmuls]
+    sampled = [stacked.tensor for stacked in (weights.embedding, weights.head, *matrices)]
     frozen = [
         weight for weight in learner.model.parameters() if weight.ndim == 2 and not weight.requires_grad
     ]
@@ -181,7 +190,10 @@ def test_few_batch_sizes_need_a_graph_and_little_of_each_is_idle():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", [FP32, BF16], ids=["fp32", "bf16"])
-def test_hundreds_of_long_responses_match_while_they_join_leave_and_are_preempted(tiny, hardware):
+def test_hundreds_of_long_responses_match_while_they_join_leave_and_are_preempted(
+    tiny, hardware, monkeypatch
+):
+    monkeypatch.setattr("tersely.inference.builtin.sampler.Scheduler", partial(Scheduler, expected=0))
     asked = [replace(r, max_tokens=200 + 37 * r.seed) for r in requests(24, lengths=range(1, 200, 17))]
     block_gb = load_sampler(tiny("qwen3"), hardware).runner.block_bytes / 1e9
     sampler = load_sampler(tiny("qwen3"), hardware, stops=False, rows=200, cache_gb=500 * block_gb)

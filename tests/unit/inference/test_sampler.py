@@ -12,6 +12,7 @@ from families import FAMILIES, load_plainly
 from support import (
     ARCHITECTURES,
     BOS,
+    CPU,
     END,
     EOS,
     assert_log_probs_match,
@@ -32,20 +33,21 @@ from transformers import (
 from tersely import InputError
 from tersely.algorithms.losses import Clipped
 from tersely.hardware.device import Hardware
+from tersely.inference.build import build_sampler
 from tersely.inference.builtin.block_manager import CachedPrompt, Running
-from tersely.inference.builtin.cpu import attention_kernel
 from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Decoder
-from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cpu.drafting import draft_tokens
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
 from tersely.inference.builtin.cpu.plain_attention import PlainAttention
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.inference.drawing import draw_tokens
-from tersely.inference.sampler import Request
-from tersely.inference.settings import Sampling
+from tersely.inference.sampler import Completion, Request
+from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.inference.transformers_sampler import TransformersSampler
 from tersely.models.chat_format import ChatFormat
 
-FAST = ["llama", "qwen2", "qwen3"]
+FAST = ["llama", "qwen2", "qwen3", "smollm3"]
 
 
 def requests(samples=3, max_tokens=12):
@@ -128,7 +130,9 @@ def test_a_prompt_and_each_distinct_start_of_a_response_are_computed_once(tiny, 
     hidden = Decoder.hidden
     monkeypatch.setattr(Decoder, "hidden", lambda s, t, *rest: computed.append(len(t)) or hidden(s, t, *rest))
     request = requests(samples=16, max_tokens=30)[1]
-    (rows,) = load_sampler(tiny()).generate([request], Sampling())
+    sampler = load_sampler(tiny())
+    sampler.runner.decode_steps = 1  # drafts fill the rows that are free anyway
+    (rows,) = sampler.generate([request], Sampling())
     assert len({len(row.token_ids) for row in rows}) > 3
     starts = [tuple(row.token_ids[:end]) for row in rows for end in range(1, len(row.token_ids))]
     assert sum(computed) - len(request.prompt_ids) == len(set(starts)) < len(starts)
@@ -166,7 +170,8 @@ def test_the_models_generation_config_changes_nothing(tiny, tmp_path, architectu
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_after_a_sync_the_sampler_has_the_learners_weights(tiny, tmp_path, lora_rank):
-    learner, sampler = load_learner(tiny(), lora_rank=lora_rank), load_sampler(tiny())
+    learner = load_learner(tiny(), lora_rank=lora_rank)
+    sampler = build_sampler(learner.model, ChatFormat.load(tiny()), SamplerSettings(), CPU)
     before = sampler.generate(requests(), Sampling())
     learner.update(uneven_examples(), Clipped(), lr=0.02)
     assert tokens_of(sampler.generate(requests(), Sampling())) == tokens_of(before)
@@ -177,11 +182,79 @@ def test_after_a_sync_the_sampler_has_the_learners_weights(tiny, tmp_path, lora_
     assert_log_probs_match(str(tmp_path), after)
 
 
-def test_a_small_cache_changes_no_response_and_too_small_a_one_is_refused(tiny):
+@pytest.mark.parametrize("cache_gb", [1.2e-4, 1e-5])
+def test_a_small_cache_changes_no_response_even_where_one_needs_more(tiny, cache_gb):
     expected = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
-    assert tokens_of(load_sampler(tiny(), cache_gb=1.2e-4).generate(requests(), Sampling())) == expected
-    with pytest.raises(InputError, match="cache_gb"):
-        load_sampler(tiny(), cache_gb=1e-5).generate(requests(), Sampling())
+    assert tokens_of(load_sampler(tiny(), cache_gb=cache_gb).generate(requests(), Sampling())) == expected
+
+
+def test_a_response_that_the_free_memory_cannot_hold_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("tersely.inference.builtin.sampler.room_for_cache", lambda _: 1e4)
+    with pytest.raises(InputError, match="Lower --max-tokens"):
+        load_sampler(tiny()).generate(requests(), Sampling())
+
+
+def alike_prompts(count=6, shared=200):
+    """Prompts with a long common beginning, of which one is all beginning and one is part of it."""
+    start = (BOS, *(6 + j * j % 9 for j in range(shared - 1)))
+    tails = [(6 + i, *[7 + i] * 9 * i) for i in range(count)]
+    return [*(start + tail for tail in tails), start, start[: 2 * BLOCK]]
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize(("rows", "prefill_tokens"), [(16, 1024), (16, 40), (3, 1024)])
+def test_a_common_beginning_is_computed_and_stored_once(tiny, monkeypatch, rows, prefill_tokens, compiled):
+    sampler = load_sampler(tiny("smollm3"), stops=False, rows=rows, compiled_attention=compiled)
+    runner, prompts, computed, written = sampler.runner, alike_prompts(), [], set()
+    prefill, runner.prefill_tokens = runner.prefill, prefill_tokens
+
+    def counted(tree, reads, writes):
+        computed.append(len(tree.tokens))
+        written.update(writes.blocks.tolist())
+        return prefill(tree, reads, writes)
+
+    monkeypatch.setattr(runner, "prefill", counted)
+    groups = sampler.generate([Request(ids, 2, 5 + 4 * i, i) for i, ids in enumerate(prompts)], Sampling())
+    assert_log_probs_match(tiny("smollm3"), groups)
+    own = [max(len(ids) - 6 * BLOCK, BLOCK) for ids in prompts]  # what lies beyond the common full blocks
+    assert sum(computed) <= 6 * BLOCK + sum(own) < sum(map(len, prompts)) / 3
+    assert len(written) <= 6 + sum(math.ceil(tokens / BLOCK) for tokens in own) * (1 + (rows < 16))
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs gcc")
+@pytest.mark.parametrize(("temperature", "most_steps"), [(0, 0.4), (0.3, 0.95)])
+def test_drafts_save_steps_and_change_no_response(tiny, monkeypatch, temperature, most_steps):
+    def sample(drafts):
+        sampler, steps = load_sampler(tiny("smollm3"), stops=False), []
+        decode = sampler.runner.decode
+        monkeypatch.setattr(sampler.runner, "decode", lambda *given: steps.append(1) or decode(*given))
+        if not drafts:
+            sampler.runner.decode_steps = 1
+        return sampler.generate(requests(1, 100)[1:3], Sampling(temperature=temperature)), len(steps)
+
+    (drafted, few), (plain, many) = sample(True), sample(False)
+    assert tokens_of(drafted) == tokens_of(plain)
+    assert few < most_steps * many
+    assert_log_probs_match(tiny("smollm3"), drafted, temperature or 1, tolerance=1e-3)
+
+
+def test_a_draft_ends_before_a_stop_token_and_at_the_limit():
+    def draft(prompt, response, limit=100, most=20):
+        return draft_tokens([Completion(Request(prompt, 1, limit, 0), None, response)], most, {END})[0]
+
+    assert draft((6, 7, 8, 9, 10, 11, END, 12), [6, 7, 8, 9]) == [10, 11]
+    assert draft((6,), [7, 8] * 9) == [7, 8] * 8
+    assert (draft((6,), [7, 8] * 9, limit=22), draft((6,), [7, 8] * 9, most=2)) == ([7, 8, 7], [7, 8])
+    assert draft((6,), [7, 8]) == []
+
+
+@pytest.mark.parametrize("top_p", [1, 0.3, 0.99])
+def test_a_large_vocabulary_is_drawn_from_as_by_one_running_sum(top_p):
+    logits = 3 * torch.randn(40, 3001, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    logits[:, 2900:], uniforms = -math.inf, [index / 40 for index in range(39)] + [1 - 1e-12]
+    running = TopPLogitsWarper(top_p)(None, logits).softmax(-1).cumsum(-1)
+    expected = torch.searchsorted(running, (1 - logits.new_tensor(uniforms))[:, None] * running[:, -1:])
+    assert draw_tokens(logits, uniforms, Sampling(top_p=top_p))[0].tolist() == expected[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -212,12 +285,19 @@ def test_logits_that_are_not_finite_stop_sampling():
 
 @pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs gcc")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (12, 2, 128), (7, 1, 12)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (8, 2, 32), (12, 2, 128), (7, 1, 12)]
+)
 def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
-    shape = SimpleNamespace(layer_count=2, heads=heads, kv_heads=kv_heads, head_size=head_size)
-    long, short = CachedPrompt((), [0, 5, 2]), CachedPrompt((), [7])
-    own = [(long, [1]), (long, [3]), (short, [4]), (short, [8, 11, 9, 10])]
-    sequences = [Running(None, prompt, blocks) for prompt, blocks in own]
+    shape = SimpleNamespace(layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    long, short = CachedPrompt((6,) * (2 * BLOCK + 6), [0, 5, 2]), CachedPrompt((6,), [7])
+    own = [
+        (long, [1], 2),
+        (long, [3], BLOCK),
+        (short, [4, 6], BLOCK + 1),
+        (short, [8, 11, 9, 10], 3 * BLOCK + 6),
+    ]
+    rows = [Row(Running(None, prompt, blocks), 6, length) for prompt, blocks, length in own]
     filled = [BLOCK, 1, 6, BLOCK - 1, BLOCK, BLOCK, 0, 1, BLOCK, BLOCK, 5, BLOCK]
 
     def attend(attention, cache_dtype):
@@ -231,7 +311,7 @@ def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
         places = torch.tensor([(block, at) for block, count in enumerate(filled) for at in range(count)]).T
         cache.reserve(*places)
         cache.write(1, *places, draw(sum(filled), kv_heads), draw(sum(filled), kv_heads))
-        return attention(cache, sequences)(1, draw(4, heads))
+        return attention(cache, rows)(1, draw(4, heads), draw(4, kv_heads), draw(4, kv_heads))
 
     compiled = attend(partial(KernelAttention, load_kernel(shape, dtype)), dtype)
     torch.testing.assert_close(
@@ -239,11 +319,9 @@ def test_the_kernel_equals_plain_attention(heads, kv_heads, head_size, dtype):
     )
 
 
-def test_with_no_compiler_and_no_packed_weights_the_plain_path_gives_the_same(tiny, monkeypatch):
+def test_with_no_compiler_the_plain_path_gives_the_same(tiny, no_compiler):
     fast = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(attention_kernel, "_build", attention_kernel._build.__wrapped__)
-    monkeypatch.setattr("tersely.inference.builtin.cpu.projection._can_pack", lambda _: False)
+    no_compiler()
     plain = load_sampler(tiny())
     assert plain.runner._attention.func is PlainAttention
     assert tokens_of(plain.generate(requests(), Sampling())) == fast

@@ -20,7 +20,7 @@ def advance(sequences, tokens):
 
 def test_blocks_are_given_as_responses_grow_and_a_prompt_is_held_once():
     blocks = BlockManager(100, BLOCK)
-    scheduler = Scheduler(start(10, 5, max_tokens=1000), blocks, max_running=8)
+    scheduler = Scheduler(start(10, 5, max_tokens=1000), blocks, max_running=8, expected=0)
     advance(scheduler.admit(), 1)
     assert blocks.free == 100 - 3
     advance(scheduler.grow(5), 5)
@@ -29,11 +29,22 @@ def test_blocks_are_given_as_responses_grow_and_a_prompt_is_held_once():
 
 def test_the_newest_response_is_preempted_keeps_its_tokens_and_is_the_next_to_start():
     first, second, third = start(4, 3, max_tokens=17)
-    scheduler = Scheduler([first, second, third], BlockManager(5, BLOCK), max_running=2)
+    scheduler = Scheduler([first, second, third], BlockManager(5, BLOCK), max_running=2, expected=0)
     advance(scheduler.admit(), 1)
     advance(scheduler.grow(8), 8)
     assert [sequence.completion for sequence in scheduler.grow(1)] == [first]
     assert (list(scheduler.waiting), len(second.token_ids)) == ([second, third], 9)
+
+
+def test_responses_start_only_where_there_is_room_for_their_expected_length():
+    scheduler = Scheduler(start(4, 10, max_tokens=1000), BlockManager(31, BLOCK), max_running=10, expected=40)
+    assert len(scheduler.admit()) == 3
+
+
+def test_beyond_its_budget_the_cache_serves_one_response_alone():
+    scheduler = Scheduler(start(4, 2, max_tokens=41), BlockManager(11, BLOCK, budget=5), 2, expected=0)
+    advance(scheduler.admit(), 1)
+    assert [len(scheduler.grow(tokens)) for tokens in (8, 40)] == [2, 1]
 
 
 @given(
@@ -42,11 +53,13 @@ def test_the_newest_response_is_preempted_keeps_its_tokens_and_is_the_next_to_st
     st.integers(1, 9),
     st.integers(1, BLOCK),
 )
-def test_every_response_finishes_and_no_block_has_two_owners(requests, spare, max_running, steps):
+def test_every_response_finishes_and_a_block_is_shared_only_by_prompts_that_begin_alike(
+    requests, spare, max_running, steps
+):
     completions = [completion for request in requests for completion in start(*request)]
     count = spare + max(-(-prompt // BLOCK) + -(-(limit - 1) // BLOCK) for prompt, _, limit in requests)
     blocks, finished = BlockManager(count, BLOCK), []
-    scheduler = Scheduler(completions, blocks, max_running)
+    scheduler = Scheduler(completions, blocks, max_running, expected=0)
     while not scheduler.finished:
         admitted = scheduler.admit()
         sequences = admitted or scheduler.grow(steps)
@@ -54,7 +67,14 @@ def test_every_response_finishes_and_no_block_has_two_owners(requests, spare, ma
         advance(sequences, 1 if admitted else steps)
         owners = [*scheduler.running, *{sequence.prompt for sequence in scheduler.running}]
         held = [block for owner in owners for block in owner.blocks]
-        assert len(set(held)) == len(held) == count - blocks.free
+        assert len(set(held)) == count - blocks.free
+        beginnings = {block: set() for block in held}
+        for sequence in scheduler.running:
+            for place, block in enumerate(sequence.prompt.blocks):
+                beginnings[block].add(sequence.prompt.ids[: BLOCK * (place + 1)])
+            for block in sequence.blocks:
+                beginnings[block].add(sequence)
+        assert all(len(contents) == 1 for contents in beginnings.values())
         assert all(BLOCK * len(s.blocks) >= len(s.completion.token_ids) - 1 for s in scheduler.running)
         finished += scheduler.retire()
     assert (sorted(map(id, finished)), blocks.free) == (sorted(map(id, completions)), count)

@@ -18,7 +18,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tersely.algorithms.distillation import Distill
 from tersely.algorithms.losses import Clipped
-from tersely.learner.cuda import compiled_layers, fused_log_probs
+from tersely.learner import layers
+from tersely.learner.cuda import fused_log_probs
 from tersely.models import flash_tree
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.kernels
 @pytest.fixture(autouse=True)
 def _compile_only_where_it_is_tested(monkeypatch):
     """A card would spend half a minute on each tiny model."""
-    monkeypatch.setattr(compiled_layers, "compiles", lambda _: False)
+    monkeypatch.setattr(layers, "compiles", lambda _: False)
 
 
 def flat(found):
@@ -138,9 +139,10 @@ def test_two_compiled_graphs_serve_every_layer_and_length(tiny, monkeypatch, arc
     expected = flat(take_gradients(learner, uneven_examples(), Clipped())[1])
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor" if ON_CARD else "aot_eager")
-    halves = compiled_layers._halves(False)
+    halves = layers._halves(False)
     compiled = tuple(torch.compile(half, backend=counter, fullgraph=True) for half in halves)
-    monkeypatch.setattr(compiled_layers, "_halves", lambda _: compiled)
+    monkeypatch.setattr(layers, "_halves", lambda _: compiled)
+    monkeypatch.setattr(layers, "compiles", lambda _: True)
     found = flat(take_gradients(learner, uneven_examples(), Clipped())[1])
     assert (found - expected).norm() < 0.03 * expected.norm()
     # Under LoRA, the first layer's input needs no gradient, so that layer has graphs of its own.

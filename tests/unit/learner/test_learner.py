@@ -63,11 +63,13 @@ def test_bf16_keeps_fp32_weights_and_nearly_the_same_gradient(tiny, architecture
 @pytest.mark.parametrize(
     ("settings", "passes"), [({}, 1), ({"gradient_checkpointing": True}, 2), ({"micro_batch_tokens": 4}, 2)]
 )
-def test_checkpointing_runs_layers_again_when_asked_or_when_a_response_is_oversized(tiny, settings, passes):
-    learner, calls = load_learner(tiny(), **settings), []
-    learner.model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
+def test_checkpointing_runs_layers_again_when_asked_or_when_a_response_is_oversized(
+    tiny, settings, passes, monkeypatch
+):
+    learner, calls, attend = load_learner(tiny(), **settings), [], PrefixTree.attend
+    monkeypatch.setattr(PrefixTree, "attend", lambda *given: calls.append(1) or attend(*given))
     learner.backward(uneven_examples()[:1], Clipped())
-    assert len(calls) == passes
+    assert len(calls) == passes * len(learner.model.model.layers)
 
 
 def test_the_stop_token_gets_gradient_although_it_is_also_the_pad_token(tiny):

@@ -25,7 +25,7 @@ def run_out_above(learner, tokens):
         if output.shape[-2] > tokens:
             output.register_hook(run_out)
 
-    learner.model.model.layers[0].mlp.register_forward_hook(watch)
+    learner.model.model.layers[0].register_forward_hook(watch)
 
 
 def test_the_learner_retries_smaller_and_counts_no_gradient_twice(tiny, caplog):

@@ -44,7 +44,12 @@ def test_skipping_rows_without_advantage_changes_no_gradient(tiny, monkeypatch, 
         learner = load_learner(tiny())
         groups = [make_group([1, 0], [2, 3]), make_group([1, 1], [4, 5])]
         (batch,) = run_updates(
-            learner, groups, [[1, -1], [0, 0]], config_for("dr-grpo", loss={"average": average}), 0, None
+            learner,
+            groups,
+            [[1, -1], [0, 0]],
+            config_for("dr-grpo", loss={"average": average}, max_tokens=9),
+            0,
+            None,
         )
         return len(batch.examples), gradients(learner.model)
 

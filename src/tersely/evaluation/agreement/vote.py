@@ -56,7 +56,10 @@ class Vote:
         usual = 1 if config.verifier.name == "judge" or not config.eval.temperature else _USUAL_SAMPLES
         drawing = config.eval.model_dump(include={*Sampling.model_fields, "max_tokens"})
         self._settings = EvalSettings(**drawing, samples=config.vote.samples or usual)
-        deciding = config.model_copy(update={"eval": self._settings, "gold": "self", "vote": VoteSettings()})
+        undated = config.prompt.model_copy(update={"date": None})  # a vote still serves on the next day
+        deciding = config.model_copy(
+            update={"eval": self._settings, "gold": "self", "vote": VoteSettings(), "prompt": undated}
+        )
         self.plan = plan or f"{derive_seed(json.dumps(plan_of(deciding), sort_keys=True)):x}"
         self._config, self._chat, self._open_original, self._file = config, chat, open_original, file
         self._tallies: dict[str, Tally] = {}
@@ -104,7 +107,7 @@ class Vote:
             policy.sample(tasks, self._settings, count)
 
     def _token_limit(self, problem: Problem) -> int:
-        most = self._settings.max_tokens
+        most = self._settings.token_limit
         return min(most, self._chat.room_after(problem.messages, problem.tools)) if self._chat else most
 
     def _read(self) -> None:

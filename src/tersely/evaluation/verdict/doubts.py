@@ -57,12 +57,17 @@ def differences(before: StoredEvaluation, after: StoredEvaluation) -> Iterator[s
     if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
         both = "{} and {}".format(*versions)
         yield f"The evaluations had other versions of the verifier ({both}), which may grade otherwise."
+    limits = sorted(side.record["max_tokens"] for side in (before, after))
+    if limits[0] != limits[1]:
+        yield "The evaluations had token limits of {:,} and {:,}, so both are judged at the lower.".format(
+            *limits
+        )
     names = [name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)]
     prompts = [side.record["config"].get("prompt", {}) for side in (before, after)]
     names += [
         f"prompt.{name}"
         for name in PromptSettings.model_fields
-        if (prompts[0].get(name) or None) != (prompts[1].get(name) or None)
+        if name != "date" and (prompts[0].get(name) or None) != (prompts[1].get(name) or None)
     ]
     names += sorted({*before.record.get("refused", ())} ^ {*after.record.get("refused", ())} - {*names})
     if names:

@@ -23,7 +23,7 @@ def compare_stored(
     worst: int = 0,
 ) -> Comparison:
     """Judge `after` against `before`. A fall on a slice or a guard fails it, and some doubts void a pass."""
-    after = on_equal_terms(before, after)
+    before, after = on_equal_terms(before, after)
     outcomes = pair(before, after)
     result = judge(*outcomes, goal, before.result.measure)
     parts = slice_by(before, after, slices, goal)

@@ -15,11 +15,16 @@ from tersely.evaluation.stored import Key, StoredEvaluation
 _MOST_WEIGHT = 5  # of one problem's rewordings, or enough of them would outweigh the rest of the test
 
 
-def on_equal_terms(before: StoredEvaluation, after: StoredEvaluation) -> StoredEvaluation:
-    """Give the second evaluation as it is to be compared: in agreement, against the first one's golds."""
+def on_equal_terms(
+    before: StoredEvaluation, after: StoredEvaluation
+) -> tuple[StoredEvaluation, StoredEvaluation]:
+    """Give two evaluations as they are to be compared: at the lower token limit, and with the same golds."""
     if difference := _verifier_difference(before, after) or _difference(before, after):
         raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
-    return against_golds_of(before, after) if before.result.measure == "agreement" else after
+    if before.result.measure == "agreement":
+        after = against_golds_of(before, after)
+    limit = min(before.result.max_tokens, after.result.max_tokens)
+    return before.cut_at(limit), after.cut_at(limit)
 
 
 def pair(
@@ -80,6 +85,4 @@ def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None
         return (
             f"their graders differ ({before.extract} and {after.extract}). Use the same --extract for both."
         )
-    if (limits := (before.result.max_tokens, after.result.max_tokens))[0] != limits[1]:
-        return "their token limits differ ({} and {}). Use the same --max-tokens for both.".format(*limits)
     return None

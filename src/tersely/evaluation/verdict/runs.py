@@ -71,7 +71,7 @@ class Tested:
             before, after = (StoredEvaluation(self.run.guard(number, side)) for side in ("before", "after"))
             name, outcomes = (
                 Path(before.record["config"]["data"]).name,
-                pair(before, on_equal_terms(before, after)),
+                pair(*on_equal_terms(before, after)),
             )
             judged = judge_slice("guard", name, outcomes, goal, among=count)
             guards.append(
@@ -83,7 +83,7 @@ class Tested:
 def tabulate(tested: Sequence[Tested], results: Sequence[Comparison]) -> list[dict[str, Any]]:
     """Give each model a row, with the settings in which they differ and the main fields of its verdict."""
     settings = [flatten(one.config) for one in tested]
-    shared = [key for key in settings[0] if all(key in own for own in settings)]
+    shared = [key for key in settings[0] if key != "prompt.date" and all(key in own for own in settings)]
     differing = [key for key in shared if any(own[key] != settings[0][key] for own in settings)]
     if "recipe" in differing:
         differing = ["recipe", *(key for key in differing if not key.endswith("recipe"))]

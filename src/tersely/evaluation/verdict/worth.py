@@ -89,7 +89,8 @@ def _cost(run: RunFolder) -> tuple[int, float]:
     parent = RunFolder(Path(earlier)) if earlier else None
     tokens, seconds = _cost(parent) if parent and parent.exists() else (run.vote_tokens(), 0.0)
     tokens += sum(row["sampled_tokens"] + _PASSES_OF_AN_UPDATE * row["trained_tokens"] for row in steps)
-    reused = {run.original_validation, run.tests / "before", run.tests / "brief"} if parent else set()
+    inherited = [run.tests / name for name in ("before", "off", "brief")]
+    reused = {run.original_validation, *inherited} if parent else set()
     for file in (*run.path.glob(f"eval/*/{SUMMARY}"), *run.tests.glob(f"*/{SUMMARY}")):
         if file.parent not in reused:
             summary = read_record(file)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,10 +14,15 @@ if TYPE_CHECKING:
     from tersely.inference.sampler import Completion
     from tersely.models.prefix_tree import Ids
 
+_NO_BLOCK = -1
+
 
 @dataclass(eq=False)
 class CachedPrompt:
-    """A prompt's blocks, which all its responses read. `hidden` is its last hidden state, once prefilled."""
+    """A prompt's blocks, which all its responses read. `hidden` is its last hidden state, once prefilled.
+
+    Its first blocks may belong to other prompts too.
+    """
 
     ids: Ids
     blocks: list[int]
@@ -45,21 +51,46 @@ class Running:
         return len(self.prompt.ids) + len(self.completion.token_ids) - 1
 
 
-class BlockManager:
-    """Gives out blocks as sequences grow, and keeps one copy of each prompt for as long as it is read."""
+@dataclass(eq=False)
+class _SharedBlock:
+    """A full block of a prompt, which serves every prompt that has the same tokens up to its end."""
 
-    def __init__(self, count: int, block_size: int) -> None:
+    key: tuple[int, Ids]  # the block before it, and its own tokens
+    prompts: int = 0
+    filled: bool = False
+
+
+class BlockManager:
+    """Gives out blocks as sequences grow, and keeps one copy of each prompt and of each common beginning.
+
+    The cache has `count` blocks. Only `budget` of them count as free, so that the rest stay for a response
+    that needs more all by itself.
+    """
+
+    def __init__(self, count: int, block_size: int, budget: int | None = None) -> None:
         self.block_size = block_size
+        self._reserve = count - min(count, budget or count)
         self._free = list(range(count))  # a heap: a CPU never pays for the pages of blocks that stay unused
         self._prompts: dict[Ids, CachedPrompt] = {}
+        self._shared: dict[int, _SharedBlock] = {}
+        self._by_key: dict[tuple[int, Ids], int] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) - self._reserve
 
     def for_prompt(self, ids: Ids) -> int:
-        """Count the blocks that this prompt would take, which is none if it is cached."""
-        return 0 if ids in self._prompts else math.ceil(len(ids) / self.block_size)
+        """Count the blocks that this prompt would take, beyond those that it finds in the cache."""
+        return 0 if ids in self._prompts else math.ceil(len(ids) / self.block_size) - len(self._found(ids))
+
+    def cached_tokens(self, prompt: CachedPrompt) -> int:
+        """Count the tokens at a prompt's start whose keys and values are in the cache."""
+        filled = takewhile(lambda block: self._shared[block].filled, prompt.blocks[:-1])
+        return self.block_size * len(list(filled))
+
+    def mark_filled(self, prompt: CachedPrompt) -> None:
+        for block in prompt.blocks[:-1]:
+            self._shared[block].filled = True
 
     def for_response(self, completion: Completion, more: int) -> int:
         """Count the blocks that a response fills once it has drawn `more` tokens, or reached its limit."""
@@ -72,7 +103,7 @@ class BlockManager:
         """Give a response the blocks that its prefill writes."""
         ids = completion.request.prompt_ids
         if ids not in self._prompts:
-            self._prompts[ids] = CachedPrompt(ids, self._take(self.for_prompt(ids)))
+            self._prompts[ids] = CachedPrompt(ids, self._prompt_blocks(ids))
         self._prompts[ids].readers += 1
         return Running(completion, self._prompts[ids], self._take(self.for_response(completion, 1)))
 
@@ -81,9 +112,39 @@ class BlockManager:
 
     def release(self, sequence: Running) -> None:
         sequence.prompt.readers -= 1
-        unread = [] if sequence.prompt.readers else self._prompts.pop(sequence.prompt.ids).blocks
-        for block in sequence.blocks + unread:
+        unread = list(sequence.blocks)
+        if not sequence.prompt.readers:
+            *shared, last = self._prompts.pop(sequence.prompt.ids).blocks
+            unread += [last, *(block for block in shared if self._leave(block))]
+        for block in unread:
             heapq.heappush(self._free, block)
+
+    def _pieces(self, ids: Ids) -> list[Ids]:
+        """Cut a prompt into the blocks that can be shared. The last is its own, since that is always run."""
+        size = self.block_size
+        return [ids[start : start + size] for start in range(0, len(ids) - size, size)]
+
+    def _found(self, ids: Ids) -> list[int]:
+        found = [_NO_BLOCK]
+        for piece in self._pieces(ids):
+            if (block := self._by_key.get((found[-1], piece))) is None:
+                break
+            found.append(block)
+        return found[1:]
+
+    def _prompt_blocks(self, ids: Ids) -> list[int]:
+        blocks = self._found(ids) + self._take(self.for_prompt(ids))
+        for before, block, piece in zip([_NO_BLOCK, *blocks], blocks, self._pieces(ids), strict=False):
+            self._by_key[before, piece] = block
+            self._shared.setdefault(block, _SharedBlock((before, piece))).prompts += 1
+        return blocks
+
+    def _leave(self, block: int) -> bool:
+        """Take one prompt off a shared block, and tell whether that was the last."""
+        self._shared[block].prompts -= 1
+        if not self._shared[block].prompts:
+            del self._by_key[self._shared.pop(block).key]
+        return block not in self._shared
 
     def _take(self, count: int) -> list[int]:
         return [heapq.heappop(self._free) for _ in range(count)]

@@ -1,20 +1,21 @@
 """What the built-in sampler asks of the code that runs the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from tersely.inference.builtin.block_manager import Running
+from tersely.inference.builtin.weights import SamplerWeights
 from tersely.inference.settings import Sampling
 from tersely.models.prefix_tree import Ids, PrefixTree
 
 Drawn = list[tuple[list[int], list[float]]]  # for each sequence, its new tokens and their log-probs
 
 
-class Writes(NamedTuple):
-    """The keys and values of `nodes[i]` belong at `offsets[i]` in `blocks[i]`."""
+class Slots(NamedTuple):
+    """The keys and values of a prefix tree's `nodes[i]` have their place at `offsets[i]` in `blocks[i]`."""
 
     nodes: Tensor
     blocks: Tensor
@@ -24,20 +25,19 @@ class Writes(NamedTuple):
 class ModelRunner(Protocol):
     """Holds the weights and the KV cache. It reads sequences and never changes them."""
 
+    weights: SamplerWeights
     block_size: int  # tokens
     block_bytes: int
     decode_steps: int  # the most tokens that one `decode` draws for a sequence
     prefill_tokens: int  # how many a prefill should take at once
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None: ...
-
     def kv_cache(self, blocks: int) -> AbstractContextManager[None]:
         """Hold a KV cache within the context, and give its memory back afterwards."""
 
-    def tree(self, sequences: Sequence[Ids]) -> PrefixTree: ...
+    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree: ...
 
-    def prefill(self, tree: PrefixTree, writes: Writes) -> Tensor:
-        """Cache the keys and values that `writes` names, and return every node's hidden state."""
+    def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
+        """Run the tree's new nodes and return their hidden states. `reads` has its cached ones, in order."""
 
     def draw(self, hidden: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
         """Draw one token for each sequence from its last hidden state."""

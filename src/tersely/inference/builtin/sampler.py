@@ -3,25 +3,50 @@
 import heapq
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tersely.errors import InputError
 from tersely.hardware.device import upload
 from tersely.hardware.memory import is_out_of_memory, release_memory, room_for_cache
 from tersely.hardware.meter import Count, metered
-from tersely.hardware.settings import GB
-from tersely.inference.builtin.block_manager import BlockManager, Running
-from tersely.inference.builtin.runner import ModelRunner, Writes
+from tersely.hardware.settings import CPU_CACHE_GB, GB
+from tersely.inference.builtin.block_manager import BlockManager, CachedPrompt, Running
+from tersely.inference.builtin.runner import ModelRunner, Slots
 from tersely.inference.builtin.scheduler import Scheduler
 from tersely.inference.sampler import Completion, OnDone, Request, watch
 from tersely.inference.settings import SamplerSettings, Sampling
-from tersely.models.prefix_tree import pack
+from tersely.models.lora import PlainWeights
+from tersely.models.prefix_tree import Ids, pack
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """What a prefill runs: a prompt, or with it the `response` that was preempted."""
+
+    prompt: CachedPrompt
+    response: Running | None = None
+
+    @property
+    def ids(self) -> Ids:
+        return (*self.prompt.ids, *self.response.completion.token_ids) if self.response else self.prompt.ids
+
+    def places(self, block_size: int) -> NDArray[np.int64]:
+        """Give each token's block and its offset there, as two rows."""
+        runs = [(len(self.prompt.ids), self.prompt.blocks)]
+        if self.response:
+            runs.append((len(self.response.completion.token_ids), self.response.blocks))
+        places = [
+            (np.repeat(blocks, block_size)[:count], np.arange(count) % block_size) for count, blocks in runs
+        ]
+        return np.concatenate(places, axis=1)
 
 
 class BuiltinSampler:
@@ -37,7 +62,8 @@ class BuiltinSampler:
         self._device = device
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.runner.load_weights(weights)
+        assert isinstance(weights, PlainWeights), "it reads adapters and frozen weights apart"
+        self.runner.weights.load(weights)
 
     @torch.inference_mode()
     def generate(
@@ -47,12 +73,12 @@ class BuiltinSampler:
         ended = watch(groups, on_done)
         with metered("Sampling", sum(map(len, groups))) as count:
             while unfinished := [own for group in groups for own in group if not own.done]:
-                blocks = self._cache_blocks(unfinished)
+                budget = self._cache_budget(unfinished)
                 try:
-                    self._run(unfinished, blocks, sampling, ended, count)
+                    self._run(unfinished, budget, sampling, ended, count)
                     continue
                 except RuntimeError as error:
-                    if not (is_out_of_memory(error) and self._shrink(unfinished, blocks)):
+                    if not (is_out_of_memory(error) and self._shrink(unfinished, budget)):
                         raise
                 release_memory(self._device)  # only here, where the error no longer holds the failed pass
         return groups
@@ -60,17 +86,18 @@ class BuiltinSampler:
     def _run(
         self,
         completions: list[Completion],
-        blocks: int,
+        budget: int,
         sampling: Sampling,
         ended: Callable[[Completion], None],
         count: Count,
     ) -> None:
-        runner = self.runner
-        scheduler = Scheduler(completions, BlockManager(blocks, runner.block_size), self._settings.rows)
-        with runner.kv_cache(blocks):
+        runner, size = self.runner, max(budget, self._most_blocks(completions, 1))
+        blocks = BlockManager(size, runner.block_size, budget)
+        scheduler = Scheduler(completions, blocks, self._settings.rows)
+        with runner.kv_cache(size):
             while not scheduler.finished:
                 if sequences := scheduler.admit():
-                    drawn = runner.draw(self._prefill(sequences), sequences, sampling)
+                    drawn = runner.draw(self._prefill(sequences, blocks), sequences, sampling)
                 else:
                     sequences = scheduler.grow(runner.decode_steps)
                     drawn = runner.decode(sequences, sampling)
@@ -81,39 +108,52 @@ class BuiltinSampler:
                 count(len(scheduler.retire()), sum(len(tokens) for tokens, _ in drawn))
         self.preemptions += scheduler.preemptions
 
-    def _prefill(self, sequences: Sequence[Running]) -> Tensor:
+    def _prefill(self, sequences: Sequence[Running], blocks: BlockManager) -> Tensor:
         """Cache new prompts and the tokens of preempted responses. Returns each one's last hidden state."""
-        prompts = list(dict.fromkeys(s.prompt for s in sequences if s.prompt.hidden is None))
-        resumed = [sequence for sequence in sequences if sequence.completion.token_ids]
-        spans = [(prompt.ids, 0, prompt.blocks) for prompt in prompts]
-        spans += [((*s.prompt.ids, *s.completion.token_ids), len(s.prompt.ids), s.blocks) for s in resumed]
-        last: dict[int, Tensor] = {}
-        for members in pack([ids for ids, _, _ in spans], self.runner.prefill_tokens):
-            last.update(zip(members, self._prefill_pack([spans[i] for i in members]), strict=True))
-        for index, prompt in enumerate(prompts):
-            prompt.hidden = last[index]
-        own = {sequence: last[index] for index, sequence in enumerate(resumed, len(prompts))}
+        prompts = dict.fromkeys(s.prompt for s in sequences if s.prompt.hidden is None)
+        for span, hidden in self._run_spans([_Span(prompt) for prompt in prompts], blocks):
+            span.prompt.hidden = hidden
+        resumed = [_Span(s.prompt, s) for s in sequences if s.completion.token_ids]
+        own = {span.response: hidden for span, hidden in self._run_spans(resumed, blocks)}
         return torch.stack([own.get(sequence, sequence.prompt.hidden) for sequence in sequences])  # type: ignore[misc]
 
-    def _prefill_pack(self, spans: Sequence[tuple[tuple[int, ...], int, list[int]]]) -> Tensor:
-        """Prefill spans. Each is a sequence's ids, the first of them to cache, and their blocks."""
-        tree, writes = self.runner.tree([ids for ids, _, _ in spans]), []
-        for path, (ids, start, blocks) in zip(tree.paths, spans, strict=True):
-            index, offsets = np.divmod(np.arange(len(ids) - start), self.runner.block_size)
-            writes.append([path[start:], np.array(blocks)[index], offsets])
-        hidden = self.runner.prefill(tree, Writes(*upload(np.concatenate(writes, axis=1), self._device)))
+    def _run_spans(self, spans: list[_Span], blocks: BlockManager) -> Iterator[tuple[_Span, Tensor]]:
+        """Prefill spans pack by pack, and yield each one's last hidden state.
+
+        A pack reads what it shares with the packs before it from the cache, so it is chosen after those.
+        """
+        while spans:
+            cached = [blocks.cached_tokens(span.prompt) for span in spans]
+            members = next(pack([span.ids for span in spans], self.runner.prefill_tokens, cached=cached))
+            chosen = [spans[member] for member in members]
+            yield from zip(chosen, self._run_pack(chosen, [cached[i] for i in members]), strict=True)
+            for span in chosen:
+                blocks.mark_filled(span.prompt)
+            spans = [span for index, span in enumerate(spans) if index not in members]
+
+    def _run_pack(self, spans: Sequence[_Span], cached: Sequence[int]) -> Tensor:
+        tree, reads, writes = self.runner.tree([span.ids for span in spans], cached), [], []
+        for path, span, known in zip(tree.paths, spans, cached, strict=True):
+            slots = np.stack([path, *span.places(self.runner.block_size)])
+            reads.append(slots[:, :known][:, path[:known] >= len(tree.tokens)])
+            writes.append(slots[:, len(span.prompt.ids) if span.response else known :])
+        # Prompts that begin alike name the same nodes and places, and each is taken once.
+        read, written = np.concatenate(reads, axis=1), np.unique(np.concatenate(writes, axis=1), axis=1)
+        read = read[:, np.unique(read[0], return_index=True)[1]]
+        hidden = self.runner.prefill(tree, *(Slots(*upload(own, self._device)) for own in (read, written)))
         return hidden[upload([path[-1] for path in tree.paths], self._device)]
 
-    def _cache_blocks(self, completions: Sequence[Completion]) -> int:
-        """Size the KV cache to what the memory and the settings allow, and no more than could be used."""
-        allowed = int(room_for_cache(self._device, self._settings.cache_gb) // self.runner.block_bytes)
-        if allowed < (least := self._most_blocks(completions, 1)):
-            need, room = (blocks * self.runner.block_bytes / GB for blocks in (least, allowed))
+    def _cache_budget(self, completions: Sequence[Completion]) -> int:
+        """Count the blocks that the memory and the settings allow, and no more than could be used."""
+        room, block_bytes = room_for_cache(self._device), self.runner.block_bytes
+        if room < (need := self._most_blocks(completions, 1) * block_bytes):
             raise InputError(
-                f"One response at this token limit needs {need:.3g} GB of KV cache, and sampler.cache_gb or "
-                f"the free memory allows {room:.3g}. Raise it with --set, or lower --max-tokens."
+                f"One response at this token limit needs {need / GB:.3g} GB of KV cache, and the free memory "
+                f"allows {room / GB:.3g}. Lower --max-tokens, or in training eval.max_tokens."
             )
-        return min(allowed, self._most_blocks(completions, self._settings.rows))
+        usual = CPU_CACHE_GB * GB if self._device.type == "cpu" else room
+        allowed = min(room, self._settings.cache_gb * GB if self._settings.cache_gb else usual)
+        return max(1, min(int(allowed // block_bytes), self._most_blocks(completions, self._settings.rows)))
 
     def _most_blocks(self, completions: Sequence[Completion], running: int) -> int:
         """Bound the blocks that so many responses can fill at once."""
@@ -129,10 +169,10 @@ class BuiltinSampler:
         """Lower the KV cache and the batch after running out of memory, unless both are at their least."""
         running = min(self._settings.rows, len(completions))
         least = self._most_blocks(completions, 1)
-        if blocks == least and running == 1:
+        if blocks <= least and running == 1:
             return False
         fewer = max(1, running * 3 // 4)
-        cache_gb = (max(least, blocks * 3 // 4) + 0.5) * self.runner.block_bytes / GB
+        cache_gb = (max(1, blocks * 3 // 4) + 0.5) * self.runner.block_bytes / GB
         self._settings = self._settings.model_copy(update={"rows": fewer, "cache_gb": cache_gb})
         self.runner.prefill_tokens = max(1, self.runner.prefill_tokens // 2)
         log.warning(

@@ -8,14 +8,21 @@ from tersely.inference.sampler import Completion
 
 
 class Scheduler:
-    """Runs responses in their order, at most `max_running` at once. The KV cache must hold any one."""
+    """Runs responses in their order, at most `max_running` at once. The KV cache must hold any one.
 
-    def __init__(self, completions: Iterable[Completion], blocks: BlockManager, max_running: int) -> None:
+    A response is `expected` to have so many tokens, until those that have ended turn out longer.
+    """
+
+    def __init__(
+        self, completions: Iterable[Completion], blocks: BlockManager, max_running: int, expected: int = 512
+    ) -> None:
         self.waiting = deque(completions)
         self.running: list[Running] = []
         self.preemptions = 0
         self._blocks = blocks
         self._max_running = max_running
+        self._expected = expected
+        self._ended = self._ended_tokens = 0
 
     @property
     def finished(self) -> bool:
@@ -26,14 +33,18 @@ class Scheduler:
         blocks, places = self._blocks, self._max_running - len(self.running)
         if not self.waiting or places < min(self._max_running / 4, len(self.waiting)):
             return []
-        # Without room for everyone to grow a while, a response would be preempted right after its prefill.
-        ahead = 2 * blocks.block_size
-        spare = blocks.free - sum(blocks.lacking(sequence, ahead) for sequence in self.running)
+        # A preempted response has to be prefilled again, so each is promised room for the usual length.
+        expected = max(self._expected, self._ended_tokens // max(1, self._ended))
+
+        def ahead(completion: Completion) -> int:
+            return max(2 * blocks.block_size, expected - len(completion.token_ids))
+
+        spare = blocks.free - sum(blocks.lacking(one, ahead(one.completion)) for one in self.running)
         admitted: list[Running] = []
         while self.waiting and len(admitted) < places:
             first = self.waiting[0]
-            spare -= blocks.for_prompt(first.request.prompt_ids) + blocks.for_response(first, ahead)
-            if spare < 0:
+            spare -= blocks.for_prompt(first.request.prompt_ids) + blocks.for_response(first, ahead(first))
+            if spare < 0 and (self.running or admitted):
                 break
             admitted.append(blocks.allocate(self.waiting.popleft()))
         self.running += admitted
@@ -47,7 +58,7 @@ class Scheduler:
         """
         blocks = self._blocks
         lacking = sum(blocks.lacking(sequence, tokens) for sequence in self.running)
-        while lacking > blocks.free:
+        while lacking > blocks.free and len(self.running) > 1:
             newest = self.running.pop()
             lacking -= blocks.lacking(newest, tokens)
             blocks.release(newest)
@@ -64,4 +75,6 @@ class Scheduler:
             self.running = [sequence for sequence in self.running if not sequence.completion.done]
         for sequence in done:
             self._blocks.release(sequence)
+            self._ended += 1
+            self._ended_tokens += len(sequence.completion.token_ids)
         return [sequence.completion for sequence in done]

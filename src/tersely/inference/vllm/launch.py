@@ -28,7 +28,8 @@ def server_command(
     python: str, model: str, host: str, port: int, lora_rank: int, nccl: bool, extra: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
     """Build the server's command and environment. `extra` comes last, so it can override the rest."""
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", host]
+    # This module is the command `vllm`, which need not be on the path beside another Python.
+    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host", host]
     command += ["--port", str(port), "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     defaults = {"VLLM_NO_USAGE_STATS": "1"}
     needed = {"VLLM_SERVER_DEV_MODE": "1"}

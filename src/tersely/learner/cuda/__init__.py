@@ -1,1 +1,1 @@
-"""The learner's CUDA path: compiled layers and fused log-probs."""
+"""The learner's CUDA path: its scorer, and fused log-probs."""

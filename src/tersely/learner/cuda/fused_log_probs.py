@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from tersely.hardware.device import matmul_fp32
 from tersely.hardware.kernels import kernel, tile
+from tersely.hardware.matmul import matmul_fp32
 
 _TILE = 4096  # logits
 

@@ -20,7 +20,8 @@ from tersely.learner.fsdp.collectives import CAN_CATCH_UP, Collectives
 from tersely.learner.learner import Learner, Objective, Passes
 from tersely.learner.scorer import Scorer
 from tersely.learner.teacher import Teacher
-from tersely.models.loading import frozen_dtype, load_config, outline_model
+from tersely.models.families import has_fast_path
+from tersely.models.loading import load_config, outline_model, stored_in_bf16
 from tersely.models.lora import initial_adapter, original_name
 from tersely.models.precision import narrow_frozen_weights
 from tersely.models.saved.model import SavedModel
@@ -53,7 +54,9 @@ class ShardLearner(Learner):
         super().__init__(outline_model(str(saved.folder)), *arguments, **options)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        dtype = frozen_dtype(load_config(str(self._saved.folder)), self.hardware.dtype)
+        # A shard is filled straight from the files, so it is narrow only where that rounds nothing.
+        lossless = stored_in_bf16(load_config(str(self._saved.folder))) and has_fast_path(model.config)
+        dtype = self.hardware.dtype if lossless else torch.float32
         narrow_frozen_weights(model, dtype, under_adapters=bool(self._settings.lora_rank))
         scorer = self._new_scorer(model)
         mesh = init_device_mesh(self.hardware.device.type, (self.ranks,))

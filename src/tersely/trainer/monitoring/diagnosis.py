@@ -42,8 +42,8 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
         and len(history) == _PATIENCE
         and 0 < (share := fmean(r["accuracy"] for r in history)) < SCARCE
     ):
-        scarce = f"Only {share:.1%} of responses so far are correct within the limit, so training may"
-        yield "scarce", f"{scarce} shorten the model and ruin it. See why with `tersely check --model`."
+        scarce = f"Only {share:.1%} of responses so far are correct within the limit, too few to learn from."
+        yield "scarce", f"{scarce} See why with `tersely check --model`."
     if failures := latest["grader_timeouts"] + latest["grader_errors"]:
         yield (
             "grader",

@@ -27,7 +27,8 @@ from tersely.inference.vllm.weight_sync import (
 from tersely.learner.fsdp.driver import MultiRankLearner
 from tersely.learner.learner import Learner, Trainable
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import frozen_dtype, load_config, load_model
+from tersely.models.loading import load_model
+from tersely.models.saved.frozen import load_frozen
 from tersely.models.saved.original import open_original
 from tersely.startup.memory_plan import Device, MemoryPlan, Workload
 from tersely.startup.paths import Part, Paths, choose_paths
@@ -61,7 +62,7 @@ class Engines:
         parts: list[Part] = (
             ["sampler", "learner"] if work.sampler and not config.sampler.uses_vllm else ["learner"]
         )
-        asked = model, chat, parts, config.learner.lora_rank
+        asked = model, chat, parts, config.learner.lora_rank or 0
         if ranks:
             ranks.unload()
         surveys = ranks.all(_survey, *asked) if ranks else [_survey(RankState(hardware), *asked)]
@@ -97,8 +98,7 @@ class Engines:
         options |= {"seed": config.seed, "cuda_path": "learner" in self.paths.cuda}
         if self.ranks:
             return MultiRankLearner(self.ranks, self.model, self.chat, settings, **options)
-        frozen = frozen_dtype(load_config(self.model), self.hardware.dtype)
-        weights = load_model(self.model, frozen if settings.lora_rank else torch.float32)
+        weights = load_frozen(self.model) if settings.lora_rank else load_model(self.model, torch.float32)
         return Learner(weights, self.chat, settings, self.hardware, **options)
 
     def open_sampler(
@@ -127,7 +127,7 @@ class Engines:
             self.config.sampler,
             self.hardware,
             gb=weights + self.plan.cache_gb,
-            lora_rank=self.config.learner.lora_rank if adapters else 0,
+            lora_rank=(self.config.learner.lora_rank or 0) if adapters else 0,
             sleeps=True,
             log_file=log_file,
         )

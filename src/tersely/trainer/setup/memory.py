@@ -1,6 +1,7 @@
 """A run's workload, and its memory plan on this machine or on GPUs of a given size."""
 
 import logging
+from dataclasses import replace
 
 from tersely.config.schema import RunConfig, SftConfig, TrainConfig
 from tersely.errors import InputError
@@ -20,16 +21,24 @@ from tersely.startup.paths import wants_cuda_path
 
 log = logging.getLogger(__name__)
 
-_USUAL_PROMPT_TOKENS = 1024  # for an estimate, which reads no data
+# For an estimate, which reads no data and samples nothing.
+USUAL_PROMPT_TOKENS, USUAL_RESPONSE_TOKENS = 1024, 4096
+_LORA_RANK = 16
 
 
 def workload(
-    config: TrainConfig | SftConfig, longest: int | None = None, evaluated: int | None = None
+    config: TrainConfig | SftConfig,
+    longest: int | None = None,
+    evaluated: int | None = None,
+    model: ModelShape | None = None,
 ) -> Workload:
     """Describe a run's work. The longest trained and evaluated sequences default to the config's limits."""
     if evaluated is None:
-        evaluated = config.eval.max_tokens if config.eval_data else 0
-    model, sampler = ModelShape.load(config.model), None if config.sampler.servers else config.sampler
+        evaluated = config.eval.token_limit if config.eval_data else 0
+    model, sampler = (
+        model or ModelShape.load(config.model),
+        None if config.sampler.servers else config.sampler,
+    )
     if isinstance(config, SftConfig):
         sampler = sampler if evaluated else None
         return Workload(
@@ -46,7 +55,8 @@ def workload(
         config.learner,
         sampler,
         responses=2 * config.prompts * config.group_size,  # with refinements
-        longest=longest or (config.max_prompt_tokens or _USUAL_PROMPT_TOKENS) + config.max_tokens,
+        longest=longest
+        or (config.max_prompt_tokens or USUAL_PROMPT_TOKENS) + (config.max_tokens or USUAL_RESPONSE_TOKENS),
         longest_evaluated=evaluated,
         reference=config.loss.needs_reference,
         teacher=config.teacher is not None,
@@ -55,15 +65,43 @@ def workload(
     )
 
 
+def choose_trained_weights(
+    config: TrainConfig | SftConfig, work: Workload, device: Device
+) -> tuple[TrainConfig | SftConfig, Workload]:
+    """Where the user named neither, train all weights, or LoRA if only that fits."""
+    if config.learner.lora_rank is not None:
+        return config, work
+    full, adapted = (
+        replace(work, learner=config.learner.model_copy(update={"lora_rank": rank}))
+        for rank in (0, _LORA_RANK)
+    )
+    whole, lora = plan_memory(full, device), plan_memory(adapted, device)
+    # On a CPU a run that is only somewhat too large is not refused, and LoRA is then still the better try.
+    if whole.fits or not (
+        lora.fits or (cannot_fit(full, device, whole) and not cannot_fit(adapted, device, lora))
+    ):
+        return config.model_copy(update={"learner": full.learner, "lora_lr": None}), full
+    lr = config.lora_lr or config.lr
+    log.info(
+        f"Training all weights would need {whole.total:.1f} GB a rank, and there are {whole.available:.1f}. "
+        f"So the run trains LoRA adapters of rank {_LORA_RANK}, at a learning rate of {lr:g}."
+    )
+    return config.model_copy(update={"learner": adapted.learner, "lr": lr, "lora_lr": None}), adapted
+
+
+def on_this_machine(config: RunConfig, work: Workload) -> Device:
+    return expected_device(config, work, rank_counts()[0], None)
+
+
 def check_memory(config: TrainConfig | SftConfig, work: Workload) -> None:
     """Refuse a run that cannot fit even if the start-up check passes, before any weights load."""
-    device = expected_device(config, work, rank_counts()[0], None)
+    device = on_this_machine(config, work)
     if cannot_fit(work, device, memory := plan_memory(work, device)):
         raise InputError(_too_large(config, work, device, memory))
 
 
 def plan_on_this_machine(config: RunConfig, work: Workload) -> Memory:
-    return plan_memory(work, expected_device(config, work, rank_counts()[0], None))
+    return plan_memory(work, on_this_machine(config, work))
 
 
 def plan_run(config: RunConfig, work: Workload, device: Device, earlier: MemoryPlan | None) -> MemoryPlan:

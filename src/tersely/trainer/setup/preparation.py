@@ -1,12 +1,13 @@
 """Checking all that can be checked of a run before any weights load."""
 
+import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tersely.config.schema import SftConfig, TrainConfig
+from tersely.config.schema import LONGEST_RESPONSE, SftConfig, TrainConfig
 from tersely.data.repeats import describe_repeats, find_repeats
 from tersely.errors import InputError
 from tersely.evaluation.agreement.vote import Vote
@@ -16,14 +17,16 @@ from tersely.hardware.device import rank_counts
 from tersely.inference.vllm.launch import find_interpreter
 from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
-from tersely.models.loading import has_fast_path, outline_model
+from tersely.models.families import has_fast_path
+from tersely.models.loading import outline_model
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.original import open_original
+from tersely.progress import without_messages
 from tersely.rollout.chat_models import check_chat_model
 from tersely.rollout.prompt_length import fitting_problems, prompt_room
 from tersely.startup.memory_plan import Workload
 from tersely.trainer.monitoring.trackers import check_trackers
-from tersely.trainer.setup.memory import check_memory, workload
+from tersely.trainer.setup.memory import check_memory, choose_trained_weights, on_this_machine, workload
 from tersely.trainer.setup.run_record import describe_run
 from tersely.trainer.supervised import worked_examples
 from tersely.types import Example, Plan, Problem
@@ -45,6 +48,9 @@ class PreparedRun:
     """A run that has passed its checks. It trains on `problems`, or in fine-tuning on `examples`.
 
     The `vote` has not been held yet, so problems that take the original's answers still lack them.
+
+    Until the run has a token limit, its `workload` is only a lower bound. `selected` and `data_record` are
+    the problems and the record from before the prompts that are too long for it were left out.
     """
 
     config: TrainConfig | SftConfig
@@ -56,6 +62,9 @@ class PreparedRun:
     workload: Workload
     original: SavedModel
     vote: Vote
+    selected: Sequence[Problem]
+    data_record: dict[str, Any]
+    limit_measured: bool = False
 
 
 def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None = None) -> RunData:
@@ -76,8 +85,9 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
     """Check the model's files, the prompts, the parts, the servers and the memory."""
     chat = ChatFormat.load(config.model, config.prompt)
     chat.warn_of_unused_variables()
-    for judge in config.verifier.chat_models():
-        check_chat_model(judge)
+    for part in (config.verifier, *(config.parts if isinstance(config, TrainConfig) else ())):
+        for model in part.chat_models():
+            check_chat_model(model)
     check_trackers(config)
     held_out, record = data.held_out.problems, data.record
     vote = Vote(config, chat, lambda: load_policy(config), votes, record.get("vote", {}).get("plan"))
@@ -86,22 +96,8 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
         if held_out
         else None
     )
-    problems, examples = config.select.before_measuring(data.train, config.seed), []
-    if isinstance(config, SftConfig):
-        examples = worked_examples(problems, chat, config)
-        longest = max(len(example.prompt_ids) + len(example.token_ids) for example in examples)
-    else:
-        teacher = config.teacher  # whose prompt is longer by its instruction
-        told = len(chat.encode(f"\n\n{teacher.instruction}")) + 1 if teacher else 0
-        room = prompt_room(chat, config.max_tokens + told, config.max_prompt_tokens)
-        problems, overlong = fitting_problems(problems, chat, *room, "training")
-        record = record | {"left_out": record["left_out"] + overlong}
-        _check_parts(config, problems)
-        # A judge would be paid for grades that nothing learns from.
-        if not config.needs_grades and config.verifier.chat_models():
-            problems = [replace(problem, gold="", self_gold=True) for problem in problems]
-        wordiest = max(problems, key=lambda problem: len(str((problem.messages, problem.tools))))
-        longest = len(chat.prompt(wordiest.messages, wordiest.tools).token_ids) + config.max_tokens
+    selected = config.select.before_measuring(data.train, config.seed)
+    examples = worked_examples(selected, chat, config) if isinstance(config, SftConfig) else []
     for warning in describe_repeats(
         find_repeats(data.train, same=config.verifier.same_answer), find_repeats(data.train, held_out)
     ):
@@ -115,18 +111,63 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
                 "sampler.engine=vllm is for one GPU. With several, start `tersely serve` on some of them, "
                 "and name it in sampler.servers."
             )
-    work = workload(config, longest, evaluator.longest if evaluator else 0)
-    check_memory(config, work)
-    return PreparedRun(
-        config, record, chat, problems, examples, evaluator, work, open_original(config.model), vote
+    original, work = open_original(config.model), workload(config)
+    run = PreparedRun(
+        config, record, chat, selected, examples, evaluator, work, original, vote, selected, record
+    )
+    if isinstance(config, SftConfig):
+        return _within_memory(run, max(len(one.prompt_ids) + len(one.token_ids) for one in examples))
+    if config.max_tokens:
+        return with_token_limit(run, config.max_tokens)
+    # What no limit could mend is refused now. The warnings come with the limit that is measured.
+    with without_messages():
+        _check_parts(config, selected, LONGEST_RESPONSE)
+        problems, _, longest_prompt = _usable_problems(run, config, 1)
+        least = _within_memory(run, longest_prompt + 1).workload
+    return replace(run, problems=problems, workload=least)
+
+
+def with_token_limit(run: PreparedRun, limit: int) -> PreparedRun:
+    """Size a run for this limit: leave out the prompts that it crowds out, and check the parts and memory."""
+    config = run.config.model_copy(update={"max_tokens": limit})
+    assert isinstance(config, TrainConfig)
+    problems, overlong, longest_prompt = _usable_problems(run, config, limit)
+    _check_parts(config, problems, limit)
+    record = run.data_record | {"left_out": run.data_record["left_out"] + overlong}
+    return _within_memory(
+        replace(run, config=config, record=record, problems=problems), longest_prompt + limit
     )
 
 
-def _check_parts(config: TrainConfig, problems: Sequence[Problem]) -> None:
+def _usable_problems(
+    run: PreparedRun, config: TrainConfig, limit: int
+) -> tuple[list[Problem], list[dict[str, Any]], int]:
+    """Give the problems that leave room for the limit, an entry for the rest, and the longest prompt."""
+    chat, teacher = run.chat, config.teacher  # whose prompt is longer by its instruction
+    told = len(chat.encode(f"\n\n{teacher.instruction}")) + 1 if teacher else 0
+    room = prompt_room(chat, limit + told, config.max_prompt_tokens)
+    problems, overlong = fitting_problems(run.selected, chat, *room, "training")
+    # A judge would be paid for grades that nothing learns from.
+    if not config.needs_grades and config.verifier.chat_models():
+        problems = [replace(problem, gold="", self_gold=True) for problem in problems]
+    wordiest = max(problems, key=lambda problem: len(str((problem.messages, problem.tools))))
+    return problems, overlong, len(chat.prompt(wordiest.messages, wordiest.tools).token_ids)
+
+
+def _within_memory(run: PreparedRun, longest: int) -> PreparedRun:
+    """Decide between all weights and LoRA for sequences this long, and refuse a run that cannot fit."""
+    gc.collect()  # a model that was measured must be gone before the free memory is
+    work = workload(run.config, longest, run.evaluator.longest if run.evaluator else 0, run.workload.model)
+    config, work = choose_trained_weights(run.config, work, on_this_machine(run.config, work))
+    check_memory(config, work)
+    return replace(
+        run, config=config, workload=work, record=run.record | {"config": config.model_dump(mode="json")}
+    )
+
+
+def _check_parts(config: TrainConfig, problems: Sequence[Problem], limit: int) -> None:
     for part in config.parts:
-        part.check(Plan(problems, config.max_tokens))
-        for model in part.chat_models():
-            check_chat_model(model)
+        part.check(Plan(problems, limit))
     if not config.needs_grades and (unread := [name for name in config.rewards if name != "correct"]):
         log.warning(f"The loss `distill` reads no reward, so these are only logged: {', '.join(unread)}.")
     local_overlap = config.overlap and not config.sampler.servers

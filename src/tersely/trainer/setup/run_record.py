@@ -32,6 +32,8 @@ _FREE_ON_RESUME = (
     "recipe",
     "base_recipe",
     "profile",
+    "lora_lr",
+    "limit_fits",
     "eval",
     "eval_data",
     "eval_every",

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tersely.inference.builtin.block_manager import Running
-from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
 
 
 class _BlockReader:
@@ -51,21 +50,26 @@ class _BlockReader:
 
 
 class PlainAttention:
-    """Attends with each sequence's latest token over its blocks."""
+    """Caches each row's key and value, and attends over its sequence. A sequence may have only one row."""
 
-    def __init__(self, cache: KVCache, sequences: Sequence[Running], heads: int) -> None:
-        shared: dict[int, list[int]] = {}
-        for index, sequence in enumerate(sequences):
-            for block in sequence.prompt.blocks:
-                shared.setdefault(block, []).append(index)
-        own = {block: [index] for index, sequence in enumerate(sequences) for block in sequence.blocks}
-        self._readers = _BlockReader(cache, shared, heads), _BlockReader(cache, own, heads)
+    def __init__(self, cache: KVCache, rows: Sequence[Row], heads: int) -> None:
+        self._cache, self._slots = cache, cache.reserve_rows(rows)
+        readers: dict[int, list[int]] = {}
+        for index, row in enumerate(rows):
+            for block in row.sequence.block_table:
+                readers.setdefault(block, []).append(index)
+        # A matmul pads each block to the most readers, so blocks with about as many go together.
+        alike: dict[int, dict[int, list[int]]] = {}
+        for block, own in readers.items():
+            alike.setdefault(len(own).bit_length() // 2, {})[block] = own
+        self._readers = [_BlockReader(cache, blocks, heads) for blocks in alike.values()]
         table = _pieces_by_target(np.concatenate([reader.targets for reader in self._readers]))
         pieces = torch.from_numpy(table).to(cache.values.device)
         # Padding repeats a piece of its own row at weight 0, since an unused block's piece may be NaN.
         self._pieces, self._absent = pieces.where(pieces >= 0, pieces[:, :1]), pieces < 0
 
-    def __call__(self, layer: int, queries: Tensor) -> Tensor:
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._cache.write(layer, *self._slots, keys, values)
         by_head = queries.flatten(0, 1)
         mixed, log_sums = zip(*(reader.attend(layer, by_head) for reader in self._readers), strict=True)
         shares = torch.cat(log_sums).take(self._pieces).masked_fill_(self._absent, -torch.inf).softmax(-1)

@@ -1,8 +1,9 @@
-"""The plain path's model runner, which decodes one token a call."""
+"""The plain path's model runner."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,41 +13,47 @@ from tersely.hardware.memory import release_memory
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Attend, Decoder
-from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cpu.drafting import draft_tokens
+from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
 from tersely.inference.builtin.cpu.plain_attention import PlainAttention
-from tersely.inference.builtin.runner import Drawn, Writes
+from tersely.inference.builtin.runner import Drawn, Slots
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.prefix_tree import Ids, PrefixTree
 
-_Attention = Callable[[KVCache, Sequence[Running]], Callable[[int, Tensor], Tensor]]
+_Attention = Callable[[KVCache, Sequence[Row]], Attend]
+
+# Up to so many rows, a CPU's matmul takes as long as it does for one.
+_FREE_ROWS = {torch.bfloat16: 16, torch.float32: 8}
 
 
 class PlainRunner:
     """The plain path's model runner, which needs no Triton and runs on any device."""
 
-    block_size, decode_steps, prefill_tokens = BLOCK, 1, 2048
+    block_size, prefill_tokens = BLOCK, 1024
 
-    def __init__(self, decoder: Decoder, settings: SamplerSettings, hardware: Hardware) -> None:
-        self._decoder = decoder
+    def __init__(
+        self, decoder: Decoder, stop_ids: Collection[int], settings: SamplerSettings, hardware: Hardware
+    ) -> None:
+        self.weights = decoder.weights
+        self._decoder, shape = decoder, decoder.shape
+        self._stop_ids = frozenset(stop_ids)
         self._device = hardware.device
         compiles = settings.compiled_attention and hardware.device.type == "cpu"
-        kernel = load_kernel(decoder, hardware.dtype) if compiles else None
+        kernel = load_kernel(shape, hardware.dtype) if compiles else None
         self._attention: _Attention = (
-            partial(KernelAttention, kernel) if kernel else partial(PlainAttention, heads=decoder.heads)
+            partial(KernelAttention, kernel) if kernel else partial(PlainAttention, heads=shape.heads)
         )
+        self.decode_steps = _FREE_ROWS[hardware.dtype] if kernel else 1  # only the kernel attends for drafts
         # Torch's bf16 matmuls would round the attention scores too, so without the kernel the cache is fp32.
         self._cache_dtype = hardware.dtype if kernel else torch.float32
-        token = 2 * decoder.layer_count * decoder.kv_heads * decoder.head_size
+        token = 2 * shape.layers * shape.kv_heads * shape.head_size
         self.block_bytes = BLOCK * token * self._cache_dtype.itemsize
         self._texts: dict[Running, int] = {}  # sequences that were equal at the last step share a number
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self._decoder.load(weights)
-
     @contextmanager
     def kv_cache(self, blocks: int) -> Iterator[None]:
-        self._cache = KVCache(self._decoder, blocks, self._device, self._cache_dtype)
+        self._cache = KVCache(self._decoder.shape, blocks, self._device, self._cache_dtype)
         try:
             yield
         finally:
@@ -54,42 +61,40 @@ class PlainRunner:
             self._texts = {}
             release_memory(self._device)
 
-    def tree(self, sequences: Sequence[Ids]) -> PrefixTree:
-        return PrefixTree(sequences, self._device)
+    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree:
+        return PrefixTree(sequences, self._device, cached)
 
-    def prefill(self, tree: PrefixTree, writes: Writes) -> Tensor:
+    def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
         self._cache.reserve(writes.blocks, writes.offsets)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            queries, keys, values = (own.to(self._cache_dtype) for own in (queries, keys, values))
+            earlier = self._cache.read(layer, reads.blocks, reads.offsets)
+            keys, values = (torch.cat(both) for both in zip((keys, values), earlier, strict=True))
             self._cache.write(layer, writes.blocks, writes.offsets, keys[writes.nodes], values[writes.nodes])
             return tree.attend(queries, keys, values)
 
         return self._decoder.hidden(tree.tokens, tree.positions, attend)
 
     def draw(self, hidden: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        return _draw(self._decoder.logits(hidden), sequences, sampling)
+        return _draw(self._decoder.logits(hidden), sequences, [[] for _ in sequences], sampling)
 
     def decode(self, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        """Draw one more token for each sequence. Sequences whose texts are still equal share every matmul."""
-        slots = self._cache.reserve_latest(sequences)
-        attention = self._attention(self._cache, sequences)
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            self._cache.write(layer, *slots, keys, values)
-            return attention(layer, queries)
-
-        distinct = self._number_texts(sequences)
-        if len(distinct) == len(sequences):
-            return _draw(self._logits(sequences, attend), sequences, sampling)
-        spread = torch.tensor([self._texts[sequence] for sequence in sequences], device=self._device)
-        gather = torch.tensor(distinct, device=self._device)
-
-        def attend_each(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            # Each keeps its own blocks, for when it parts from its equals.
-            return attend(layer, queries[spread], keys[spread], values[spread])[gather]
-
-        logits = self._logits([sequences[index] for index in distinct], attend_each)
-        return _draw(logits[spread], sequences, sampling)
+        """Draw one more token for each sequence, and further ones where they were guessed rightly."""
+        drafts: list[list[int]] = [[] for _ in sequences]
+        if (spare := self.decode_steps - len(sequences)) > 0:
+            drafts = draft_tokens([sequence.completion for sequence in sequences], spare, self._stop_ids)
+        rows = [
+            Row(sequence, token, len(sequence.completion.token_ids) + place)
+            for sequence, draft in zip(sequences, drafts, strict=True)
+            for place, token in enumerate([sequence.completion.token_ids[-1], *draft])
+        ]
+        attend = self._attention(self._cache, rows)
+        if spare > 0:
+            self._texts = {}
+        elif len(distinct := self._number_texts(sequences)) < len(sequences):
+            return _draw(self._shared_logits(rows, distinct, attend), sequences, drafts, sampling)
+        return _draw(self._logits(rows, attend), sequences, drafts, sampling)
 
     def _number_texts(self, sequences: Sequence[Running]) -> list[int]:
         """Number the distinct texts, and return the index of each one's first sequence."""
@@ -104,13 +109,32 @@ class PlainRunner:
             self._texts[sequence] = numbers.setdefault(text, len(numbers))
         return firsts
 
-    def _logits(self, sequences: Sequence[Running], attend: Attend) -> Tensor:
-        latest = [(sequence.completion.token_ids[-1], sequence.position) for sequence in sequences]
-        tokens, positions = torch.tensor(latest, device=self._device).T
+    def _shared_logits(self, rows: Sequence[Row], distinct: Sequence[int], attend: Attend) -> Tensor:
+        """Compute the logits of rows whose texts are still equal only once."""
+        spread = torch.tensor([self._texts[row.sequence] for row in rows], device=self._device)
+        gather = torch.tensor(distinct, device=self._device)
+
+        def attend_each(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            # Each keeps its own blocks, for when it parts from its equals.
+            return attend(layer, queries[spread], keys[spread], values[spread])[gather]
+
+        return self._logits([rows[index] for index in distinct], attend_each)[spread]
+
+    def _logits(self, rows: Sequence[Row], attend: Attend) -> Tensor:
+        tokens, positions = torch.tensor([(row.token, row.position) for row in rows], device=self._device).T
         return self._decoder.logits(self._decoder.hidden(tokens, positions, attend))
 
 
-def _draw(logits: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-    uniforms = [sequence.completion.uniforms(1)[0] for sequence in sequences]
-    tokens, log_probs = draw_tokens(logits, uniforms, sampling)
-    return list(zip(tokens[:, None].tolist(), log_probs[:, None].tolist(), strict=True))
+def _draw(
+    logits: Tensor, sequences: Sequence[Running], drafts: Sequence[Sequence[int]], sampling: Sampling
+) -> Drawn:
+    """Draw from each row. A sequence keeps its tokens up to the first that its draft did not foresee."""
+    pairs = list(zip(sequences, drafts, strict=True))
+    uniforms = [one for sequence, draft in pairs for one in sequence.completion.uniforms(1 + len(draft))]
+    all_tokens, all_log_probs = (iter(own.tolist()) for own in draw_tokens(logits, uniforms, sampling))
+    drawn = []
+    for draft in drafts:
+        tokens, log_probs = (list(islice(own, 1 + len(draft))) for own in (all_tokens, all_log_probs))
+        kept = 1 + next((place for place, guess in enumerate(draft) if guess != tokens[place]), len(draft))
+        drawn.append((tokens[:kept], log_probs[:kept]))
+    return drawn

@@ -1,6 +1,6 @@
 """The CUDA path's model runner. Each decoding step is one CUDA graph, and the host visits every `STEPS`."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,10 +16,9 @@ from tersely.inference.builtin.cuda.decoder import CudaDecoder
 from tersely.inference.builtin.cuda.drawing import draw_and_advance
 from tersely.inference.builtin.cuda.graphs import GraphRecorder, Step, padded_rows
 from tersely.inference.builtin.cuda.kv_cache import BLOCK, KVCache
-from tersely.inference.builtin.runner import Drawn, Writes
+from tersely.inference.builtin.runner import Drawn, Slots
 from tersely.inference.settings import Sampling
 from tersely.models.flash_tree import FlashTree
-from tersely.models.lora import PlainWeights
 from tersely.models.prefix_tree import Ids, PrefixTree
 from tersely.models.shape import ModelShape
 
@@ -42,30 +41,29 @@ class CudaRunner:
         self._cache = KVCache(self._shape, hardware)
         self.block_bytes = self._cache.block_bytes
         self._decoder = CudaDecoder(model, self._shape, self._cache, hardware)
+        self.weights = self._decoder.weights
         self._new_batch = partial(
             DeviceBatch, padded_rows(rows), vocab_size=vocab_size, stop_ids=stop_ids, device=hardware.device
         )
         self._reset(model.config.max_position_embeddings // BLOCK + 3)
-
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        assert isinstance(weights, PlainWeights), "it reads adapters and frozen weights apart"
-        self._decoder.load(weights)
 
     @contextmanager
     def kv_cache(self, blocks: int) -> Iterator[None]:
         with self._hardware.current(), self._cache.allocated(blocks):
             yield
 
-    def tree(self, sequences: Sequence[Ids]) -> PrefixTree:
-        return FlashTree(sequences, self._hardware.device)
+    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree:
+        return FlashTree(sequences, self._hardware.device, cached)
 
-    def prefill(self, tree: PrefixTree, writes: Writes) -> Tensor:
-        heads, kv_heads = self._shape.heads, self._shape.kv_heads
+    def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
+        heads = self._shape.heads
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            # A node that several prompts share has a place in each, so the kernel's one slot would not do.
-            self._cache.memory[:, layer][writes.blocks, :, writes.offsets] = qkv[writes.nodes, heads:]
-            return tree.attend(*qkv.split([heads, kv_heads, kv_heads], dim=1)).flatten(1)
+            cache = self._cache.memory[:, layer]
+            keys_and_values = torch.cat([qkv[:, heads:], cache[reads.blocks, :, reads.offsets]])
+            # A node may have a place in several prompts' blocks, so the kernel's one slot would not do.
+            cache[writes.blocks, :, writes.offsets] = keys_and_values[writes.nodes]
+            return tree.attend(qkv[:, :heads], *keys_and_values.chunk(2, dim=1)).flatten(1)
 
         no_slots = torch.full_like(tree.tokens, -1, dtype=torch.int32)
         return self._decoder.hidden(tree.tokens, tree.positions, no_slots, attend)

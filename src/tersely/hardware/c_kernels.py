@@ -1,0 +1,37 @@
+"""Building a C kernel for this very processor, on the spot, where there is a compiler."""
+
+import ctypes
+import logging
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC"]
+_FLAGS += ["-Werror=implicit-function-declaration"]  # as where the processor lacks an instruction
+
+
+@cache
+def build_kernel(source: Path, **constants: int) -> ctypes.CDLL | None:
+    """Compile a source file in under a second, or return None where that fails, so that torch does the work.
+
+    The result links no OpenMP of its own, so it runs on torch's threads.
+    """
+    compiler = os.environ.get("CC", "cc").split()
+    defines = [f"-D{name}={value:d}" for name, value in constants.items()]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            for arguments in (
+                [*_FLAGS, *defines, f"-I{Path(__file__).parent}", "-c", str(source), "-o", "k.o"],
+                ["-shared", "k.o", "-o", "k.so", "-lm"],
+            ):
+                subprocess.run(
+                    [*compiler, *arguments], cwd=folder, check=True, capture_output=True, timeout=60
+                )
+            return ctypes.CDLL(str(Path(folder, "k.so")))
+        except (OSError, subprocess.SubprocessError) as error:
+            log.debug("%s did not build, so torch takes its place: %s", source.name, error)
+            return None

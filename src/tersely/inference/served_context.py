@@ -1,0 +1,47 @@
+"""How many tokens a chat server allows: from its list of models, or from the words of its refusal."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tersely.chat import Endpoint
+from tersely.inference.http import JsonClient, RequestError
+
+# The fields of vLLM and SGLang, OpenRouter, Groq, Mistral and llama.cpp. Some bound only the response.
+_LISTED = (
+    *("max_model_len", "context_length", "context_window", "max_context_length", "max_completion_tokens"),
+    *("n_ctx", "n_ctx_train"),
+)
+_LISTING_SECONDS = 10.0
+_BOUND = re.compile(
+    r"(?:token|context).{0,120}?"
+    r"(?:(?:length|window|size) (?:is|of|\()|model_len=|total_tokens=|at most|or equal to|<=|\[1,|\d >)"
+    r"[ `]*(\d+(?:,\d{3})*)"
+)
+_TOO_MANY = re.compile(
+    r"(?:max_\w*tokens|context).{0,80}(?:too (?:large|long|high)|exceed)|exceed.{0,80}context"
+)
+
+
+def listed_bound(settings: Endpoint, model: str) -> int | None:
+    """Read the most tokens that the server's list of models gives this one. Many servers list none."""
+    once = settings.model_copy(update={"retries": 0, "timeout": min(settings.timeout, _LISTING_SECONDS)})
+    with suppress(RequestError, LookupError, TypeError, AttributeError):
+        models = JsonClient(once).get(f"{settings.url}/models")["data"]
+        # A server with one model may answer to any name.
+        for entry in [one for one in models if one["id"] == model or len(models) == 1]:
+            fields: Mapping[str, Any] = (entry.get("meta") or {}) | (entry.get("top_provider") or {}) | entry
+            sizes = [size for name in _LISTED if isinstance(size := fields.get(name), int) and size > 0]
+            return min(sizes, default=None)
+    return None
+
+
+def refuses_the_length(refusal: str) -> bool:
+    return bool(named_bound(refusal) or _TOO_MANY.search(refusal.lower()))
+
+
+def named_bound(refusal: str) -> int | None:
+    """Find the most tokens that a refusal allows, as in "maximum context length is 4096 tokens"."""
+    found = _BOUND.search(refusal.lower())
+    return int(found[1].replace(",", "")) if found else None

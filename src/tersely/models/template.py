@@ -1,0 +1,59 @@
+"""What a chat template does by itself: how it turns thinking off, and what a system message takes from it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from difflib import SequenceMatcher
+from typing import Any
+
+from tersely.errors import InputError
+from tersely.models.chat_format import ChatFormat, Tools
+from tersely.types import Message
+
+# Each is a template's variable, with a value for thinking and one for not thinking.
+_SWITCHES: list[tuple[str, Any, Any]] = [
+    ("enable_thinking", True, False),  # Qwen, SmolLM3, GLM, Gemma and Nemotron
+    ("thinking", True, False),  # DeepSeek V3.1
+    ("thinking_mode", "thinking", "chat"),  # later DeepSeek models
+    ("reasoning_effort", "high", "none"),  # Mistral
+]
+_ABOUT_THINKING = re.compile(r"think|reason|thought", re.IGNORECASE)
+_FEWEST_WORDS = 4  # of an instruction, as against a tag or a mode's name
+
+
+def without_thinking(chat: ChatFormat, messages: Sequence[Message], tools: Tools = ()) -> ChatFormat | None:
+    """Give the format with its template's thinking turned off, or None if no switch changes this prompt."""
+    for name, on, off in _SWITCHES:
+        # gpt-oss copies any effort into its prompt, and so has only the values that its template spells.
+        if isinstance(off, str) and not re.search(rf"""['"]{off}['"]""", str(chat.tokenizer.chat_template)):
+            continue
+        thinking, direct = (_with_variables(chat, {name: value}) for value in (on, off))
+        with suppress(InputError):  # a template may refuse a value
+            if thinking.prompt(messages, tools) != direct.prompt(messages, tools):
+                return direct
+    return None
+
+
+def replaced_instructions(chat: ChatFormat) -> str | None:
+    """Find the template's own instructions to think, if it leaves them out once there is a system message."""
+    bare = replace(chat, settings=chat.settings.model_copy(update={"system": None, "instruction": None}))
+    question, system = Message(role="user", content="?"), Message(role="system", content="\u241f")
+    try:
+        alone, told = (bare.prompt(turns).token_ids for turns in ([question], [system, question]))
+    except InputError:  # it takes no system message
+        return None
+    changes = SequenceMatcher(None, alone, told, autojunk=False).get_opcodes()
+    start, end = max(((a, b) for kind, a, b, *_ in changes if kind != "equal"), key=_size, default=(0, 0))
+    lost = chat.decode(alone[start:end]).strip()
+    is_instruction = len(lost.split()) >= _FEWEST_WORDS and _ABOUT_THINKING.search(lost)
+    return lost if is_instruction and lost not in chat.decode(told) else None
+
+
+def _size(span: tuple[int, int]) -> int:
+    return span[1] - span[0]
+
+
+def _with_variables(chat: ChatFormat, variables: Mapping[str, Any]) -> ChatFormat:
+    changed = {"template_kwargs": chat.settings.template_kwargs | dict(variables)}
+    return replace(chat, settings=chat.settings.model_copy(update=changed))
