@@ -17,7 +17,6 @@ from tersely.hardware.matmul import adapted_linear
 from tersely.models.families import LayerKind
 from tersely.models.lora import Adapter, adapter_of
 from tersely.models.precision import weight_to_round
-from tersely.models.prefix_tree import PrefixTree
 from tersely.models.rounding import Dither, round_trainable
 
 
@@ -46,7 +45,7 @@ class Norm(NamedTuple):
 def run_layer(
     layer: Any,
     kind: LayerKind,
-    tree: PrefixTree,
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
     rotation: tuple[Tensor, Tensor],
     dtype: torch.dtype,
     compiled: bool,
@@ -62,7 +61,7 @@ def run_layer(
     head_norms = [Norm.of(attention.q_norm), Norm.of(attention.k_norm)] if kind.head_norms else []
     turn = [*map(mark, rotation)] if kind.rotates else []
     norm = Norm.of(layer.input_layernorm)
-    mixed = tree.attend(*before(mark(stream), turn, norm, qkv, head_norms, attention.head_dim, dtype))
+    mixed = attend(*before(mark(stream), turn, norm, qkv, head_norms, attention.head_dim, dtype))
     rest = [Linear.of(module) for module in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
     out: Tensor = after(stream, mark(mixed), Norm.of(layer.post_attention_layernorm), *rest)
     return out

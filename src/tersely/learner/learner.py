@@ -243,7 +243,13 @@ class Learner:
         total = torch.zeros((), device=self.hardware.device)
         found: dict[int, Tensor] = {}
         entropy = objective is not None and objective.needs_entropy
-        with self._rounding(), metered("Learning" if objective else "Scoring", len(examples)) as count:
+        # Ranks must make the same passes, and a teacher's weights take the student's place between them.
+        shares = self.ranks == 1 and not self._teacher
+        with (
+            self._rounding(),
+            metered("Learning" if objective else "Scoring", len(examples)) as count,
+            scorer.sharing_the_start(examples) if shares else nullcontext(),
+        ):
             for members, scores in self._score(scorer, examples, entropy=entropy):
                 batch = [examples[member] for member in members]
                 if objective:

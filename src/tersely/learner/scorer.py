@@ -1,6 +1,7 @@
 """The learner's forward pass: the log-probs of responses under a model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tersely.hardware.device import Hardware, upload
+from tersely.learner.common_start import CommonStart
 from tersely.learner.divergence import Predictions, reverse_kl
 from tersely.learner.layers import run_layer
 from tersely.learner.log_probs import chunked_log_probs
@@ -24,6 +26,8 @@ from tersely.models.prefix_tree import Ids, PrefixTree, pack
 from tersely.types import Example, TokenScores
 
 Indices = NDArray[np.int64]
+
+_START_SHARE = 4  # a common start is checkpointed if it has more than a micro-batch's tokens over this
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Scorer:
         self._hardware = hardware
         self._fast = has_fast_path(model.config)
         self._checkpointing = False
+        self._start: CommonStart | None = None
         set_up_matmuls(model, hardware)
         # Transformers checkpoints only in training mode, which would also switch dropout on.
         for layer in model.modules():
@@ -69,13 +74,38 @@ class Scorer:
         return self._fast or _has_plain_head(self._model, self._vocab_size, self._hardware)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        return pack(model_inputs(examples), self._micro_batching.tokens, shared=self._fast)
+        inputs = model_inputs(examples)
+        return pack(inputs, self._micro_batching.tokens, shared=self._fast, cached=self._cached(inputs))
+
+    @contextmanager
+    def sharing_the_start(self, examples: Sequence[Example]) -> Iterator[None]:
+        """Compute what these examples' prompts all begin with once, for all micro-batches in the context."""
+        start = CommonStart.of(examples) if self._fast else None
+        if start is None or len(list(self.micro_batches(examples))) < 2:
+            yield
+            return
+        # Its activations stay beside those of each micro-batch, so a long one keeps only a part of them.
+        long = len(start.ids) > self._micro_batching.tokens // _START_SHARE
+        self._checkpointing = self._micro_batching.checkpointing or long
+        with self._hardware.current():
+            self._run_layers(self._tree([start.ids], self._hardware.device), start.record)
+        self._start = start
+        try:
+            yield
+        finally:
+            self._start = None
+        with self._hardware.current():
+            start.backward()
+
+    def _cached(self, inputs: Sequence[Ids]) -> list[int]:
+        return [len(self._start.ids) if self._start else 0] * len(inputs)
 
     def score(
         self, examples: Sequence[Example], *, entropy: bool = False, teacher: Predictions | None = None
     ) -> list[TokenScores]:
         """Score one micro-batch. `teacher` holds a teacher's predictions of the same tokens."""
-        oversized = max(map(len, model_inputs(examples))) > self._micro_batching.tokens
+        inputs = model_inputs(examples)
+        oversized = max(map(len, inputs)) - self._cached(inputs)[0] > self._micro_batching.tokens
         self._checkpointing = self._micro_batching.checkpointing or oversized
         with self._hardware.current():
             outputs, nodes = self._forward(examples)
@@ -125,15 +155,21 @@ class Scorer:
         ]
 
     def _run_tree(self, inputs: Sequence[Ids]) -> tuple[Tensor, Sequence[Any]]:
+        tree = self._tree(inputs, self._hardware.device, self._cached(inputs))
+        attend = self._start.attend if self._start else lambda tree, _layer, *heads: tree.attend(*heads)
+        model: Any = self._model.base_model
+        return model.norm(self._run_layers(tree, attend)), tree.paths
+
+    def _run_layers(self, tree: PrefixTree, attend: Callable[..., Tensor]) -> Tensor:
         """Run the fast path's layers, each within its own module, so that FSDP gathers its weights."""
         model: Any = self._model.base_model
-        tree = self._tree(inputs, self._hardware.device)
-        stream = model.embed_tokens(tree.tokens).float()
+        stream: Tensor = model.embed_tokens(tree.tokens).float()
         rotation = rotation_at(model.rotary_emb, stream, tree.positions)
-        for layer, kind in zip(model.layers, layer_kinds(self._model.config), strict=True):
-            run = partial(run_layer, layer, kind, tree, rotation, self._hardware.dtype, self._compiled)
+        for index, kind in enumerate(layer_kinds(self._model.config)):
+            layer, own = model.layers[index], partial(attend, tree, index)
+            run = partial(run_layer, layer, kind, own, rotation, self._hardware.dtype, self._compiled)
             stream = layer(stream, instead=run)
-        return model.norm(stream), tree.paths
+        return stream
 
     def _run_padded(self, inputs: Sequence[Ids], chunked: bool) -> tuple[Tensor, Sequence[Any]]:
         """Run right-padded rows. A causal model cannot see that padding, so no mask hides anything."""

@@ -94,7 +94,10 @@ class ChatFormat:
         if not self._renders_tools(messages, tools):
             messages, tools = with_tools_as_text(messages, tools), ()
         if self.tokenizer.chat_template:
-            options = {"tools": self._with_cuts(list(tools)) or None, **self.settings.template_kwargs}
+            options: dict[str, Any] = {
+                "tools": self._with_cuts(list(tools)) or None,
+                **self.settings.template_kwargs,
+            }
             template = self.tokenizer.get_chat_template(tools=options["tools"])
             options["chat_template"] = _dated(template, self.settings.date or self.loaded_on)
             pieces = render(

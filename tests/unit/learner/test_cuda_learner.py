@@ -165,3 +165,12 @@ def test_fused_log_probs_equal_dense_ones_and_hold_few_rows_of_logits(monkeypatc
     found, wanted = (torch.autograd.grad(out, (hidden, head), upstream) for out in (fused, expected))
     torch.testing.assert_close(found, wanted, atol=5 * TOLERANCE, rtol=1e-5)
     assert max(rows for rows, columns in shapes if columns == len(head)) == 4
+
+
+def test_a_common_start_gives_transformers_gradients(tiny):
+    start = tuple(6 + n * n % 9 for n in range(70))
+    examples = [replace(example, prompt_ids=start + example.prompt_ids) for example in uneven_examples()]
+    learner = load_learner(tiny("smollm3"), FP32, micro_batch_tokens=20)
+    learner.backward(examples, Clipped())
+    expected = plain_gradients(tiny("smollm3"), examples)
+    torch.testing.assert_close(gradients(learner.model), expected, atol=10 * TOLERANCE, rtol=0)

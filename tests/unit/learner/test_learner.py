@@ -148,3 +148,31 @@ def test_packs_cover_every_sequence_within_the_budget(rows, budget):
     assert sorted(index for members in packs for index in members) == list(range(len(rows)))
     for members in packs:
         assert len(members) == 1 or len(PrefixTree([rows[i] for i in members], CPU.device).tokens) <= budget
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("architecture", "tokens"), [("smollm3", 14), ("qwen3", 290)])
+def test_a_common_start_is_computed_once_and_gives_transformers_gradients(
+    tiny, monkeypatch, architecture, tokens, checkpointing
+):
+    start, computed, attend = tuple(6 + n * n % 9 for n in range(70)), [], PrefixTree.attend
+    examples = [
+        replace(
+            e, prompt_ids=start + e.prompt_ids, token_ids=(8 + i % 7,) * 20 * (tokens // 100) + e.token_ids
+        )
+        for i, e in enumerate(uneven_examples() * 2)
+    ]
+    learner = load_learner(
+        tiny(architecture), micro_batch_tokens=tokens, gradient_checkpointing=checkpointing
+    )
+    learner.backward(examples, Clipped())
+    torch.testing.assert_close(
+        gradients(learner.model), plain_gradients(tiny(architecture), examples), atol=1e-4, rtol=1e-4
+    )
+    monkeypatch.setattr(
+        PrefixTree, "attend", lambda tree, *heads: computed.append(tree.positions) or attend(tree, *heads)
+    )
+    learner.log_probs(examples)
+    layers = len(learner.model.model.layers)
+    assert len(computed) > 2 * layers
+    assert sum(0 in positions for positions in computed) == layers

@@ -44,9 +44,9 @@ def test_the_sampler_and_a_lora_learner_read_the_weights_where_they_were_loaded(
 @pytest.mark.parametrize("name", [*FAMILIES, "mamba"])
 def test_weights_that_stay_in_bf16_give_the_log_probs_of_fp32(family, tiny, tmp_path, monkeypatch, name):
     folder = store_in_bf16(tiny(name), tmp_path / name) if name == "mamba" else family(name)
-    read, choose = [], matmul._kernel_for
+    read, choose = [], matmul.multiply_few
     monkeypatch.setattr(
-        matmul, "_kernel_for", lambda x, weight: read.append(weight.dtype) or choose(x, weight)
+        matmul, "multiply_few", lambda x, weight: read.append(weight.dtype) or choose(x, weight)
     )
     groups = open_saved_model(folder, ChatFormat.load(folder), SamplerSettings(), CPU).generate(
         REQUESTS, Sampling()
