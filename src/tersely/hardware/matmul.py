@@ -25,14 +25,13 @@ def adapted_linear(
     The adapter's output joins the matmul's fp32 sum. Added to a result that is rounded already, a small one
     would vanish just as a small update of a weight does.
     """
-    bias, low_rank = None if bias is None else bias.to(inputs.dtype), _low_rank(inputs, adapter)
+    low_rank = _low_rank(inputs, adapter)
     if inputs.is_cpu and not (weight.requires_grad or torch.compiler.is_compiling()):
         outputs: Tensor = _FrozenLinear.apply(inputs, weight, low_rank)  # type: ignore[no-untyped-call]
-    elif low_rank is None:
-        return F.linear(inputs, weight, bias)
     else:
-        outputs = torch.addmm(low_rank, inputs, weight.T)
-    return outputs if bias is None else outputs + bias
+        outputs = F.linear(inputs, weight) if low_rank is None else torch.addmm(low_rank, inputs, weight.T)
+    # The bias comes last on every path, so that a model rounds just as its frozen reference does.
+    return outputs if bias is None else outputs + bias.to(inputs.dtype)
 
 
 def fastest_linear(

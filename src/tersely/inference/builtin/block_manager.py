@@ -116,7 +116,19 @@ class BlockManager:
         if not sequence.prompt.readers:
             *shared, last = self._prompts.pop(sequence.prompt.ids).blocks
             unread += [last, *(block for block in shared if self._leave(block))]
-        for block in unread:
+        self._give_back(unread)
+
+    def pin(self, ids: Ids) -> list[int]:
+        """Keep the cached blocks with which a prompt begins, though nothing may read them, until `unpin`."""
+        for block in (found := self._found(ids)):
+            self._shared[block].prompts += 1
+        return found
+
+    def unpin(self, blocks: list[int]) -> None:
+        self._give_back([block for block in blocks if self._leave(block)])
+
+    def _give_back(self, blocks: list[int]) -> None:
+        for block in blocks:
             heapq.heappush(self._free, block)
 
     def _pieces(self, ids: Ids) -> list[Ids]:

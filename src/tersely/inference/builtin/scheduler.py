@@ -23,6 +23,7 @@ class Scheduler:
         self._max_running = max_running
         self._expected = expected
         self._ended = self._ended_tokens = 0
+        self._pinned: list[int] = []
 
     @property
     def finished(self) -> bool:
@@ -48,6 +49,8 @@ class Scheduler:
                 break
             admitted.append(blocks.allocate(self.waiting.popleft()))
         self.running += admitted
+        blocks.unpin(self._pinned)
+        self._pinned = []
         return admitted
 
     def grow(self, tokens: int) -> list[Running]:
@@ -73,6 +76,8 @@ class Scheduler:
         done = [sequence for sequence in self.running if sequence.completion.done]
         if done:
             self.running = [sequence for sequence in self.running if not sequence.completion.done]
+        if done and self.waiting and not self.running:  # or the next batch would compute a common start again
+            self._pinned = self._blocks.pin(self.waiting[0].request.prompt_ids)
         for sequence in done:
             self._blocks.release(sequence)
             self._ended += 1

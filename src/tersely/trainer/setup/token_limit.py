@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 _ROUNDS = (16, 48, 192)  # responses; a later round is sampled only while the answer is in doubt
 _ENOUGH_CORRECT = 12
-_PLENTY, _FAR_MORE = 0.06, 0.1  # shares of responses that are right: within a limit, and without it
+_PLENTY = 0.06  # of responses are right within a limit, so that a few of them already settle it
+_FAR_MORE = 3  # times as many are right without the limit
 
 
 def with_measured_limit(run: PreparedRun, folder: RunFolder, start: Path | None) -> PreparedRun:
@@ -77,7 +78,7 @@ def check_limit(policy: TokenPolicy, problems: Sequence[Problem], config: TrainC
     lengths = lengths_of(free)
     accuracy = sum(right for _, right in lengths) / len(lengths)
     needed = tightest_limit(lengths) or 0
-    if accuracy >= _FAR_MORE and needed > config.token_limit:
+    if accuracy >= max(2 * SCARCE, _FAR_MORE * rewarded) and needed > config.token_limit:
         raise InputError(
             f"Only {rewarded:.1%} of responses are right within the limit of {config.token_limit:,} tokens, "
             f"and {accuracy:.0%} are without it. Training would shorten the model and ruin it. Give "
