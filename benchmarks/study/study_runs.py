@@ -74,7 +74,13 @@ def train(arm: Arm, folder: Path, budget: int, start: str | Path = MODEL) -> tup
         extract="last-number",
         save_every=5,
         resume=True,
-        settings={"keep_checkpoints": 1, "report": False, **_FP32, **WITHOUT.get(arm.without, {})},
+        settings={
+            "keep_checkpoints": 1,
+            "report": False,
+            "check_limit": False,
+            **_FP32,
+            **WITHOUT.get(arm.without, {}),
+        },
     )
     return run.model, sum(row["sampled_tokens"] for row in run.metrics)
 

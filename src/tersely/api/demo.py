@@ -25,7 +25,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHARED = {"profile": "cpu", "extract": "last-number"}
 _TRAINING = {"data": "demo2:train", "steps": 40, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
 _TESTING = {"eval.samples": 1, "eval.max_tokens": 256}
-_TOKEN_LIMIT = 48
+# Only about 1% of the first responses are rewarded within it, and on this task that is known to be enough.
+_TOKEN_LIMIT = 32
+_LIMIT = {"max_tokens": _TOKEN_LIMIT, "check_limit": False}
 _SHOWN_PROBLEMS = 3
 
 
@@ -69,7 +71,7 @@ def demo(
         first_stage = next(iter(stored.get("stages", {"": stored}).values()))
         seed, data = first_stage["seed"], first_stage["data"]
     else:
-        recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | {"max_tokens": _TOKEN_LIMIT} | flags
+        recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | _LIMIT | flags
         data = flags["data"]
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token

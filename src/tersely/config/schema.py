@@ -355,6 +355,7 @@ class TrainConfig(RunConfig):
             it is the loosest token limit that the run may choose. Unless you set it, it is measured on the
             model's own responses. A recipe's published limit holds only under the profile `paper`.
         limit_fits: The share of the model's correct responses that a measured token limit fits, in `train`.
+        check_limit: Try a `max_tokens` that you set before training, and refuse one that starves the rewards.
         max_prompt_tokens: A problem with a longer prompt is listed and left out. Unless you set it, a prompt
             may take what the model's context leaves beside `max_tokens`.
         max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
@@ -380,6 +381,7 @@ class TrainConfig(RunConfig):
     updates: PositiveInt = 1
     max_tokens: PositiveInt | None = None
     limit_fits: Annotated[float, Field(gt=0, le=1)] = 0.95
+    check_limit: bool = True
     max_prompt_tokens: PositiveInt | None = None
     max_rounds: PositiveInt = 10
     rest_after: PositiveInt | None = None

@@ -1,8 +1,6 @@
 """Choosing a device and a precision."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,8 +11,6 @@ from torch import Tensor
 
 from tersely.errors import InputError, first_line
 from tersely.hardware.settings import Engine, HardwareSettings
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -67,17 +63,6 @@ def upload(values: Any, device: torch.device) -> Tensor:
     """Copy a list, an array or a tensor to the device. Unless it is pinned first, that waits for a GPU."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def keep_freed_memory(hardware: Hardware) -> None:
-    """Have glibc reuse large blocks, for the rest of the process.
-
-    By default it hands them back to the kernel, and every micro-batch pays to fault them in again.
-    """
-    if hardware.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _device(name: str) -> torch.device:

@@ -69,6 +69,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
         ctx.weight = weight  # not saved, or gradient checkpointing would run this matmul again to get it
+        if addend is not None:  # a copy would leave a hole in the heap, which glibc cannot use for the next
+            ctx.mark_dirty(addend)
         return _product(inputs, weight, addend)
 
     @staticmethod
@@ -82,9 +84,9 @@ def _product(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
     if (outputs := multiply_many(inputs, weight, addend)) is not None:
         return outputs
     if inputs.dtype == weight.dtype:
-        return inputs @ weight.T if addend is None else torch.addmm(addend, inputs, weight.T)
+        return inputs @ weight.T if addend is None else addend.addmm_(inputs, weight.T)
     outputs = matmul_fp32(inputs, weight.T)
-    return outputs if addend is None else outputs.add_(addend)
+    return outputs if addend is None else addend.add_(outputs)
 
 
 def _low_rank(inputs: Tensor, adapter: LoraMatrices | None) -> Tensor | None:

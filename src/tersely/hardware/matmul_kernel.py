@@ -28,15 +28,16 @@ def multiply_few(inputs: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def multiply_many(inputs: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor | None:
-    """Compute addend + inputs @ weight.T, rounded once to the inputs' dtype. The weight may be transposed."""
+    """Compute inputs @ weight.T in the inputs' dtype, or add it to a dense `addend` in place, rounding once.
+
+    The weight may be transposed.
+    """
     inputs, transposed = inputs.contiguous(), weight.stride(1) != 1
     dense = (weight.T if transposed else weight).is_contiguous()
     if not (_suits(inputs, weight) and _can_stream(inputs) and dense and len(weight) % _PANEL == 0):
         return None
     if kernel := _load(weight.dtype, inputs.dtype, many=True, transposed=transposed):
-        outputs = inputs.new_empty(len(inputs), len(weight))
-        if addend is not None:
-            outputs.copy_(addend)
+        outputs = inputs.new_empty(len(inputs), len(weight)) if addend is None else addend
         return _run(kernel, weight, inputs, outputs, 1, adds=addend is not None)
     return None
 

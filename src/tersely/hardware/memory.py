@@ -1,6 +1,8 @@
 """Measuring a device's memory, giving it back, and recognising that it has run out."""
 
+import ctypes
 import math
+import platform
 import re
 
 import psutil
@@ -12,6 +14,8 @@ from tersely.hardware.settings import GB
 # What a GPU needs beside its KV cache while it samples: a prefill's activations, the logits and the graphs.
 _WORKSPACE_GB, _WORKSPACE_SHARE = 2.0, 0.1
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from its malloc.h
 
 
 def available_gb(device: torch.device) -> float:
@@ -32,15 +36,27 @@ def room_for_cache(device: torch.device) -> float:
     return (free - min(free / 2, max(_WORKSPACE_GB, _WORKSPACE_SHARE * free))) * GB
 
 
-def release_memory(device: torch.device) -> None:
-    """Hand torch's unused blocks back to the driver.
+def keep_freed_memory(device: torch.device) -> None:
+    """Have glibc keep large blocks until `release_memory`, for the rest of the process.
 
-    Left in the allocator, a freed KV cache would be carved up for tensors that outlive the update, and the
-    next cache would find no piece large enough.
+    By default it hands them back to the kernel at once, and every micro-batch pays to fault them in again.
+    """
+    if device.type == "cpu" and _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand the allocator's unused blocks back to the driver or the kernel.
+
+    Left in the allocator, one phase's blocks would be carved up for tensors that outlive the next. The phase
+    after that would then find no piece large enough, and take its memory on top.
     """
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
+    elif _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def in_use_gb() -> float:

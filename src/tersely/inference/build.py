@@ -4,7 +4,8 @@ import torch
 from transformers import PreTrainedModel
 
 from tersely.errors import InputError
-from tersely.hardware.device import Hardware, keep_freed_memory
+from tersely.hardware.device import Hardware
+from tersely.hardware.memory import keep_freed_memory
 from tersely.inference.builtin.cpu.decoder import Decoder
 from tersely.inference.builtin.cpu.runner import PlainRunner
 from tersely.inference.builtin.runner import ModelRunner
@@ -28,7 +29,7 @@ def build_sampler(
     cuda_path: bool = False,
 ) -> Sampler:
     """Build a sampler that holds the model's present weights. `cuda_path` is for one whose check passed."""
-    keep_freed_memory(hardware)
+    keep_freed_memory(hardware.device)
     sampler: Sampler
     try:
         if has_fast_path(model.config):

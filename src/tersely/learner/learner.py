@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tersely.errors import InputError
-from tersely.hardware.device import Hardware, keep_freed_memory, upload
-from tersely.hardware.memory import is_out_of_memory, release_memory
+from tersely.hardware.device import Hardware, upload
+from tersely.hardware.memory import is_out_of_memory, keep_freed_memory, release_memory
 from tersely.hardware.meter import metered
 from tersely.hardware.settings import CPU_MICRO_BATCH_TOKENS
 from tersely.learner.checkpoint import restore_state, save_state
@@ -107,7 +107,7 @@ class Learner:
         seed: int = 0,
         cuda_path: bool = False,
     ) -> None:
-        keep_freed_memory(hardware)
+        keep_freed_memory(hardware.device)
         self.model = model
         self.hardware = hardware
         self.updates = 0

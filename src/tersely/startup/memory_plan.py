@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _GPU_MICRO_BATCHES = [(tokens, False) for tokens in (16384, 8192, 4096)]
 _GPU_MICRO_BATCHES += [(tokens, True) for tokens in (16384, 8192, 4096, 2048, 1024, 512)]
 # Beyond 2,048 tokens a CPU gains little. Its memory is shared with other programs, so a run takes only some.
-_CPU_MICRO_BATCHES, _CPU_ACTIVATIONS_GB = (2048, 1536, CPU_MICRO_BATCH_TOKENS, 512), 8.0
+_CPU_MICRO_BATCHES, _CPU_ACTIVATIONS_GB = (2048, 1536, 1280, CPU_MICRO_BATCH_TOKENS, 512), 8.0
+_HEAP = 1.4  # what glibc takes for each byte that a pass keeps, with the holes between the tensors
 _PLANNED_SHARE = 0.9  # the rest is for fragmentation, and for what the estimate misses
 _NEGLIGIBLE_SHARE = 0.02
 _RUNTIME_GB = {"cpu": 0.6, "cuda": 2.0}
@@ -277,6 +278,7 @@ def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float
         kept = (
             max(tokens * layer * (model.layers + 1), checkpointed if work.longest > tokens else 0) + rounded
         )
+    kept *= _HEAP if device.kind == "cpu" else 1
     logits = _PLAIN_LOGITS_GB * GB
     if device.cuda_learner:
         logits = logit_rows(plan.micro_batch_tokens) * model.vocab_rows * (4 + size)

@@ -87,7 +87,7 @@ def test_a_demo_begun_on_the_first_wordings_resumes_and_is_tested_on_them(tmp_pa
     with monkeypatch.context() as earlier:
         earlier.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2, "data": "demo:train"})
         tersely.demo(tmp_path / "run", stop_after_tokens=1)
-    result = tersely.demo(tmp_path / "run", stop_after_tokens=1000, resume=True)
+    result = tersely.demo(tmp_path / "run", stop_after_tokens=600, resume=True)
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) > 1
     first_test = {problem.question for problem in load_problems("demo:test", Columns(), purpose="eval")}
     assert {after["problem"] for _, after in result.examples} <= first_test

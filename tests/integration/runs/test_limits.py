@@ -94,6 +94,7 @@ def test_a_limit_that_starves_the_rewards_is_refused_and_the_named_one_trains(wo
     assert not (tmp_path / "run/model").exists()
     named = int(str(refusal.value).partition("--max-tokens ")[2].split()[0])
     assert wordy(max_tokens=named, prompts=8).metrics[0]["accuracy"] > 0.02
+    assert wordy("told", max_tokens=2, settings={"check_limit": False}).metrics[0]["accuracy"] == 0
 
 
 def test_a_limit_is_not_blamed_where_the_model_is_wrong_anyway(train, tmp_path):

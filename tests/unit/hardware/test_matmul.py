@@ -37,7 +37,7 @@ def test_the_kernel_gives_unrounded_products_that_do_not_depend_on_the_batch(inp
         )
         exact = rows.float() @ weight.float().T
         for own in (weight, weight.T.contiguous().T):
-            for added, expected in ((None, exact), (addend, exact + addend)):
+            for added, expected in ((None, exact), (addend.clone(), exact + addend)):
                 found = matmul_kernel.multiply_many(rows, own, added)
                 torch.testing.assert_close(
                     found, expected.to(inputs), atol=1e-4, rtol=2**-7 if inputs == BF16 else 1e-5

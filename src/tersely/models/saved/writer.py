@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from tersely.errors import InputError
+from tersely.hardware.memory import release_memory
 from tersely.models.rounding import round_stochastically
 from tersely.models.saved.entries import Entry, write_entries
 from tersely.models.saved.folders import CONFIG, GENERATION, INDEX, WEIGHTS, read_json, side_files
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.settings import Dtype
 
-SHARD_BYTES = 5_000_000_000
+SHARD_BYTES = 1_000_000_000  # one is held in memory, beside the model that is being trained
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _DTYPE_VALUE = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float\d+')
@@ -94,6 +95,7 @@ def write_weights(
     tensors, total = saved_tensors(original, weights, dtype), 0
     files: dict[str, str] = {}
     for number, count in enumerate(shards, 1):
+        release_memory(torch.device("cpu"))
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHTS
         shard = dict(next(tensors) for _ in range(count))
         write_entries(shard, folder / file, "the model")

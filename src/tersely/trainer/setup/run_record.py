@@ -34,6 +34,7 @@ _FREE_ON_RESUME = (
     "profile",
     "lora_lr",
     "limit_fits",
+    "check_limit",
     "eval",
     "eval_data",
     "eval_every",

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _ROUNDS = (16, 48, 192)  # responses; a later round is sampled only while the answer is in doubt
 _ENOUGH_CORRECT = 12
+_RUNAWAY = 4  # times the longest response of the earlier rounds; one in a loop would fill the context
 _PLENTY = 0.06  # of responses are right within a limit, so that a few of them already settle it
 _FAR_MORE = 3  # times as many are right without the limit
 
@@ -59,7 +60,8 @@ def choose_limit(run: PreparedRun, lengths: Lengths, share: float, headroom: flo
 
 def check_limit(policy: TokenPolicy, problems: Sequence[Problem], config: TrainConfig) -> None:
     """Refuse a limit under which almost no response is rewarded, though far more are right without it."""
-    if not config.needs_grades or all(isinstance(one, FunctionReward) for one in config.rewards.values()):
+    only_functions = all(isinstance(one, FunctionReward) for one in config.rewards.values())
+    if only_functions or not (config.check_limit and config.needs_grades):
         return
     drawn = ShuffledEpochs(problems, derive_seed(config.seed, "limit")).take(min(len(problems), sum(_ROUNDS)))
     for limited in _sample(policy, drawn, config, config.token_limit):
@@ -108,4 +110,5 @@ def _sample(
             for n in numbers
         ]
         rollouts += [group.rollouts[0] for group in policy.sample(tasks, config.sampling)]
+        most = min(most, max(_RUNAWAY * max(rollout.tokens for rollout in rollouts), config.max_tokens or 0))
         yield rollouts

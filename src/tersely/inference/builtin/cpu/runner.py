@@ -53,6 +53,7 @@ class PlainRunner:
 
     @contextmanager
     def kv_cache(self, blocks: int) -> Iterator[None]:
+        release_memory(self._device)
         self._cache = KVCache(self._decoder.shape, blocks, self._device, self._cache_dtype)
         try:
             yield
