@@ -36,7 +36,10 @@ def sample_under_control(
     tasks = [replace(task, token_limit=min(reach, _room(policy, task.problem))) for task in tasks]
     if any(task.token_limit < 1 for task in tasks):
         raise InputError("The instruction to be brief overfills the context. Shorten eval.brief_instruction.")
-    if settings.control != "forced":
+    # A short reply often states its result in plain prose, and would count as wrong for that alone.
+    strict = getattr(policy.grader.verifier, "extract", None) == "committed"
+    prose = settings.control in ("off", "brief") and strict and isinstance(policy, TokenPolicy)
+    if not (settings.control == "forced" or prose):
         policy.sample(tasks, settings, graded)
         return
     assert isinstance(policy, TokenPolicy)
@@ -60,20 +63,22 @@ def _told(problem: Problem, instruction: str | None) -> Problem:
 def _force_answers(
     policy: TokenPolicy, groups: Sequence[Group], token_limit: int, settings: EvalSettings
 ) -> list[Group]:
-    """Close each cut-off response's thinking, and let it answer.
+    """Close each cut-off response's thinking, and let it answer. Other controls ask those that gave none.
 
     In maths the answer is begun for it, and gets one line. Elsewhere the whole reply is the answer, so it
     gets the rest of the token limit.
     """
     requests, lead_in, form = {}, policy.grader.verifier.lead_in, policy.chat.thinking
+    unanswered = "cut_off" if settings.control == "forced" else "no_answer"
     for place, group in enumerate(groups):
         limit = min(token_limit, _room(policy, group.problem))
         for sample, rollout in enumerate(group.rollouts):
             thinks = form.is_thinking(group.reply_prefix + rollout.text)
             closing = form.end if thinks else "\n\n" * bool(lead_in)
-            begun = rollout.token_ids + policy.chat.encode(closing + (lead_in or ""))
+            so_far = rollout.token_ids if rollout.cut_off else rollout.token_ids[:-1]  # less its stop token
+            begun = so_far + policy.chat.encode(closing + (lead_in or ""))
             room = min(_ANSWER_TOKENS if lead_in else limit, limit - len(begun))
-            if rollout.cut_off and room > 0:
+            if rollout.grade.status == unanswered and room > 0:
                 seed = derive_seed(group.seed, "forced", sample)
                 requests[place, sample] = Request(group.prompt_ids + begun, 1, room, seed)
     answers = policy.sampler.generate(list(requests.values()), settings)

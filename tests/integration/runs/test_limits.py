@@ -156,6 +156,19 @@ def test_the_control_off_uses_the_templates_switch_and_shorten_shows_it(
     assert "thinking off" in proof.report.read_text()
 
 
+def test_a_reply_in_prose_is_asked_for_its_answer_under_the_control_off(sums, tmp_path):
+    model = build_literate_model(tmp_path / "model", template=SWITCHED)
+    plain = {"prompt.template_kwargs": {"enable_thinking": False}}
+    tersely.evaluate(model, sums, tmp_path / "plain", max_tokens=200, settings=plain)
+    tersely.evaluate(model, sums, tmp_path / "off", max_tokens=200, control="off")
+    sides = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("plain", "off"))
+    pairs = [(row, other) for row, other in zip(*sides, strict=True) if row["tokens"] < 150]
+    assert pairs
+    for row, other in pairs:
+        assert other["response"].startswith(row["response"])
+        assert ("The final answer is" in other["response"]) == (row["status"] == "no_answer")
+
+
 def test_a_resumed_run_and_a_resumed_evaluation_keep_their_date(train, sums, tmp_path, monkeypatch):
     model = build_literate_model(tmp_path / "model", template='{{ strftime_now("%d") }}' + TEMPLATE)
     prompts, start = set(), Completion.start
