@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--data", default="gsm8k", help="GSM8K, as a hub name or a file")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--trl-micro-batches", type=int, nargs="*", default=[2, 4, 8])
-    parser.add_argument("--target", type=float, default=4.0, help="exit with 1 below this ratio")
+    parser.add_argument("--target", type=float, default=5.0, help="exit with 1 below this ratio")
     arguments = parser.parse_args()
 
     # With exactly one batch of problems, both trainers meet the same ones in the timed step.
