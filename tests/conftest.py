@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -98,8 +99,13 @@ def server():
 @pytest.fixture
 def waits(monkeypatch):
     """The seconds that the HTTP client would have slept."""
-    slept = []
-    monkeypatch.setattr("tersely.inference.http.sleep", slept.append)
+    slept, earlier = [], set(threading.enumerate()) - {threading.current_thread()}
+
+    def sleep(seconds):
+        if threading.current_thread() not in earlier:  # another test's request may still be retrying
+            slept.append(seconds)
+
+    monkeypatch.setattr("tersely.inference.http.sleep", sleep)
     return slept
 
 
@@ -137,7 +143,9 @@ def train(tiny, sums, tmp_path):
     def run(out="run", *, model=None, data=sums, **options):
         defaults = {"steps": 2, "prompts": 4, "group_size": 8, "max_tokens": 8, "lr": 3e-3, "profile": "cpu"}
         options = defaults | {"extract": "last-number"} | options
-        options["settings"] = {"hardware.precision": "fp32", "report": False, **options.get("settings", {})}
+        # A random model is right by luck alone, so its token limit is not worth a trial.
+        quick = {"hardware.precision": "fp32", "report": False, "check_limit": False}
+        options["settings"] = quick | options.get("settings", {})
         return tersely.train(model or tiny(), data, tmp_path / out, **options)
 
     return run

@@ -11,6 +11,7 @@ from typing import Any
 
 MOST_LEVELS = 100
 _LONGEST_SHORT_CELL = 100
+_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UnusableRowError(Exception):
@@ -50,16 +51,21 @@ def short_columns(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Keep the cells that can name a slice, as JSON holds them. Those in an object get dotted names."""
     kept: dict[str, Any] = {}
     for name, value in row.items():
-        value = value.strip() if isinstance(value, str) else str(value) if isinstance(value, date) else value
+        name, value = _label(name), _label(value) if isinstance(value, str | date) else value
         if isinstance(value, Mapping) and not prefix:
             kept |= short_columns(value, f"{name}.")
         elif (
             isinstance(value, int)
             or (isinstance(value, float) and math.isfinite(value))
-            or (isinstance(value, str) and 0 < len(value) <= _LONGEST_SHORT_CELL and value.isprintable())
-        ) and f"{name}".isprintable():
+            or (isinstance(value, str) and 0 < len(value) <= _LONGEST_SHORT_CELL)
+        ):
             kept[f"{prefix}{name}"] = value
     return kept
+
+
+def _label(value: object) -> str:
+    """Write a value on one line with plain spaces, and with no character that would steer a terminal."""
+    return _STEERING.sub("\ufffd", " ".join(str(value).split()))
 
 
 def unpack(value: Any) -> Any:

@@ -20,6 +20,7 @@ class ChatServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.keys, self.script = [], [], []
         self.models = []  # what it lists
+        self.loaded = []  # what it lists as Ollama does
         self.pause = 0  # the seconds after each byte of an answer
         self.respond = lambda body: completion("OK")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -27,9 +28,9 @@ class ChatServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(200 if self.server.models else 404)
+        self.send_response(200 if self.server.models or self.server.loaded else 404)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": self.server.models}).encode())
+        self.wfile.write(json.dumps({"data": self.server.models, "models": self.server.loaded}).encode())
 
     def do_POST(self):
         server = self.server

@@ -250,6 +250,9 @@ def store_evaluation(
             replace(group, rollouts=tuple(replace(rollout, text=text) for rollout in group.rollouts))
         )
     write_evaluation(
-        folder, summarise(groups, MathVerifier()), groups, {"config": {"extract": extract, "eval": settings}}
+        folder,
+        summarise(groups, MathVerifier()),
+        groups,
+        {"config": {"extract": extract, "eval": settings}, "model": {}, "verifier": MathVerifier().record()},
     )
     return folder

@@ -1,5 +1,6 @@
 """`tersely report`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tersely.config.layers import given
@@ -16,6 +17,7 @@ def report(
     max_loss: float | None = None,
     price_per_mtok: float | None = None,
     requests_per_day: float | None = None,
+    intended: Sequence[str] = (),
 ) -> Path:
     """Write one HTML file about runs and evaluations. It opens offline.
 
@@ -25,6 +27,7 @@ def report(
     Args:
         folders: The folders of runs and evaluations.
         out: The file to write. If you leave it out, it is report.html, inside a single folder or else here.
+        intended: A setting, such as `temperature`, that is meant to differ although the model does too.
 
     Example:
         >>> path = tersely.report("evals/before", "runs/dler")
@@ -41,5 +44,5 @@ def report(
     if paths[0].is_dir():
         check_writable(file.parent)
     price = Price.parse(given(per_mtok=price_per_mtok, requests_per_day=requests_per_day))
-    write_report(paths, file, Goal.parse(given(cut=cut, max_loss=max_loss)), price)
+    write_report(paths, file, Goal.parse(given(cut=cut, max_loss=max_loss)), price, intended)
     return file

@@ -26,6 +26,7 @@ _REPEATED = {
     "sets": "--eval-data",
     "slices": "--slice",
     "guard_data": "--guard-data",
+    "intended": "--intended",
 }
 _RENAMED = _REPEATED | {"from_run": "--from"}
 _METAVARS = {
@@ -33,6 +34,7 @@ _METAVARS = {
     "rewards": "FILE.py:FUNCTION",
     "gold": "self",
     "slices": "COLUMN",
+    "intended": "SETTING",
     "guard_data": "[NAME=]DATA",
     "from_run": "RUN",
     "cut": "PERCENT",

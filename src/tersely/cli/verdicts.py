@@ -46,6 +46,13 @@ def show_comparison(result: Comparison) -> None:
             "  thinking", *map(_tokens, (result.thinking_tokens_before, result.thinking_tokens_after))
         )
         rows.add_row("  reply", *map(_tokens, (result.reply_tokens_before, result.reply_tokens_after)))
+    rows.add_row(
+        "Runaways",
+        f"{result.runaways_before:.1%}",
+        f"{result.runaways_after:.1%}",
+        f"{100 * (result.runaways_after - result.runaways_before):+.1f} points",
+        _points(result.runaways_change_ci),
+    )
     console.print(rows)
     console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
     console.print(result.reason)
@@ -83,7 +90,7 @@ def _show_slices(result: Comparison) -> None:
     for one in (*result.slices, *result.guards):
         shares = f"{one.accuracy_before:.1%}", f"{one.accuracy_after:.1%}", _points(one.accuracy_change_ci)
         name, cut = f"{one.column}: {one.value}", f"{-one.token_cut:+.0%}"
-        rows.add_row(name, f"{one.problems:,}", *shares, cut, "regressed" * one.regressed)
+        rows.add_row(name, f"{one.problems:,}", *shares, cut, one.status)
     if rows.rows:
         console.print(rows)
 

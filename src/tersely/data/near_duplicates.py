@@ -1,4 +1,4 @@
-"""Finding the copies of a problem, even where they are respaced or reworded.
+"""Finding the problems that count as one: copies, even reworded ones, and the steps of a conversation.
 
 Two problems with one gold are copies if they differ only in case and spacing, or if they have the same
 numbers and mostly the same words. Problems from one template with other numbers are thus not copies.
@@ -6,51 +6,34 @@ numbers and mostly the same words. Problems from one template with other numbers
 
 import math
 import re
-import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import chain, pairwise
 
-from tersely.types import Problem
+from tersely.data.wording import Wording, folded, plainly
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+")  # CJK has no spaces
 _OPERATOR = re.compile(r"[+*/^<>×÷]|(?<![^\W\d])-")
-_UNSEEN = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
 # The share of their words that copies have in common. Where several numbers agree too, less will do.
 _ALIKE, _ALIKE_WITH_NUMBERS = 0.7, 0.5
 _MOST_COMPARED = 32  # of the earlier problems with a word, which bounds the time for templated data
+# A short opening that goes on in many ways, such as "Hi", belongs to no one conversation.
+_MOST_BRANCHES, _SHORT_OPENING = 5, 40
 
 
-class Wording(NamedTuple):
-    """What tells one problem from another. The `context` is a hash that must match exactly."""
-
-    question: str
-    gold: str
-    context: str
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Wording":
-        return cls(problem.question, "" if problem.self_gold else problem.gold, problem.context)
-
-    @property
-    def plain(self) -> "Wording":
-        """What two copies share that differ only in case and spacing."""
-        return self._replace(question=_UNSEEN.sub("", _folded(self.question)).rstrip(".?!"))
-
-
-def cluster(problems: Sequence[Wording]) -> list[int]:
-    """Give each problem the index of the first of its copies, direct or through others."""
+def cluster(problems: Sequence[Wording], *, conversations: bool = True) -> list[int]:
+    """Give each problem the index of the first that it counts as one with, directly or through others."""
     firsts: dict[Wording, int] = {}
-    leaders = [firsts.setdefault(problem.plain, index) for index, problem in enumerate(problems)]
+    leaders = [firsts.setdefault(plain, index) for index, plain in enumerate(plainly(problems))]
 
     def leader(index: int) -> int:
         while leaders[index] != index:
             leaders[index], index = leaders[leaders[index]], leaders[index]
         return index
 
-    distinct = {i: problems[i]._replace(question=_folded(problems[i].question)) for i in firsts.values()}
-    for first, second in _rewordings(distinct):
+    distinct = {i: plain._replace(question=folded(problems[i].question)) for plain, i in firsts.items()}
+    for first, second in chain(_rewordings(distinct), _steps(problems) if conversations else ()):
         low, high = sorted((leader(first), leader(second)))
         leaders[high] = low
     return [leader(index) for index in range(len(problems))]
@@ -61,16 +44,27 @@ def shared_with(problems: Sequence[Wording], others: Sequence[Wording]) -> list[
     return [leader < len(others) for leader in cluster([*others, *problems])[len(others) :]]
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+def _steps(problems: Sequence[Wording]) -> Iterator[tuple[int, int]]:
+    """Yield pairs of which the second goes on from the whole prompt of the first."""
+    places = {problem.steps[-1]: index for index, problem in enumerate(problems) if problem.steps}
+    branches = defaultdict(set)
+    for problem in problems:
+        for step, following in pairwise(problem.steps):
+            branches[step].add(following)
+    for index, problem in enumerate(problems):
+        for step in problem.steps[:-1]:
+            if step in places and (
+                len(branches[step]) <= _MOST_BRANCHES or len(problems[places[step]].question) > _SHORT_OPENING
+            ):
+                yield places[step], index
 
 
 def _rewordings(problems: dict[int, Wording]) -> Iterator[tuple[int, int]]:
     """Yield pairs with mostly the same words. Only those that share one of their rarest are compared."""
     blocks = defaultdict(list)
-    for index, (text, gold, context) in problems.items():
+    for index, (text, gold, context, system, _) in problems.items():
         operators = () if gold else tuple(_OPERATOR.findall(text))  # which the gold would tell apart
-        blocks[tuple(sorted(_NUMBER.findall(text))), operators, gold, context].append(index)
+        blocks[tuple(sorted(_NUMBER.findall(text))), operators, gold, context, system].append(index)
     if len(blocks) == len(problems):
         return
     counts, boilerplate = _common_words(list(problems.values()))
@@ -95,7 +89,7 @@ def _common_words(problems: Sequence[Wording]) -> tuple[Counter[str], set[str]]:
     """
     counts: Counter[str] = Counter()
     gold_of: dict[str, str] = {}
-    for text, gold, _ in problems:
+    for text, gold, *_ in problems:
         counts.update(words := {*_TOKEN.findall(text)})
         gold_of.update({word: gold if gold_of.get(word, gold) == gold else "" for word in words})
     return counts, {word for word, count in counts.items() if 2 * count > len(problems) and not gold_of[word]}

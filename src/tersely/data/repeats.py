@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tersely.prompting import reply_text
+from tersely.data.wording import Wording, plainly
 from tersely.types import Problem
 
 
@@ -23,10 +23,11 @@ def find_repeats(
     same: Callable[[str, str], bool] = operator.eq,
 ) -> list[Repeat]:
     """Find repeats of an earlier problem, or of one `among` others. Case and spacing make no difference."""
-    seen = {_key(problem): problem for problem in reversed(among or ())}
+    others = among or ()
+    keys = [plain._replace(gold="") for plain in plainly([*map(Wording.of, (*others, *problems))])]
+    seen = dict(reversed([*zip(keys, others, strict=False)]))
     repeats = []
-    for problem in problems:
-        key = _key(problem)
+    for key, problem in zip(keys[len(others) :], problems, strict=True):
         first = seen.setdefault(key, problem) if among is None else seen.get(key, problem)
         if first is not problem:
             agree = first.gold == problem.gold or same(first.gold, problem.gold)
@@ -34,7 +35,7 @@ def find_repeats(
     return repeats
 
 
-def describe_repeats(duplicates: Sequence[Repeat], overlap: Sequence[Repeat]) -> Iterator[str]:
+def describe_repeats(duplicates: Sequence[Repeat], overlap: Sequence[Repeat] = ()) -> Iterator[str]:
     if duplicates:
         yield f"Repeated problems, which weigh more in training ({len(duplicates):,}): {_listed(duplicates)}."
     if conflicts := [repeat for repeat in duplicates if repeat.conflict]:
@@ -42,14 +43,8 @@ def describe_repeats(duplicates: Sequence[Repeat], overlap: Sequence[Repeat]) ->
     if overlap:
         yield (
             f"Problems that are also in the evaluation data ({len(overlap):,}): {_listed(overlap)}. "
-            "Remove them, or the evaluation will flatter the model."
+            "Training leaves them out, if it has others."
         )
-
-
-def _key(problem: Problem) -> str:
-    turns = (reply_text(message) for message in problem.messages if message["role"] != "system")
-    tools = sorted(tool["function"]["name"] for tool in problem.tools)
-    return "".join(" ".join([*tools, *turns]).casefold().split()).rstrip(".?")
 
 
 def _listed(repeats: Sequence[Repeat]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.data.loading import fingerprint
+from tersely.data.wording import Wording, marks_of
 from tersely.errors import InputError
 from tersely.evaluation.agreement.vote import Golds
 from tersely.evaluation.breakdowns import Table
@@ -22,7 +23,7 @@ from tersely.evaluation.journal import Journal, open_journal, plan_of
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.readiness import advice_on_answers
 from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
-from tersely.evaluation.stored import write_evaluation
+from tersely.evaluation.stored import StoredEvaluation, group_of, write_evaluation
 from tersely.hardware.device import Hardware
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.vllm.managed import ManagedServer
@@ -30,16 +31,18 @@ from tersely.inference.vllm.sampler import VllmSampler
 from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
+from tersely.models.saved.folders import find_folder
 from tersely.models.template import without_thinking
 from tersely.progress import progress_bar
-from tersely.rollout.grading import OnGraded
+from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
 from tersely.rollout.policy import NO_SWITCH, Policy, Task, TokenPolicy
 from tersely.rollout.prompt_length import fitting_problems
 from tersely.rollout.served_policy import ServedPolicy
 from tersely.seeds import derive_seed
 from tersely.startup.paths import open_saved_model
 from tersely.storage.files import versions
-from tersely.types import Group, Problem, measure_of
+from tersely.storage.provenance import Provenance
+from tersely.types import Group, Problem, Rollout, measure_of, solve_rate
 
 log = logging.getLogger(__name__)
 
@@ -147,12 +150,13 @@ class Evaluator:
             self._sample(policy, waiting, self.config.eval.samples, keep)
         return [groups[problem.id] for problem in self.problems]
 
-    def run(self, policy: Policy, out: Path, *, resumable: bool = False) -> Evaluation:
+    def run(self, policy: Policy, out: Path, *, resumable: bool = False, at: str = "") -> Evaluation:
         """Sample, summarise, and write the evaluation to `out`.
 
         Only a saved model is `resumable`, since weights in training may differ when a step is run again.
+        Those are known by the point of training that they are `at`.
         """
-        plan = self.plan
+        plan = self.plan | ({"model": {"training": at}} if at else {})
         with open_journal(out, plan, self.config) if resumable else nullcontext() as journal:
             no_majority = self.find_golds()
             if self.config.eval.control == "off":  # only now, since the golds are the thinking model's
@@ -171,11 +175,60 @@ class Evaluator:
             "config": config,
             "verifier": self.config.verifier.record(),
             "left_out": self.left_out,
+            "trained_on": self._trained_on(),
         }
         about |= {"refused": policy.refused} if policy.refused else {}
         about |= {"versions": versions(), "date": datetime.date.today().isoformat()}
         write_evaluation(out, evaluation, groups, plan | about)
+        if cap := StoredEvaluation(out).servers_cap:
+            log.warning(
+                f"The server cut responses off at {cap:,} tokens, below the limit. Raise its own cap."
+            )
         return evaluation
+
+    def grade_again(self, stored: StoredEvaluation) -> Evaluation:
+        """Mend a finished evaluation whose verifier failed or has changed. Nothing is sampled."""
+        verifier, chat = self.config.verifier.record(), self._chat
+        if not ((outdated := stored.verifier != verifier) or stored.result.grader_failures):
+            return stored.result
+        if chat and stored.settings.get("control") == "off":
+            chat = without_thinking(chat, self.problems[0].messages, self.problems[0].tools)
+        by_id, limit = {problem.id: problem for problem in self.problems}, stored.result.max_tokens
+        groups = [
+            group_of(replace(by_id[rows[0]["id"]], gold=rows[0]["gold"]), rows, limit)
+            for rows in stored.groups()
+        ]
+
+        def stale(rollout: Rollout) -> bool:
+            return rollout.grade.failed or (outdated and not rollout.cut_off)
+
+        def ungraded(group: Group) -> UngradedGroup:
+            responses = [
+                Response(one.token_ids, one.text, thinking_tokens=one.thinking_tokens)
+                for one in filter(stale, group.rollouts)
+            ]
+            prefix = chat.prompt(group.problem.messages, group.problem.tools).reply_prefix if chat else ""
+            form = chat.thinking if chat else self.config.prompt.thinking
+            return UngradedGroup(group.problem, responses, limit, reply_prefix=prefix, thinking=form)
+
+        log.info(f"Grading responses in '{stored.folder}' again, since their verifier failed or has changed.")
+        waiting = [ungraded(group) for group in groups if any(map(stale, group.rollouts))]
+        fresh = (one for group in grade_groups(open_grader(self.config), waiting) for one in group.rollouts)
+        for place, group in enumerate(groups):
+            rollouts = tuple(next(fresh) if stale(one) else one for one in group.rollouts)
+            groups[place] = replace(group, rollouts=rollouts, solve_rate=solve_rate(rollouts))
+        result = summarise(groups, self.config.verifier, self.config.eval.difficulty_columns)
+        result = replace(result, parallel=stored.result.parallel, no_majority=stored.result.no_majority)
+        about = {key: value for key, value in stored.record.items() if key not in vars(result)}
+        write_evaluation(stored.folder, result, groups, about | {"verifier": verifier})
+        return result
+
+    def _trained_on(self) -> list[str]:
+        """List the problems that the model's own provenance says it was trained on."""
+        name = self.config.model  # a server may know a model by its folder too
+        local = Path(name).is_dir() or self.config.endpoint.url or self.config.sampler.servers
+        marks = Provenance.read(Path(name) if local else find_folder(name)).trained_on
+        return [one.id for one in self.problems if marks and not marks.isdisjoint(marks_of(Wording.of(one)))]
 
     def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
         tasks = [Task(self.problems[i], self.seed_of(i), samples, self.max_tokens) for i in places]

@@ -90,6 +90,30 @@ def token_cut(before: Values, after: Values) -> Estimate:
     return cut.within(-math.inf, 1)
 
 
+def least_cut(before: Values, capped: Values, cap: int) -> float:
+    """Bound the cut from below, where a response counts up to `cap` tokens.
+
+    No test can bound a mean whose rare values have no end. With a cap, one response of that length joins the
+    sample, as the worst value does in `_least_mean`.
+    """
+    pairs = np.column_stack([np.append(capped, cap), np.append(before, before.mean())])
+    distinct, counts = np.unique(pairs, axis=0, return_counts=True)
+    over, under = _reweighted(distinct, counts).T
+    return 1 - float(np.quantile(over / under.clip(min=_TINY), 1 - _TAIL))
+
+
+def share_change(before: Values, after: Values) -> Estimate:
+    return _mean(after - before).within(-1, 1)
+
+
+def _reweighted(distinct: Values, counts: NDArray[np.intp]) -> Values:
+    """Draw means of a sample whose members get random weights."""
+    random, means = np.random.default_rng(0), []
+    for rows in np.array_split(np.arange(RESAMPLES), math.ceil(RESAMPLES * len(counts) / _VALUES_AT_ONCE)):
+        means.append(random.dirichlet(counts, len(rows)) @ distinct)
+    return np.concatenate(means)
+
+
 def _least_mean(values: Values, worst: float, tail: float) -> float:
     """Bound a mean from below, even where the `worst` values are too rare for the sample to hold any.
 
@@ -97,10 +121,7 @@ def _least_mean(values: Values, worst: float, tail: float) -> float:
     For values of 0 and 1 it is the exact binomial bound.
     """
     distinct, counts = np.unique(np.append(values.round(9), min(worst, values.min())), return_counts=True)
-    random, means = np.random.default_rng(0), []
-    for rows in np.array_split(np.arange(RESAMPLES), math.ceil(RESAMPLES * len(counts) / _VALUES_AT_ONCE)):
-        means.append(random.dirichlet(counts, len(rows)) @ distinct)
-    return min(float(np.quantile(np.concatenate(means), tail)), float(values.mean()))
+    return min(float(np.quantile(_reweighted(distinct, counts), tail)), float(values.mean()))
 
 
 def _mean(values: Values) -> Estimate:

@@ -14,6 +14,7 @@ from tersely.config.schema import EvalConfig
 from tersely.config.stored import with_defaults
 from tersely.errors import InputError
 from tersely.evaluation.stored import group_of, sample_rows
+from tersely.models.saved.identity import identify
 from tersely.seeds import derive_seed
 from tersely.storage.files import exclusive, read_record, write_record
 from tersely.types import Group, Problem
@@ -34,14 +35,15 @@ class Journal:
     def finished(self, problems: Sequence[Problem], token_limit: int) -> dict[str, Group]:
         """Read the finished groups, by problem id. What follows a line that a kill cut short is dropped.
 
-        A group on which the verifier failed is not finished.
+        A group on which the verifier failed is not finished, and nor is one whose gold has changed.
         """
         by_id, groups, size = {problem.id: problem for problem in problems}, {}, 0
         with self._path.open("rb") as lines:
             for line in lines:
                 try:
                     rows = json.loads(line[: line.index(b"\n")])
-                    groups[rows[0]["id"]] = group_of(by_id[rows[0]["id"]], rows, token_limit)
+                    if (problem := by_id[rows[0]["id"]]).gold == rows[0]["gold"]:
+                        groups[problem.id] = group_of(problem, rows, token_limit)
                 except (ValueError, LookupError, TypeError):
                     break
                 size += len(line)
@@ -74,14 +76,18 @@ def plan_of(config: EvalConfig) -> dict[str, Any]:
     settings = config.model_dump(
         mode="json", include={"model", "seed", "extract", "eval", "prompt", "gold", "vote"}
     )
-    if settings["prompt"]["date"] is None:  # votes are stored under a hash of this, which must not change
-        del settings["prompt"]["date"]
     # A verifier that kept failing is fixed, or given more time, before its evaluation goes on.
     options = {
         name: value for name, value in config.verifier.record()["options"].items() if name != "timeout"
     }
     settings["verifier"] = {"kind": config.verifier.name, **options}
-    return {"config": settings, "model_files": _files_of(config.model)}
+    if config.endpoint.url:
+        model = {"url": config.endpoint.url, "name": config.model}
+    elif config.sampler.servers and not Path(config.model).is_dir():  # only the servers have its weights
+        model = {"name": config.model}
+    else:
+        model = identify(config.model)
+    return {"config": settings, "model": model}
 
 
 def check_same_plan(
@@ -92,6 +98,12 @@ def check_same_plan(
         before |= flatten(
             {"kind": saved["verifier"]["name"], **saved["verifier"]["options"]}, "config.verifier."
         )
+    if "model" in saved:
+        del now["config.model"]
+    else:  # an earlier release knew a model by its path and the times of its files
+        now = {key: value for key, value in now.items() if not key.startswith("model.")}
+        now["model_files"] = _files_of(config.model)
+        now |= {"config.endpoint.url": config.endpoint.url} if "endpoint" in saved["config"] else {}
     if changed := [key for key in now if before.get(key) != now[key]]:
         raise InputError(
             f"'{folder}' holds an evaluation that differs in {', '.join(changed)}. "
@@ -112,6 +124,5 @@ def holds_only_a_journal(folder: Path) -> bool:
 
 
 def _files_of(model: str) -> str:
-    """Hash the times of a model's files, to tell its folder from the same folder after more training."""
     files = sorted(path for path in Path(model).glob("*") if path.is_file())
     return f"{derive_seed(*(path.stat().st_mtime_ns for path in files)):x}"

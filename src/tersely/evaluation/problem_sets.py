@@ -71,13 +71,16 @@ def load_set(
 def drop_failing(
     reading: Reading, config: EvalConfig, known: Failing | None = None, most: int | None = None
 ) -> Failing:
-    """Run each row's own gold or solution through the verifier, and reject the rows where it fails."""
+    """Run each row's own gold or solution through the verifier, and reject the rows that it cannot pass."""
     verifier = config.verifier
     verifier.check_ready()
-    if not any(verifier.reference_reply(problem) for problem in reading.problems):
-        return {}
-    failing, tried, remarks = dict(known or {}), 0, defaultdict[str, list[str]](list)
-    while known is None and (batch := reading.problems[tried : most and most + len(failing)]):
+    if known is not None:
+        failing = dict(known)
+    else:
+        failing = {_digest(p): why for p in reading.problems if (why := verifier.why_ungradable(p))}
+    tried, remarks = 0, defaultdict[str, list[str]](list)
+    untried = known is None and any(verifier.reference_reply(problem) for problem in reading.problems)
+    while untried and (batch := reading.problems[tried : most and most + len(failing)]):
         for problem, grade in _grade_references(batch, open_grader(config)):
             if not grade.correct:
                 failing[_digest(problem)] = f"its own answer does not pass. {grade.reason}".rstrip(". ")

@@ -55,9 +55,10 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     for out, evaluator in evaluators.items():
         if len(configs) > 1:
             log.info("%s: %s problems", out.name, f"{len(evaluator.problems):,}")
-        results[out] = (
-            finished[out].result if out in finished else evaluator.run(policy(), out, resumable=True)
-        )
+        if out in finished:
+            results[out] = evaluator.grade_again(finished[out])
+        else:
+            results[out] = evaluator.run(policy(), out, resumable=True)
     return results
 
 

@@ -1,35 +1,60 @@
 """An evaluation's folder: summary.json and samples.jsonl."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, asdict, fields, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from tersely.data.near_duplicates import Wording, cluster
+from tersely import thinking
+from tersely.data.near_duplicates import cluster
+from tersely.data.wording import Wording
 from tersely.errors import InputError, first_few
 from tersely.evaluation.statistics import Evaluation, summarise
 from tersely.rows import short_columns
 from tersely.storage.files import json_line, read_record, whole_folder, write_record
 from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
 from tersely.verifiers.exact import ExactVerifier
+from tersely.verifiers.verifier import Verifier
 
 SUMMARY, SAMPLES, LATENCY = "summary.json", "samples.jsonl", "latency.json"
 
 Row = dict[str, Any]
-Key = tuple[str, str, str, int]  # question, gold, context, and how often the three came before
-_UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 1}
+Key = tuple[str, str, str, str, int]  # a wording's first four fields, and how often they came before
+UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 0}  # of format version 1
+_WORD = re.compile(r"[^\W_]{1,24}")
+_TOKENS_A_WORD, _ADDED_WORDS = 0.8, 16  # the fewest that a tokenizer takes; tags that no server generated
 _NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
+
+
+Unknown = Literal["cut_off", "ungraded", "withheld"]
+
+
+class Measured(NamedTuple):
+    """What a verdict reads of a response.
+
+    `unknown` says why it has no grade, if it has none. Unless its tokens were `counted`, they are the fewest
+    that its text can have.
+    """
+
+    correct: bool
+    tokens: int
+    thinking_tokens: int
+    unknown: Unknown | None
+    counted: bool
 
 
 def sample_rows(group: Group) -> list[Row]:
     problem, columns = group.problem, short_columns(group.problem.columns)
+    wording = Wording.of(problem).to_store()
     return [
-        {**response_row(problem, r), "sample": i, "columns": columns} for i, r in enumerate(group.rollouts)
+        response_row(problem, rollout) | wording | {"gold": problem.gold, "sample": i, "columns": columns}
+        for i, rollout in enumerate(group.rollouts)
     ]
 
 
@@ -61,6 +86,7 @@ class StoredEvaluation:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._changes: tuple[Callable[[Row], Row], ...] = ()
         if not (folder / SUMMARY).is_file():
             raise InputError(f"'{folder}' holds no finished evaluation. {_way_to_one(folder)}")
         self.record = read_record(folder / SUMMARY)
@@ -77,14 +103,43 @@ class StoredEvaluation:
             self.result = Evaluation(**values)
             self.extract: str = self.record["config"]["extract"]
             self.settings: dict[str, Any] = self.record["config"]["eval"]
-            self.verifier: dict[str, Any] = self.record.get("verifier", _UNRECORDED_VERIFIER)
+            self.verifier: dict[str, Any] = self.record.get("verifier", UNRECORDED_VERIFIER)
             self.is_maths = self.verifier["name"] == "math"
+            self.url: str | None = self.record["config"].get("endpoint", {}).get("url")
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
 
+    def view(self, change: Callable[[Row], Row]) -> "StoredEvaluation":
+        """View the evaluation with each of its rows changed. Nothing is written."""
+        other = StoredEvaluation(self.folder)
+        other._changes, other.result, other.verifier = (*self._changes, change), self.result, self.verifier
+        return other
+
+    def graded_as(
+        self, change: Callable[[Row], Row], verifier: Verifier, token_limit: int | None = None
+    ) -> "StoredEvaluation":
+        """View it with other grades, and with the figures that follow from those."""
+        other, problem = self.view(change), Problem("", (), "", self_gold=self.result.measure == "agreement")
+        groups = [group_of(problem, rows, token_limit or self.result.max_tokens) for rows in other.groups()]
+        other.result = replace(summarise(groups, verifier), no_majority=self.result.no_majority)
+        return other
+
     def cut_at(self, token_limit: int) -> "StoredEvaluation":
-        """View the evaluation as it would be had sampling stopped at this limit. Nothing is written."""
-        return self if token_limit >= self.result.max_tokens else _Cut(self, token_limit)
+        """View the evaluation as it would be had sampling stopped at this limit."""
+
+        def cut(row: Row) -> Row:
+            if row["tokens"] <= token_limit:
+                return row
+            thoughts = row.get("thinking_tokens") and min(row["thinking_tokens"], token_limit)
+            grade = {"correct": False, "status": "cut_off", "answer": None, "reason": ""}
+            return row | grade | {"tokens": token_limit, "thinking_tokens": thoughts}
+
+        # The exact verifier only lets the majority vote tell answers apart, and a verdict reads none of that.
+        return (
+            self
+            if token_limit >= self.result.max_tokens
+            else self.graded_as(cut, ExactVerifier(), token_limit)
+        )
 
     def groups(self) -> Iterator[list[Row]]:
         """Yield the rows of each problem. Missing ones would flatter the model, so they are an error."""
@@ -98,30 +153,34 @@ class StoredEvaluation:
             raise self._damaged(SAMPLES, "it has more responses than the summary counts")
 
     def keyed_groups(self) -> Iterator[tuple[Key, list[Row]]]:
-        seen: Counter[tuple[str, str, str]] = Counter()
+        seen: Counter[tuple[str, ...]] = Counter()
         for rows in self.groups():
-            gold, context = rows[0]["gold"], rows[0].get("context", "")
-            if self.result.measure == "agreement":  # a gold is then the model's, and no part of the problem
-                gold = ""
-            elif self.is_maths:  # format version 1 stored none
-                context = ""
-            problem = rows[0]["problem"], gold, context
+            problem = self._wording(rows[0])[:4]
             yield (*problem, seen[problem]), rows
             seen[problem] += 1
 
     @cached_property
-    def means(self) -> dict[Key, tuple[float, ...]]:
-        """Each problem's accuracy, tokens and thinking tokens."""
-        names = "correct", "tokens", "thinking_tokens"
-        return {
-            key: tuple(fmean(row.get(name) or 0 for row in rows) for name in names)
-            for key, rows in self.keyed_groups()
-        }
+    def responses(self) -> dict[Key, list[Measured]]:
+        return {key: [*map(self._measured, rows)] for key, rows in self.keyed_groups()}
+
+    @cached_property
+    def solve_rates(self) -> dict[Key, float]:
+        return {key: fmean(one.correct for one in own) for key, own in self.responses.items()}
 
     @cached_property
     def wordings(self) -> dict[Key, Wording]:
-        """Each problem with its context, which a key lacks in maths."""
-        return {key: Wording(*key[:2], rows[0].get("context", "")) for key, rows in self.keyed_groups()}
+        return {key: self._wording(rows[0]) for key, rows in self.keyed_groups()}
+
+    @property
+    def servers_cap(self) -> int | None:
+        """The length at which a server cut responses off, if that is below the limit that it was given."""
+        limit = min(self.result.max_tokens, self.settings.get("control_limit") or self.result.max_tokens)
+        if not (self.url and self.result.truncated):
+            return None
+        longest = max(
+            one.tokens for own in self.responses.values() for one in own if one.unknown == "cut_off"
+        )
+        return longest if longest < limit else None
 
     @cached_property
     def clusters(self) -> dict[Key, int]:
@@ -138,12 +197,29 @@ class StoredEvaluation:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
 
+    def _wording(self, row: Row) -> Wording:
+        return Wording.stored_in(row | {"gold": ""} if self.result.measure == "agreement" else row)
+
+    def _measured(self, row: Row) -> Measured:
+        status, text = row.get("status"), row["response"]
+        unknown: Unknown | None = None
+        if status == "cut_off":
+            unknown = "cut_off"
+        elif status in ("timeout", "error", "ungraded"):
+            unknown = "ungraded"
+        elif self.url and not row["correct"] and not (thinking.reply(text) or "").strip():
+            unknown = "withheld"  # a server may have lost the reply, or taken it for thinking
+        # A server may hide thinking, so a large count is believed. No count is below the words returned.
+        least = max(1, int(_TOKENS_A_WORD * len(_WORD.findall(text))) - _ADDED_WORDS) if self.url else 0
+        tokens, thoughts = row["tokens"], row.get("thinking_tokens") or 0
+        return Measured(row["correct"], max(tokens, least), thoughts, unknown, counted=tokens >= least)
+
     def _rows(self) -> Iterator[Row]:
         try:
             with (self.folder / SAMPLES).open("rb") as file:
                 for number, line in enumerate(file, 1):
                     if line.strip():
-                        yield self._row(number, line)
+                        yield reduce(lambda row, change: change(row), self._changes, self._row(number, line))
         except OSError as error:
             raise self._damaged(SAMPLES, error.strerror or "it cannot be read") from error
 
@@ -158,24 +234,6 @@ class StoredEvaluation:
 
     def _damaged(self, name: str, cause: str) -> InputError:
         return InputError(f"'{self.folder / name}' is damaged: {cause}. Restore it, or evaluate again.")
-
-
-class _Cut(StoredEvaluation):
-    def __init__(self, whole: StoredEvaluation, token_limit: int) -> None:
-        super().__init__(whole.folder)
-        self._whole, self._limit = whole, token_limit
-        problem = Problem("", (), "", self_gold=self.result.measure == "agreement")
-        groups = [group_of(problem, rows, token_limit) for rows in self.groups()]
-        # The exact verifier only lets the majority vote tell answers apart, and a verdict reads none of that.
-        self.result = replace(summarise(groups, ExactVerifier()), no_majority=self.result.no_majority)
-
-    def _rows(self) -> Iterator[Row]:
-        for row in self._whole._rows():
-            if row["tokens"] > self._limit:
-                thinking = row.get("thinking_tokens") and min(row["thinking_tokens"], self._limit)
-                row |= {"tokens": self._limit, "thinking_tokens": thinking, "correct": False}
-                row |= {"status": "cut_off", "answer": None, "reason": ""}
-            yield row
 
 
 def _way_to_one(folder: Path) -> str:

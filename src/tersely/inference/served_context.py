@@ -37,6 +37,15 @@ def listed_bound(settings: Endpoint, model: str) -> int | None:
     return None
 
 
+def ollamas_context(settings: Endpoint, model: str) -> int | None:
+    """Ask Ollama for the context of a model that it has loaded. Its list of models gives none."""
+    once = settings.model_copy(update={"timeout": min(settings.timeout, _LISTING_SECONDS)})
+    with suppress(RequestError, LookupError, TypeError, AttributeError, ValueError):
+        loaded = JsonClient(once).get(f"{str(settings.url).removesuffix('/v1')}/api/ps")["models"]
+        return min(int(one["context_length"]) for one in loaded if one["name"] in (model, f"{model}:latest"))
+    return None
+
+
 def refuses_the_length(refusal: str) -> bool:
     return bool(named_bound(refusal) or _TOO_MANY.search(refusal.lower()))
 

@@ -8,12 +8,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tersely.chat import Endpoint, Question, Reply
 from tersely.errors import InputError
 from tersely.inference.http import JsonClient, RequestError
-from tersely.inference.served_context import listed_bound, named_bound, refuses_the_length
+from tersely.inference.served_context import listed_bound, named_bound, ollamas_context, refuses_the_length
 from tersely.inference.settings import Sampling
 from tersely.prompting import PromptSettings, reply_text, thinking_text
 from tersely.thinking import THINK, format_in
@@ -26,6 +27,7 @@ _OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _SAMPLING = (*_OFF, "seed", "top_p", "temperature")
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _NO_THINKING: dict[str, Any] = {"enable_thinking": False, "thinking": False}
+_OLLAMAS_LEAST_CONTEXT = 2048  # its default before it began to report one
 _BAD_REQUEST = (400, 422)
 _FINISHED = {"", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "function_call"}
 _ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repetition"}
@@ -47,6 +49,7 @@ class ServerBackend:
         self._omitted: set[str] = {"max_completion_tokens"}
         self._turn = threading.Lock()
         self.bound: int | None = None
+        self._shifting_context: int | None = None
         self._fits_the_context = self._thinking_off = False
         self._prompt_tokens: dict[str, int] = {}
 
@@ -91,7 +94,22 @@ class ServerBackend:
                 self._refuse_bad_settings(error)
                 return Reply(fault="failed", cause=str(error))
             self._remember(omitted, body)
-            return self._read(answer)
+            reply = self._read(answer)
+            # Some servers say "stop" whatever ended a response.
+            if self._fits_the_context and not reply.fault and self._ran_out(answer, reply.tokens, limit):
+                return replace(reply, finished=False)
+            return reply
+
+    def _ran_out(self, answer: Mapping[str, Any], tokens: int, limit: int) -> bool:
+        """Tell whether a response reached its limit, or the end of a context that Ollama then shifts.
+
+        Ollama refuses nothing. It drops the start of the context, and with that the question.
+        """
+        if tokens >= limit or answer.get("system_fingerprint") != "fp_ollama":
+            return tokens >= limit
+        self._shifting_context = self._shifting_context or ollamas_context(self._settings, self._model)
+        context = self._shifting_context or _OLLAMAS_LEAST_CONTEXT
+        return tokens + int((answer.get("usage") or {}).get("prompt_tokens") or 0) >= context
 
     def _lower_limit(self, sent: Mapping[str, Any], refused: int, bound: int | None) -> int:
         """Choose the limit to try after a refusal that names this bound, or none. 0 is to give up."""

@@ -68,7 +68,7 @@ def regressions(
         for side, wanted in ((before, True), (after, False))
     )
     return [
-        (name_of(right[key]), before.means[key][0], after.means[key][0], right[key], wrong[key])
+        (name_of(right[key]), before.solve_rates[key], after.solve_rates[key], right[key], wrong[key])
         for key in keys
     ]
 

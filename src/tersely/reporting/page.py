@@ -37,9 +37,11 @@ _CURVES = {
 }
 
 
-def write_report(folders: Sequence[Path], file: Path, goal: Goal, price: Price) -> None:
-    subjects = read_subjects(folders, goal)
-    rows = side_by_side(subjects, goal)
+def write_report(
+    folders: Sequence[Path], file: Path, goal: Goal, price: Price, intended: Sequence[str] = ()
+) -> None:
+    subjects = read_subjects(folders, goal, intended)
+    rows = side_by_side(subjects)
     measured = {
         f"{subject.name}: {label}" if subject.run and len(subjects) > 1 else label: evaluation
         for subject in subjects

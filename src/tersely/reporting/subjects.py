@@ -1,7 +1,6 @@
 """What a report is about, read from the folders of runs and evaluations."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from tersely.config.schema import Goal, Price
 from tersely.errors import InputError
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.evaluation.verdict.earlier_releases import in_equal_detail
 from tersely.evaluation.verdict.pairing import on_equal_terms
 from tersely.evaluation.verdict.runs import Tested, short_names, tabulate
 from tersely.evaluation.verdict.worth import Worth, worth_of
@@ -58,11 +58,13 @@ class Subject:
         saved = self.verdict["tokens_before"] - self.verdict["tokens_after"]
         return worth_of(self.before, self.after, saved, price, self.run)
 
-    def judge(self, before: StoredEvaluation, tested: Tested, goal: Goal) -> None:
+    def judge(
+        self, before: StoredEvaluation, tested: Tested, goal: Goal, intended: Sequence[str] = ()
+    ) -> None:
         after = tested.evaluation
         try:
-            baseline, judged = (before, after) if self.verdict else on_equal_terms(before, after)
-            self.verdict = self.verdict or asdict(tested.against(before, goal))
+            baseline, judged = (in_equal_detail if self.verdict else on_equal_terms)(before, after)
+            self.verdict = self.verdict or asdict(tested.against(before, goal, intended=intended))
         except InputError as error:
             self.remark = str(error)
         else:
@@ -70,7 +72,7 @@ class Subject:
             self.measured = {label: judged if one is after else one for label, one in self.measured.items()}
 
 
-def read_subjects(folders: Sequence[Path], goal: Goal) -> list[Subject]:
+def read_subjects(folders: Sequence[Path], goal: Goal, intended: Sequence[str] = ()) -> list[Subject]:
     """Read each folder.
 
     An evaluation is judged against the first one before it that has the same problems.
@@ -83,35 +85,36 @@ def read_subjects(folders: Sequence[Path], goal: Goal) -> list[Subject]:
             continue
         for label, evaluation in _evaluations(name, folder).items():
             subjects.append(subject := Subject(label, {label: evaluation}))
-            if original := next((o for o in originals if o.means.keys() == evaluation.means.keys()), None):
-                subject.judge(original, Tested(label, evaluation, evaluation.record["config"]), goal)
+            if original := next((o for o in originals if _same_problems(o, evaluation)), None):
+                subject.judge(
+                    original, Tested(label, evaluation, evaluation.record["config"]), goal, intended
+                )
             else:
                 originals.append(evaluation)
     return subjects
 
 
-def side_by_side(subjects: Sequence[Subject], goal: Goal) -> list[Record]:
-    """Give a row to each subject that can be judged against the first one's baseline, if several can.
+def side_by_side(subjects: Sequence[Subject]) -> list[Record]:
+    """Give a row to each subject that has the first one's problems, if several do.
 
-    That baseline then stands for the others' own in the charts.
+    A row repeats its subject's own verdict. The first baseline stands for the others in the charts.
     """
-    judged = [subject for subject in subjects if subject.tested]
-    if len(judged) < 2:
-        return []
-    baseline, tested, results = judged[0].before, [], []
-    for subject in judged:
-        assert baseline
-        assert subject.tested
-        with suppress(InputError):
-            results.append(
-                subject.tested.against(
-                    baseline, Goal.parse(subject.tested.config.get("goal") or goal.model_dump())
-                )
-            )
-            tested.append(subject.tested)
-            if subject.run and subject is not judged[0]:
-                subject.measured = {"trained": subject.measured["trained"]}
-    return tabulate(tested, results) if len(tested) > 1 else []
+    judged = [(one, one.before, one.tested, one.verdict) for one in subjects]
+    rows = [
+        (one, before, tested, verdict)
+        for one, before, tested, verdict in judged
+        if before and tested and verdict
+    ]
+    rows = [row for row in rows if _same_problems(rows[0][1], row[1])]
+    for subject, *_ in rows[1:]:
+        if subject.run:
+            subject.measured = {"trained": subject.measured["trained"]}
+    return tabulate([row[2] for row in rows], [row[3] for row in rows]) if rows[1:] else []
+
+
+def _same_problems(first: StoredEvaluation, second: StoredEvaluation) -> bool:
+    first, second = in_equal_detail(first, second)
+    return first.responses.keys() == second.responses.keys()
 
 
 def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:

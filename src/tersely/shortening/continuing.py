@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tersely.config.layers import Layer, flatten
+from tersely.config.layers import Layer
 from tersely.config.schema import ShortenConfig
-from tersely.config.stored import with_defaults
 from tersely.errors import InputError
 from tersely.storage.files import link_folder
 from tersely.storage.run_folder import RunFolder
+from tersely.trainer.setup.run_record import settings_to_compare
 
 # These decide the baseline. The data may have moved, so it is known by its fingerprint.
 _KEPT = ("model", "seed", "extract", "verifier", "columns", "prompt", "eval", "gold", "vote", "split")
@@ -32,7 +32,7 @@ def inherited_settings(record: Mapping[str, Any]) -> Layer:
 
 
 def check_same_baseline(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: ShortenConfig) -> None:
-    before, now = flatten(with_defaults(saved["config"], config)), flatten(wanted["config"])
+    before, now = settings_to_compare(saved, wanted, config)
     changed = [key for key in now if key.partition(".")[0] in _KEPT and before.get(key) != now[key]]
     if any(saved[key] != wanted[key] for key in ("data_fingerprint", "held_out")) and not changed:
         changed = ["the data"]

@@ -10,7 +10,7 @@ from typing import Any
 from tersely.config.schema import Goal, Price
 from tersely.errors import InputError
 from tersely.evaluation.evaluator import Evaluator, load_policy
-from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.evaluation.stored import LATENCY, SUMMARY, StoredEvaluation
 from tersely.evaluation.verdict.judging import compare_stored
 from tersely.evaluation.verdict.proof import Proof
 from tersely.evaluation.verdict.runs import Tested
@@ -55,7 +55,12 @@ def final_test(
         folder.tests / kind: test.variant(control=kind, control_limit=tokens, samples=1, parallel=0)
         for kind, tokens in kinds.items()
     }
-    for side, model in (("before", None), ("after", trained)):
+    sides = {"before": None, "after": trained}
+    # Times compare only if one machine took both, so an inherited or a lone one is taken again.
+    timings = [folder.tests / side / LATENCY for side in sides]
+    for file in timings if not all(file.exists() for file in timings) else ():
+        file.unlink(missing_ok=True)
+    for side, model in sides.items():
         others = {folder.guard(number, side): guard.variant(model) for number, guard in enumerate(guards)}
         _evaluate({folder.tests / side: test.variant(model)} | ({} if model else controls) | others, model)
 
@@ -88,13 +93,20 @@ def final_test(
 
 
 def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
-    """Make each evaluation of one model that is missing, or is from another version of the verifier."""
+    """Make each evaluation of one model that is missing or is of other weights, and time the first."""
     for out, evaluator in evaluators.items():
-        if (out / SUMMARY).exists() and StoredEvaluation(out).verifier != evaluator.config.verifier.record():
-            shutil.rmtree(out)
-    if not (waiting := [out for out in evaluators if not (out / SUMMARY).exists()]):
+        if (out / SUMMARY).exists():
+            stored, weights = StoredEvaluation(out), evaluator.plan["model"]
+            if stored.record.get("model", weights) == weights:
+                evaluator.grade_again(stored)
+            else:
+                shutil.rmtree(out)
+    waiting, (main, test) = (
+        [out for out in evaluators if not (out / SUMMARY).exists()],
+        next(iter(evaluators.items())),
+    )
+    if not waiting and (main / LATENCY).exists():
         return
-    main, test = next(iter(evaluators.items()))
     policy = load_policy(test.config, model)
     for out in waiting:
         evaluator = evaluators[out]
@@ -109,5 +121,5 @@ def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
         log.info(
             f"Test, {out.name}: {result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
         )
-        if out == main:
-            measure_latency(evaluator, policy, StoredEvaluation(out))
+    if not (main / LATENCY).exists():
+        measure_latency(test, policy, StoredEvaluation(main))

@@ -12,7 +12,7 @@ from tersely.evaluation.comparison import Requirement, requirements
 from tersely.evaluation.intervals import Z
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
 from tersely.evaluation.stored import Row, StoredEvaluation
-from tersely.evaluation.verdict.doubts import OFTEN_CUT_OFF
+from tersely.evaluation.verdict.earlier_releases import in_equal_detail
 from tersely.evaluation.verdict.pairing import pair
 from tersely.evaluation.verdict.power import power_of
 from tersely.types import Measure
@@ -76,7 +76,7 @@ class Forecaster:
         return self._before.result.mean_tokens
 
     def forecast(self, candidate: StoredEvaluation) -> Forecast:
-        before, after = pair(self._before, candidate)
+        before, after = pair(*in_equal_detail(self._before, candidate))
         accuracy, cut = requirements(before, after, self.goal)
         size_ratio = len(before.accuracy) / self.test_problems
         return Forecast(
@@ -117,10 +117,10 @@ class Forecaster:
             )
         if accuracy <= self.goal.max_loss / 100:
             yield f"The original is {right} {accuracy:.1%} of the time, and the goal lets it lose all that."
-        if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > OFTEN_CUT_OFF:
+        if (cut_off := fmean(row["status"] == "cut_off" for row in rows)) > max(self.goal.max_loss, 0) / 100:
             yield (
-                f"The evaluation's limit cuts off {cut_off:.0%} of the original's responses, which "
-                f"understates its {measure} and its length. Raise it with --set eval.max_tokens=N."
+                f"The evaluation's limit cuts off {cut_off:.0%} of the original's responses, and a pass has "
+                "to survive their having been right. Raise it with --set eval.max_tokens=N."
             )
 
     def _about_the_test(self, groups: Sequence[Sequence[Row]]) -> Iterator[str]:

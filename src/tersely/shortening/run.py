@@ -36,6 +36,7 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *
     if not (earlier and folder.search.exists()):
         check_disk([work.run], folder)
     with folder.locked():
+        folder.discard_an_unbegun_run()
         if config.start_from and not earlier:
             folder.write_record(work.run.record)
             take_baseline(RunFolder(Path(config.start_from)), folder)
@@ -71,7 +72,7 @@ def _with_measured_limit(work: Shortening, folder: RunFolder) -> Shortening:
     folder.write_record(work.run.record)  # any votes are then known as a run's
     work.validator.find_golds()  # before a second model takes the memory
     log.info("Measuring the model on the validation problems, to choose the token limit.")
-    work.validator.run(load_policy(work.config, work.start), folder.evaluation(0))
+    work.validator.variant(work.start).run(load_policy(work.config, work.start), folder.evaluation(0))
     return work.sized_for(StoredEvaluation(folder.evaluation(0)).lengths)
 
 

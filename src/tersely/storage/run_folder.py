@@ -25,7 +25,6 @@ from tersely.storage.files import (
 
 METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
 _LOCK = ".lock"
-_TRAINED_ON = ("problem", "gold", "context")
 
 
 @dataclass(frozen=True)
@@ -134,18 +133,22 @@ class RunFolder:
                 f"its results. {way if self.model.exists() else 'Give'} a new --out."
             )
 
-    def write_trained_on(self, problems: Iterable[tuple[str, str, str]]) -> None:
-        """Keep each training problem's question, gold and context, so that a test can be checked for them."""
+    def write_trained_on(self, problems: Iterable[Mapping[str, Any]]) -> None:
+        """Keep each training problem's wording, so that a test can be checked for them."""
         with whole_file(self._trained_on) as file:
-            file.writelines(json_line(dict(zip(_TRAINED_ON, problem, strict=True))) for problem in problems)
+            file.writelines(map(json_line, problems))
 
-    def trained_on(self) -> list[tuple[str, str, str]]:
+    def trained_on(self) -> Iterator[dict[str, Any]]:
         """Read those back. A run of an earlier release has only the problems that it logged."""
-        problems: dict[tuple[str, str, str], None] = {}
         for run in self.stages() or [self]:
-            for row in _rows(run._trained_on if run._trained_on.exists() else run.path / ROLLOUTS):
-                problems[row["problem"], row["gold"], row.get("context", "")] = None
-        return [*problems]
+            yield from _rows(run._trained_on if run._trained_on.exists() else run.path / ROLLOUTS)
+
+    def discard_an_unbegun_run(self) -> None:
+        """Delete what a run has measured that never took a step, since the next may be of another model."""
+        if self.exists() and not self.has_trained():
+            for folder in (self.tests, self.path / "eval", self.candidates):
+                shutil.rmtree(folder, ignore_errors=True)
+            self.split.unlink(missing_ok=True)
 
     def vote_tokens(self) -> int:
         return sum(row["tokens"] for row in _rows(self.votes))

@@ -1,6 +1,7 @@
 """One run from start to end, as plain functions: open it, build its loop, and export the model."""
 
 import gc
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tersely.config.schema import SftConfig, TrainConfig
-from tersely.data.near_duplicates import Wording
+from tersely.data.wording import Wording, digest
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
@@ -50,6 +51,8 @@ def train_run(
 ) -> None:
     """Train to the end and export the model. `start` is the model of a pipeline's stage before."""
     config = prepared.config
+    with folder.locked():
+        folder.discard_an_unbegun_run()
     with open_run(prepared, folder, ranks, resume=resume, start=start) as run:
         loop = (
             supervised_loop(run, config) if isinstance(config, SftConfig) else reinforcement_loop(run, config)
@@ -86,7 +89,7 @@ def open_run(
         if checkpoint := folder.begin(prepared.record | {"engine": engines.record}):
             learner.restore(checkpoint.folder)
             log.info("Resuming after step %d.", checkpoint.step)
-        folder.write_trained_on(map(Wording.of, prepared.problems))
+        folder.write_trained_on(Wording.of(problem).to_store() for problem in prepared.problems)
 
         def open_policy() -> TokenPolicy:
             sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)
@@ -122,8 +125,10 @@ def supervised_loop(run: OpenRun, config: SftConfig) -> Loop:
 
 
 def _evaluation(run: OpenRun, policy: Callable[[], TokenPolicy]) -> Callable[[int], Evaluation] | None:
-    evaluator = run.prepared.evaluator
-    return (lambda step: evaluator.run(policy(), run.folder.evaluation(step))) if evaluator else None
+    if (evaluator := run.prepared.evaluator) is None:
+        return None
+    training = digest(json.dumps(run.prepared.record, sort_keys=True))
+    return lambda step: evaluator.run(policy(), run.folder.evaluation(step), at=f"step {step} of {training}")
 
 
 def _announce(run: OpenRun, problems: int, batch: str) -> None:

@@ -4,17 +4,20 @@ from pathlib import Path
 
 import torch
 
+from tersely.data.wording import Wording, marks_left_by
 from tersely.errors import InputError
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
 from tersely.models.saved.adapter import export_adapter
 from tersely.models.saved.card import write_card
+from tersely.models.saved.identity import check_base
 from tersely.models.saved.model import SavedModel, check_match
 from tersely.models.saved.original import open_original
 from tersely.models.saved.settings import Dtype
 from tersely.models.saved.writer import Weights, choose_dtype, declared_stop_ids, write_model
 from tersely.reporting.model_card import describe_model
 from tersely.storage.files import link_folder, read_record, whole_folder
+from tersely.storage.provenance import Provenance
 from tersely.storage.run_folder import RunFolder
 
 
@@ -38,7 +41,18 @@ def publish(unrounded: Path, original: SavedModel, dtype: Dtype, run: RunFolder)
 
 
 def write_run_card(run: RunFolder, folder: Path, original: Path, relation: str = "finetune") -> None:
+    """Write a model's card and its provenance."""
     write_card(folder, run.configs()[0]["model"], original, relation, describe_model(run))
+    marks = marks_left_by([*dict.fromkeys(map(Wording.stored_in, run.trained_on()))])
+    provenance = Provenance(_base_weights(run), frozenset(marks)).after(Provenance.read(original))
+    for model in (folder, run.unrounded) if folder == run.model else (folder,):
+        provenance.write(model)
+
+
+def _base_weights(run: RunFolder) -> str | None:
+    """Give the hash of the weights that a run started from. An earlier release did not record it."""
+    weights: str | None = ((run.stages() or [run])[0].record() or {}).get("model", {}).get("weights")
+    return weights
 
 
 def export_run(run: RunFolder, out: Path, dtype: Dtype, *, adapter: bool) -> torch.dtype:
@@ -51,7 +65,8 @@ def export_run(run: RunFolder, out: Path, dtype: Dtype, *, adapter: bool) -> tor
     rank = _adapter_rank(run) if adapter else 0
     try:
         original = open_original(name)
-        check_match(original, trained, "Put the model that the run started from back in its place.")
+        check_match(original, trained, fix := "Put the model that the run started from back in its place.")
+        check_base(name, _base_weights(run), fix)
     except InputError as error:
         if adapter or not run.master.exists():
             raise InputError(f"The export needs the run's original, '{name}'. {error}") from error

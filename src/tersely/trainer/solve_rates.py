@@ -9,6 +9,7 @@ from tersely.config.schema import TrainConfig
 from tersely.data.epochs import ShuffledEpochs
 from tersely.data.loading import fingerprint
 from tersely.errors import InputError
+from tersely.models.saved.identity import identify
 from tersely.progress import progress_bar
 from tersely.rollout.policy import Policy, Task
 from tersely.seeds import derive_seed
@@ -30,6 +31,7 @@ def select_by_solve_rate(
     so the record alone decides.
     """
     key = config.model_dump(mode="json", include=_DECIDING_SETTINGS) | {"data": fingerprint(problems)}
+    key["model"] = identify(config.model)
     saved = read_record(record) if started or record.exists() else None
     rates: dict[str, float] = saved["solve_rates"] if saved and (started or saved["of"] == key) else {}
     order = ShuffledEpochs(problems, derive_seed(config.seed, "selection")).take(len(problems))

@@ -104,6 +104,10 @@ class Verifier(Part):
         """Return a reply from the data that must be correct, or else the row is unusable."""
         return None
 
+    def why_ungradable(self, problem: Problem) -> str | None:
+        """Say why no grade on this problem would mean anything, if that is so."""
+        return None
+
     def check_ready(self) -> None:
         """Raise `InputError` if this machine cannot run the verifier."""
 

@@ -44,8 +44,9 @@ def test_check_reports_the_reading_the_faults_and_the_repeats_without_torch(tmp_
 def test_train_runs_the_same_checks(train, tmp_path, caplog):
     data = write_jsonl(tmp_path / "d.jsonl", ROWS)
     train(data=data, eval_data=data, steps=1, settings={"eval.max_tokens": 4})
-    assert all(warning in caplog.text for warning in tersely.check(data, eval_data=data).warnings)
-    assert "also in the evaluation data (4)" in caplog.text
+    assert all(warning in caplog.text for warning in tersely.check(data).warnings)
+    assert "also in the evaluation data (4)" in " ".join(tersely.check(data, eval_data=data).warnings)
+    assert "can give no pass" in caplog.text
 
 
 def test_with_a_model_it_shows_the_prompt_and_samples_past_the_limit(tiny, tmp_path):

@@ -37,7 +37,12 @@ def stored(tmp_path):
             "model": model,
             "eval": {"difficulty_columns": ["level"], **settings},
         }
-        write_evaluation(tmp_path / name, summarise(groups, MathVerifier()), groups, {"config": config})
+        write_evaluation(
+            tmp_path / name,
+            summarise(groups, MathVerifier()),
+            groups,
+            {"config": config, "model": {"weights": name}},
+        )
         return tmp_path / name
 
     return make
@@ -53,10 +58,6 @@ def test_a_sound_test_passes_with_no_doubt(stored):
     [
         ({"outcome": lambda _: "no_answer"}, {"outcome": lambda _: "no_answer"}, "right only 0.0%"),
         ({"outcome": lambda n: n < 6}, {"outcome": lambda n: n < 6}, "right only 1.5%"),
-        ({"outcome": lambda n: n % 10 == 0 or "cut_off"}, {}, "cut off 90%"),
-        ({"outcome": lambda n: n % 5 > 0 or "cut_off"}, {}, "cut off 20%"),
-        ({"outcome": lambda n: n % 2 == 0 or "error"}, {}, "200 of the original's responses (50.0%)"),
-        ({"outcome": lambda n: n % 5 > 0 or ("timeout" if n % 2 else "wrong")}, {}, "(10.0%)"),
         ({"control": "brief"}, {}, "baseline is a control"),
     ],
 )
@@ -67,6 +68,14 @@ def test_a_void_comparison_cannot_pass_and_says_why_everywhere(stored, cli, tmp_
     assert (status, result.verdict, result.problems_needed) == (3, "inconclusive", None)
     assert "holds" not in result.reason
     assert all(words in text for text in (" ".join(out.split()), result.reason, " ".join(result.doubts)))
+
+
+@pytest.mark.parametrize("status", ["cut_off", "error", "timeout"])
+@pytest.mark.parametrize("every", [2, 5, 20])
+def test_unknown_responses_prevent_a_pass_at_any_share(stored, status, every):
+    before = stored("before", lambda n: n % every > 0 or status)
+    result = tersely.compare(before, stored("after", lambda n: n % every > 0), **GOAL)
+    assert (result.verdict, f"{400 // every} of the original's" in result.doubts[0]) == ("inconclusive", True)
 
 
 def test_a_doubt_that_cannot_overturn_a_pass_stands_beside_it(stored, cli, tmp_path):
@@ -174,7 +183,7 @@ def test_a_level_that_falls_fails_the_verdict_though_the_others_make_up_for_it(s
         tersely.compare(before, after, slices=["levle"])
 
 
-def test_a_steep_fall_on_a_few_problems_is_a_doubt(stored):
+def test_a_steep_fall_on_a_few_problems_is_unproven(stored):
     def columns(n):
         return {"level": "rare" if n < 4 else "usual"}
 
@@ -182,4 +191,4 @@ def test_a_steep_fall_on_a_few_problems_is_a_doubt(stored):
         stored("before", lambda n: n < 200, columns=columns),
         stored("after", lambda n: n >= 4, columns=columns),
     )
-    assert (result.verdict, "'rare' (4 problems) went from 100% to 0%" in result.doubts[0]) == ("pass", True)
+    assert (result.verdict, [one.status for one in result.slices]) == ("pass", ["unproven", "held"])

@@ -94,7 +94,7 @@ def test_responses_of_a_model_that_has_changed_are_not_mixed_in(sums, tmp_path, 
     requests.stop_after = 2
     with pytest.raises(KeyboardInterrupt):
         tersely.evaluate(build_model(tmp_path / "model"), sums, tmp_path / "eval", **SMALL)
-    with pytest.raises(InputError, match="differs in model_files"):
+    with pytest.raises(InputError, match=r"differs in model\.weights"):
         tersely.evaluate(build_model(tmp_path / "model", "qwen2"), sums, tmp_path / "eval", **SMALL)
 
 
@@ -214,7 +214,7 @@ def test_what_a_server_gave_up_on_or_miscounted_is_no_answer(server, sums, waits
 
 
 def test_an_aborted_reply_is_asked_for_again_and_the_token_limit_holds(server, sums, waits, tmp_path):
-    server.script = [completion("\\boxed{2}", finish="abort"), completion("\\boxed{2}", tokens=20)]
+    server.script = [completion("\\boxed{2}", finish="abort"), completion("\\boxed{2}", tokens=19)]
     server.script += [
         completion("\\boxed{2}", tokens=10**12),
         completion("\\boxed{2}", finish="content_filter"),
@@ -223,7 +223,7 @@ def test_an_aborted_reply_is_asked_for_again_and_the_token_limit_holds(server, s
     tersely.evaluate("served", sums, tmp_path / "eval", url=server.url, **options)
     rows = read_jsonl(tmp_path / "eval/samples.jsonl")
     assert [(row["status"], row["tokens"]) for row in rows] == [
-        ("correct", 20),
+        ("correct", 19),
         ("cut_off", 20),
         ("cut_off", 5),
     ]

@@ -125,7 +125,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(tiny, family, train, cli,
     for arguments, message in [
         ([tiny(), "--out", out], "is not a run folder"),
         ([run.folder, "--out", out, "--adapter"], "trained all weights"),
-        ([adapted.folder, "--out", out, "--adapter"], "No adapter of rank 2 gives this model"),
+        ([adapted.folder, "--out", out, "--adapter"], "are not those that training started from"),
         ([run.folder, "--out", run.folder], "not empty"),
     ]:
         status, _, error = cli("export", *arguments)

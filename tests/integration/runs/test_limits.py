@@ -38,7 +38,7 @@ def wordy(train):
     """Training on a task whose correct responses are all long, with the limit left out unless it is given."""
 
     def run(out="run", **options):
-        settings = {"verifier.isolation": "none"} | options.pop("settings", {})
+        settings = {"verifier.isolation": "none", "check_limit": True} | options.pop("settings", {})
         return train(
             out, verifier=long_enough, settings=settings, **{"max_tokens": None, "steps": 1} | options
         )
@@ -99,7 +99,7 @@ def test_a_limit_that_starves_the_rewards_is_refused_and_the_named_one_trains(wo
 
 def test_a_limit_is_not_blamed_where_the_model_is_wrong_anyway(train, tmp_path):
     data = write_jsonl(tmp_path / "hard.jsonl", [{"question": f"{n:b}=?", "answer": 99} for n in range(8)])
-    assert train(data=data, max_tokens=2, steps=1).metrics[0]["accuracy"] == 0
+    assert train(data=data, max_tokens=2, steps=1, settings={"check_limit": True}).metrics[0]["accuracy"] == 0
 
 
 def test_shorten_takes_its_limit_from_its_first_validation_and_samples_that_once(shorten, monkeypatch):

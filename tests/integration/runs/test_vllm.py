@@ -136,7 +136,6 @@ def test_overlap_samples_from_weights_one_step_old(train, monkeypatch):
         BuiltinSampler, "load_weights", lambda s, w: setattr(s, "syncs", next(syncs)) or load(s, w)
     )
     monkeypatch.setattr(BuiltinSampler, "syncs", 0, raising=False)
-    monkeypatch.setattr("tersely.trainer.run.check_limit", lambda *_: None)  # which samples too
     monkeypatch.setattr(BuiltinSampler, "generate", lambda s, *a: seen.append(s.syncs) or generate(s, *a))
     run = train(recipe="dr-grpo", steps=4, settings={"overlap": True})
     assert seen == [0, 0, 1, 2]

@@ -1,7 +1,8 @@
 import pytest
 
-from tersely.data.near_duplicates import Wording, cluster, shared_with
+from tersely.data.near_duplicates import cluster, shared_with
 from tersely.data.sources.demo.problems import generate
+from tersely.data.wording import Wording
 
 APPLES = "Tom has 3 apples and buys 14 more. How many apples does he have?"
 INSTRUCTION = (
@@ -22,6 +23,9 @@ def count(*problems):
         APPLES.replace("3", "３").replace("Tom", "T\u200bom"),
         APPLES.replace("Tom", "Ben"),
         f"Please solve: {APPLES}",
+        f"17. {APPLES}",
+        f"Problem 212: {APPLES}",
+        APPLES.replace("14", "14.00"),
     ],
 )
 def test_light_changes_make_a_copy_with_or_without_a_gold(copy, gold):
@@ -43,6 +47,11 @@ def test_light_changes_make_a_copy_with_or_without_a_gold(copy, gold):
 )
 def test_a_rewording_keeps_the_numbers_the_gold_and_most_words(other, gold, problems):
     assert count((APPLES, "17"), (other, gold)) == problems
+
+
+def test_an_amount_is_the_same_in_any_style():
+    assert count(("A pen is $2.00. Two?", "4"), ("A pen is 2 dollars. Two?", "4.00")) == 1
+    assert count(("Add 1,200 to 5.", ""), ("Add 1200 to 5.", ""), ("Add 1.2 to 5.", "")) == 2
 
 
 def test_hundreds_of_rewordings_of_one_problem_are_one():

@@ -8,7 +8,7 @@ from scipy.stats import binom
 
 from tersely.config.schema import Goal
 from tersely.evaluation import intervals
-from tersely.evaluation.comparison import Outcomes, judge
+from tersely.evaluation.comparison import Outcomes, judge, requirements
 
 TRIALS = 1500
 POPULATION = 100_000
@@ -17,6 +17,11 @@ POPULATION = 100_000
 @pytest.fixture(autouse=True)
 def _fewer_resamples(monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 600)
+
+
+def graded(accuracy, tokens):
+    """The outcomes of responses that all have a grade, and none of which runs away."""
+    return Outcomes(accuracy, tokens, 0 * tokens, accuracy, 0 * tokens, tokens, int(tokens.max()))
 
 
 @dataclass
@@ -37,25 +42,25 @@ class World:
         self.change = self.rates[1].mean() - self.rates[0].mean()
         self.cut = 1 - self.lengths[1].mean() / self.lengths[0].mean()
 
-    def test(self, goal):
+    def test(self, goal, judged_by=judge):
         chosen, n = self.random.integers(POPULATION, size=self.problems), self.samples
         accuracy = self.random.binomial(n, self.rates[:, chosen]) / n
         tokens = self.lengths[:, chosen] * self.random.gamma(4 * n, 1 / (4 * n), accuracy.shape)
-        return judge(Outcomes(accuracy[0], tokens[0]), Outcomes(accuracy[1], tokens[1]), goal)
+        return judged_by(graded(accuracy[0], tokens[0]), graded(accuracy[1], tokens[1]), goal)
 
 
 @pytest.mark.parametrize("world", [(30, 16, 0, 0), (100, 1, 1, -0.3), (250, 4, -3, 0.8)])
 def test_intervals_cover_the_truth_and_a_near_miss_seldom_passes(world):
     world = World(*world)
-    results = [world.test(Goal(cut=100 * world.cut + 0.01, max_loss=100)) for _ in range(TRIALS)]
-    change, cut = (
-        np.array([getattr(r, name) for r in results]).T for name in ("accuracy_change_ci", "token_cut_ci")
-    )
+    results = [
+        world.test(Goal(cut=100 * world.cut + 0.01, max_loss=100), requirements) for _ in range(TRIALS)
+    ]
+    change, cut = np.array([[part.estimate.interval for part in both] for both in results]).transpose(1, 2, 0)
     covered = [
         np.mean((low <= true) & (true <= high))
         for (low, high), true in ((change, world.change), (cut, world.cut))
     ]
-    passed = [np.mean(change[0] > world.change), np.mean([result.verdict == "pass" for result in results])]
+    passed = [np.mean(change[0] > world.change), np.mean([cut.verdict == "pass" for _, cut in results])]
     print(f"covered {np.round(covered, 3)}, passed {np.round(passed, 3)}")
     assert all(0.93 <= share <= 0.97 for share in covered), covered
     assert max(passed) <= 0.05, passed
@@ -67,9 +72,9 @@ def test_rare_losses_just_outside_the_goal_seldom_pass(problems):
     right, long = np.ones(problems), np.full(problems, 100.0)
     chance = 0.0
     for lost in range(12):
-        after = Outcomes((np.arange(problems) >= lost).astype(float), long / 10)
+        after = graded((np.arange(problems) >= lost).astype(float), long / 10)
         chance += binom.pmf(lost, problems, 0.0101) * (
-            judge(Outcomes(right, long), after, Goal()).verdict == "pass"
+            judge(graded(right, long), after, Goal()).verdict == "pass"
         )
     assert chance <= 0.05
 

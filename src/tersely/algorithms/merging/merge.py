@@ -11,6 +11,7 @@ from tersely.models.saved import adapter
 from tersely.models.saved.card import write_card
 from tersely.models.saved.entries import LazyTensor
 from tersely.models.saved.folders import find_folder, run_of
+from tersely.models.saved.identity import check_base
 from tersely.models.saved.model import check_match
 from tersely.models.saved.original import open_original
 from tersely.models.saved.writer import (
@@ -21,7 +22,9 @@ from tersely.models.saved.writer import (
     write_weights,
 )
 from tersely.storage.files import whole_folder
+from tersely.storage.provenance import Provenance
 
+_GIVE_THE_BASE = "Give the model that training started from as --base."
 _SHARD_BYTES = 200_000_000  # a merge needs little more memory than one shard
 
 
@@ -42,18 +45,20 @@ def merge_models(base: str, trained: str, out: Path, settings: MergeSettings) ->
     else:
         end = open_original(str(folder))
         ends = end.tensors
-        check_match(start, end, "Give the model that training started from as --base.")
+        check_match(start, end, _GIVE_THE_BASE)
         if run_of(folder):
             sources, stop_ids = [start.folder], declared_stop_ids(folder)
         else:
             template, sources = end, [start.folder, end.folder]
 
+    check_base(base, (provenance := Provenance.read(folder)).base, _GIVE_THE_BASE)
     starts = {name: start.tensor(name) for name in ends if start.has(name)}
     merged = SelectiveMerge(starts, {name: ends[name] for name in starts}, settings)
     dtype = choose_dtype(settings.dtype, start)
     with whole_folder(out) as draft:
         write_weights(template, Weights(starts, merged.tensor), dtype, draft, _SHARD_BYTES)
         copy_side_files(sources, draft, dtype, stop_ids)
+        provenance.after(Provenance.read(start.folder)).write(draft)
         write_card(draft, base, start.folder, "merge", {"Merge": _describe(settings)})
     return sum(math.prod(tensor.shape) for tensor in template.tensors.values()), merged.changed
 

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from tersely.config.schema import EvalConfig, EvalSettings, VoteSettings
+from tersely.data.wording import Wording, digest
 from tersely.errors import InputError, first_few
 from tersely.evaluation.agreement.tally import Tally, count_votes
 from tersely.evaluation.journal import plan_of
@@ -56,14 +58,20 @@ class Vote:
         usual = 1 if config.verifier.name == "judge" or not config.eval.temperature else _USUAL_SAMPLES
         drawing = config.eval.model_dump(include={*Sampling.model_fields, "max_tokens"})
         self._settings = EvalSettings(**drawing, samples=config.vote.samples or usual)
-        undated = config.prompt.model_copy(update={"date": None})  # a vote still serves on the next day
-        deciding = config.model_copy(
-            update={"eval": self._settings, "gold": "self", "vote": VoteSettings(), "prompt": undated}
-        )
-        self.plan = plan or f"{derive_seed(json.dumps(plan_of(deciding), sort_keys=True)):x}"
+        self._stored_plan = plan
         self._config, self._chat, self._open_original, self._file = config, chat, open_original, file
         self._tallies: dict[str, Tally] = {}
         self._turn = threading.Lock()
+
+    @cached_property
+    def plan(self) -> str:
+        if self._stored_plan:
+            return self._stored_plan
+        undated = self._config.prompt.model_copy(update={"date": None})  # a vote still serves on the next day
+        deciding = {"eval": self._settings, "gold": "self", "vote": VoteSettings(), "prompt": undated}
+        plan = plan_of(self._config.model_copy(update=deciding))
+        del plan["config"]["model"]  # it is known by its content, wherever it lies
+        return digest(json.dumps(plan, sort_keys=True))
 
     @property
     def samples(self) -> int:
@@ -140,21 +148,19 @@ class EarlierGolds:
                 f"The golds in '{folder}' are for the verifier '{name}'. Give that as --verifier."
             )
         self._folder = folder
-        self._golds = {
-            (rows[0]["problem"], rows[0].get("context", "")): rows[0]["gold"] for rows in stored.groups()
-        }
+        self._golds = {Wording.stored_in(rows[0]).prompt: rows[0]["gold"] for rows in stored.groups()}
 
     def fill_in(self, problems: Sequence[Problem]) -> list[Problem]:
-        if missing := [p.id for p in problems if (p.question, p.context) not in self._golds]:
+        if missing := [p.id for p in problems if Wording.of(p).prompt not in self._golds]:
             raise InputError(
                 f"'{self._folder}' has no gold for {len(missing):,} of the problems (lines "
                 f"{first_few(missing)}). Give the --data and --limit that it was evaluated with."
             )
-        return [replace(p, gold=self._golds[p.question, p.context]) for p in problems]
+        return [replace(p, gold=self._golds[Wording.of(p).prompt]) for p in problems]
 
     def unclear(self, problems: Sequence[Problem], majority: float) -> None:
         return None
 
 
 def _key(problem: Problem) -> str:
-    return f"{derive_seed(problem.question, problem.context):x}"
+    return digest(*Wording.of(problem).prompt)

@@ -1,87 +1,54 @@
-"""What speaks against a comparison, in the test's own figures. Some doubts void it, and prevent a pass."""
+"""Whether two evaluations are a fair test of a model, and what else a reader of the verdict should know."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from tersely.config.schema import Goal
+from tersely.config.schema import EvalSettings, Goal
 from tersely.evaluation import intervals
-from tersely.evaluation.comparison import Comparison, Slice, judge
-from tersely.evaluation.stored import StoredEvaluation
+from tersely.evaluation.comparison import Comparison, judge
+from tersely.evaluation.stored import StoredEvaluation, Unknown
 from tersely.evaluation.verdict.overlap import seen_in_training
 from tersely.evaluation.verdict.pairing import pair
 from tersely.inference.settings import Sampling
-from tersely.prompting import PromptSettings
 from tersely.types import describe_control
 
-# Shares of a baseline's responses. Above the first, they are weighed, and above the second they void it.
-OFTEN_CUT_OFF, _MOSTLY_CUT_OFF = 0.1, 0.5
-_OFTEN_UNGRADED, _MOSTLY_UNGRADED = 0.01, 0.2
-# Shares of a test's problems.
-_MOSTLY_SEEN, _MANY_COPIES = 0.2, 0.05
+_SAMPLING = (*Sampling.model_fields, "control")
+_PROMPTS = ("system", "instruction", "template_kwargs")
+COMPARED_SETTINGS = (*_SAMPLING, *(f"prompt.{name}" for name in _PROMPTS))
+_MOSTLY_SEEN, _MANY_COPIES = 0.2, 0.05  # shares of a test's problems
 _RIGHT_ENOUGH = 0.05  # whatever the goal allows it to lose
-_STEEP_FALL, _FEWEST_IN_A_FALL = 0.5, 3
 
 
 @dataclass(frozen=True)
 class Doubt:
+    """One that `voids` the test names a condition of a pass that is not met."""
+
     text: str
     voids: bool = False
 
 
 def find_doubts(
-    before: StoredEvaluation, after: StoredEvaluation, result: Comparison, goal: Goal
+    before: StoredEvaluation,
+    after: StoredEvaluation,
+    result: Comparison,
+    goal: Goal,
+    intended: Collection[str] = (),
 ) -> list[Doubt]:
     """List the doubts about `result`, which judges these two evaluations by their intervals alone."""
     return [
         *_about_the_original(before, after, result),
-        *_about_unfinished(before, after, result),
+        *map(Doubt, _about_the_unknown(before, after)),
+        *about_the_making(before, after, intended),
         *_about_the_problems(before, after, result, goal),
-        *(Doubt(text) for text in differences(before, after)),
     ]
-
-
-def about_slices(slices: Sequence[Slice], guards: Sequence[Slice], goal: Goal) -> list[Doubt]:
-    """List the falls that are too small to be sure of: a slice's if it is steep, and any guard's."""
-    steep = [s for s in slices if s.accuracy_change <= -_STEEP_FALL and s.problems >= _FEWEST_IN_A_FALL]
-    lower = [guard for guard in guards if guard.accuracy_change < -max(goal.max_loss, 0) / 100]
-    return [
-        Doubt(
-            f"{one} went from {one.accuracy_before:.0%} to {one.accuracy_after:.0%}, on too few to be sure."
-        )
-        for one in (*steep, *lower)
-        if not one.regressed
-    ]
-
-
-def differences(before: StoredEvaluation, after: StoredEvaluation) -> Iterator[str]:
-    if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
-        both = "{} and {}".format(*versions)
-        yield f"The evaluations had other versions of the verifier ({both}), which may grade otherwise."
-    limits = sorted(side.record["max_tokens"] for side in (before, after))
-    if limits[0] != limits[1]:
-        yield "The evaluations had token limits of {:,} and {:,}, so both are judged at the lower.".format(
-            *limits
-        )
-    names = [name for name in Sampling.model_fields if before.settings.get(name) != after.settings.get(name)]
-    prompts = [side.record["config"].get("prompt", {}) for side in (before, after)]
-    names += [
-        f"prompt.{name}"
-        for name in PromptSettings.model_fields
-        if name != "date" and (prompts[0].get(name) or None) != (prompts[1].get(name) or None)
-    ]
-    names += sorted({*before.record.get("refused", ())} ^ {*after.record.get("refused", ())} - {*names})
-    if names:
-        yield f"The evaluations differ in {', '.join(names)}, which may explain part of the change."
 
 
 def _about_the_original(
     before: StoredEvaluation, after: StoredEvaluation, result: Comparison
 ) -> Iterator[Doubt]:
-    if control := before.settings.get("control"):
-        how = describe_control(control, before.settings.get("control_limit"))
-        yield Doubt(
-            f"The baseline is a control: the model was {how}. Evaluate it without --control.", voids=True
-        )
+    """An original that is hardly ever right has nothing to lose, so that any model would hold it."""
     right = "is right" if result.measure == "accuracy" else "agrees with itself"
     share, least = result.accuracy_before, intervals.least_accuracy(pair(before, after)[0].accuracy)
     gained = share > 0 and result.accuracy_change_ci[0] > 0
@@ -96,52 +63,90 @@ def _about_the_original(
         yield Doubt(lets, voids=not result.accuracy_after)
 
 
-def _about_unfinished(
-    before: StoredEvaluation, after: StoredEvaluation, result: Comparison
+def _about_the_unknown(before: StoredEvaluation, after: StoredEvaluation) -> Iterator[str]:
+    """Say what has no grade or no length. The intervals already take the worst of it."""
+    for side, whose, counted_as in ((before, "original", "right"), (after, "changed model", "wrong")):
+        responses = [one for own in side.responses.values() for one in own]
+        causes = Counter(one.unknown for one in responses)
+        told: dict[Unknown, str] = {
+            "cut_off": f"The server cut off {{}} at {cap:,} tokens, so raise its own cap."
+            if (cap := side.servers_cap)
+            else f"The token limit cut off {{}}, so raise eval.max_tokens above {side.result.max_tokens:,}.",
+            "ungraded": "The verifier gave no verdict on {}. samples.jsonl says why; --resume tries again.",
+            "withheld": "The server returned no reply in {}, or only thinking. Check its reasoning parser.",
+        }
+        for cause, text in told.items():
+            if (count := causes[cause]) and (side is before or cause != "cut_off" or cap):
+                share = f"{count:,} of the {whose}'s responses ({count / len(responses):.1%})"
+                yield f"{text.format(share)} A pass has to survive their having been {counted_as}."
+        if count := sum(not one.counted for one in responses):
+            yield (
+                f"The server counts too few tokens for the text of {count:,} of the {whose}'s responses, so "
+                "their length is unknown. Have it count the thinking in `usage`."
+            )
+
+
+def about_the_making(
+    before: StoredEvaluation, after: StoredEvaluation, intended: Collection[str]
 ) -> Iterator[Doubt]:
-    """Weigh the responses that count as wrong without a grade. The original's flatter the change."""
-    room = result.accuracy_change_ci[0] + result.goal_max_loss
-
-    def overturns(first: float, second: float) -> bool:
-        """Tell whether the goal would be missed had they been right as often as the original's others."""
-        return 0 <= room < (first - second) * result.accuracy_before / (1 - first)
-
-    first, second = before.result.truncated, after.result.truncated
-    if first > OFTEN_CUT_OFF:
+    """The evaluations may differ in their model or in their settings, and must share their verifier."""
+    if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
         yield Doubt(
-            f"The token limit cut off {first:.0%} of the original's responses, which understates its "
-            f"{result.measure} and its length. Raise eval.max_tokens above {before.result.max_tokens:,}.",
-            voids=first > _MOSTLY_CUT_OFF or overturns(first, second),
+            "The evaluations had other versions of the verifier ({} and {}). Repeat each one's command with "
+            "--resume, which grades it again.".format(*versions),
+            voids=True,
         )
-    counts = [side.result.grader_failures for side in (before, after)]
-    first, second = (
-        n / (side.result.problems * side.result.samples)
-        for n, side in zip(counts, (before, after), strict=True)
-    )
-    if any(counts):
+    if (control := before.settings.get("control")) and "control" not in intended:
+        how = describe_control(control, before.settings.get("control_limit"))
+        yield Doubt(f"The baseline is a control: the model was {how}. Evaluate it without --control.", True)
+    first, second = _settings(before), _settings(after)
+    names = [name for name in COMPARED_SETTINGS if first[name] != second[name]]
+    recorded = all("model" in side.record for side in (before, after))
+    models = [side.record["model"] if recorded else _named_model(side) for side in (before, after)]
+    if models[0] != models[1] and (unmeant := [name for name in names if name not in intended]):
         yield Doubt(
-            f"The verifier gave no verdict on {counts[0]:,} of the original's responses ({first:.1%}) and "
-            f"{counts[1]:,} of the other's ({second:.1%}), which count as wrong. samples.jsonl says why.",
-            voids=first > _MOSTLY_UNGRADED or (first > _OFTEN_UNGRADED and overturns(first, second)),
+            f"The evaluations differ in their model and also in {', '.join(unmeant)}, so either may explain "
+            f"the change. Use the same settings, or if that is meant, add --intended {unmeant[0]}.",
+            voids=True,
         )
+    elif names := [name for name in names if name != "control"]:
+        yield Doubt(f"The evaluations differ in {', '.join(names)}, which may explain part of the change.")
+    if (limits := sorted(side.record["max_tokens"] for side in (before, after)))[0] != limits[1]:
+        both = "{:,} and {:,}".format(*limits)
+        yield Doubt(f"The evaluations had token limits of {both}, so both are judged at the lower.")
+    if not recorded:
+        yield Doubt(
+            "An earlier release made an evaluation, and did not record its weights or system messages."
+        )
+
+
+def _settings(side: StoredEvaluation) -> dict[str, Any]:
+    refused, prompt = side.record.get("refused", ()), side.record["config"].get("prompt", {})
+    sampling = {name: side.settings.get(name, EvalSettings.model_fields[name].default) for name in _SAMPLING}
+    prompts = {f"prompt.{name}": prompt.get(name) or None for name in _PROMPTS}
+    return sampling | dict.fromkeys(refused, "the server's own") | prompts
+
+
+def _named_model(side: StoredEvaluation) -> tuple[str | None, str | None]:
+    return side.record["config"].get("model"), side.url
 
 
 def _about_the_problems(
     before: StoredEvaluation, after: StoredEvaluation, result: Comparison, goal: Goal
 ) -> Iterator[Doubt]:
-    rows = len(before.means)
+    rows = len(before.responses)
     if rows - result.problems > _MANY_COPIES * rows:
         yield Doubt(
-            f"Some of the test's {rows:,} rows are copies or rewordings, so it counts as {result.problems:,}."
+            f"Some of the test's {rows:,} rows are copies, rewordings or steps of one conversation, so it "
+            f"counts as {result.problems:,}."
         )
-    if seen := seen_in_training(after):
-        text = (
-            f"The model was trained on {len(seen):,} of the test's {rows:,} problems, or on copies of them."
-        )
+    if seen := (own := seen_in_training(after)) | seen_in_training(before):
+        who = "The model" if own == seen else "The baseline's model"
+        text = f"{who} was trained on {len(seen):,} of the test's {rows:,} problems, or on copies of them."
         if len(seen) > _MOSTLY_SEEN * rows:
             yield Doubt(f"{text} Test it on others.", voids=True)
             return
-        rest = judge(*pair(before, after, (key for key in before.means if key not in seen)), goal)
+        rest = judge(*pair(before, after, (key for key in before.responses if key not in seen)), goal)
         change = f"{100 * rest.accuracy_change:+.1f} points"
         yield Doubt(
             f"{text} On the others the change is {change}, with the verdict {rest.verdict}.",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tersely.config.schema import Goal
 from tersely.evaluation.comparison import Comparison, Guard, Outcomes, Slice, judge
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.evaluation.verdict.doubts import about_slices, find_doubts
+from tersely.evaluation.verdict.doubts import find_doubts
 from tersely.evaluation.verdict.pairing import on_equal_terms, pair
 from tersely.evaluation.verdict.slices import slice_by, worst_regressions
 
@@ -21,16 +21,20 @@ def compare_stored(
     slices: Sequence[str] = (),
     guards: Sequence[Guard] = (),
     worst: int = 0,
+    intended: Sequence[str] = (),
 ) -> Comparison:
-    """Judge `after` against `before`. A fall on a slice or a guard fails it, and some doubts void a pass."""
+    """Judge `after` against `before`. A proven regression fails it, and only a fair test can pass."""
     before, after = on_equal_terms(before, after)
     outcomes = pair(before, after)
     result = judge(*outcomes, goal, before.result.measure)
     parts = slice_by(before, after, slices, goal)
-    doubts = [*find_doubts(before, after, result, goal), *about_slices(parts, guards, goal)]
+    doubts = find_doubts(before, after, result, goal, intended)
     verdict, reason = result.verdict, result.reason
     if fallen := [one for one in (*parts, *guards) if one.regressed]:
         verdict, reason = "fail", f"{_about_falls(fallen)} Over the whole test: {reason}"
+    elif result.runaways_change_ci[0] > 0:
+        shares = f"from {result.runaways_before:.1%} to {result.runaways_after:.1%}"
+        verdict, reason = "fail", f"Responses that run on to the limit have risen, {shares}. {reason}"
     elif verdict != "fail" and (voiding := [doubt.text for doubt in doubts if doubt.voids]):
         verdict, reason = "inconclusive", f"This test cannot give a pass. {' '.join(voiding)}"
     (thinking_before, reply_before), (thinking_after, reply_after) = map(
@@ -64,7 +68,7 @@ def _about_falls(fallen: Sequence[Slice]) -> str:
 
 
 def _token_split(side: StoredEvaluation, outcomes: Outcomes) -> tuple[float | None, float | None]:
-    if side.result.mean_thinking_tokens is None or outcomes.thinking is None:
+    if side.result.mean_thinking_tokens is None:
         return None, None
     thinking = float(outcomes.thinking.mean())
     return thinking, float(outcomes.tokens.mean()) - thinking

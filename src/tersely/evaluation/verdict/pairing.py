@@ -5,22 +5,26 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tersely.data.near_duplicates import Wording
+from tersely.data.wording import Wording
 from tersely.errors import InputError
 from tersely.evaluation.agreement.regrading import against_golds_of
 from tersely.evaluation.comparison import Outcomes
 from tersely.evaluation.intervals import Values
-from tersely.evaluation.stored import Key, StoredEvaluation
+from tersely.evaluation.stored import Key, Measured, StoredEvaluation
+from tersely.evaluation.verdict.earlier_releases import by_one_verifier, in_equal_detail
 
 _MOST_WEIGHT = 5  # of one problem's rewordings, or enough of them would outweigh the rest of the test
+_CAP_PERCENTILE = 95  # of the original's lengths
 
 
 def on_equal_terms(
     before: StoredEvaluation, after: StoredEvaluation
 ) -> tuple[StoredEvaluation, StoredEvaluation]:
-    """Give two evaluations as they are to be compared: at the lower token limit, and with the same golds."""
+    """Give two evaluations as they are to be compared: at the lower limit, by one verifier and its golds."""
+    before, after = in_equal_detail(before, after)
     if difference := _verifier_difference(before, after) or _difference(before, after):
         raise InputError(f"'{before.folder}' and '{after.folder}' cannot be compared: {difference}")
+    before, after = by_one_verifier(before, after)
     if before.result.measure == "agreement":
         after = against_golds_of(before, after)
     limit = min(before.result.max_tokens, after.result.max_tokens)
@@ -35,22 +39,36 @@ def pair(
     Plain repeats count once. Rewordings each count in the mean, and together as one in its interval.
     """
     clusters: dict[int, dict[Wording, list[Key]]] = defaultdict(lambda: defaultdict(list))
-    for key in before.means if keys is None else keys:
+    for key in before.responses if keys is None else keys:
         clusters[before.clusters[key]][before.wordings[key].plain].append(key)
     weights = np.array([min(len(wordings), _MOST_WEIGHT) for wordings in clusters.values()], dtype=float)
     weights /= weights.mean()
 
+    lengths = [one.tokens for own in before.responses.values() for one in own]
+    cap = int(np.percentile(lengths, _CAP_PERCENTILE, method="higher"))
+
     def outcomes(side: StoredEvaluation) -> Outcomes:
         means = [
             np.mean(
-                [np.mean([side.means[key] for key in same], axis=0) for same in wordings.values()], axis=0
+                [
+                    np.mean([_figures(one, cap) for key in same for one in side.responses[key]], axis=0)
+                    for same in wordings.values()
+                ],
+                axis=0,
             )
             for wordings in clusters.values()
         ]
-        accuracy, tokens, thinking = np.transpose(means)
-        return Outcomes(_linearised(accuracy, weights), tokens * weights, thinking * weights)
+        accuracy, best, runaways = (_linearised(shares, weights) for shares in np.transpose(means)[:3])
+        tokens, thinking, capped = np.transpose(means)[3:] * weights
+        return Outcomes(accuracy, tokens, thinking, best, runaways, capped, cap)
 
     return outcomes(before), outcomes(after)
+
+
+def _figures(response: Measured, cap: int) -> tuple[float, ...]:
+    correct, tokens, thinking, unknown, counted = response
+    runaway, capped = unknown == "cut_off" and tokens >= cap, min(tokens, cap) if counted else cap
+    return correct, correct or bool(unknown), runaway, tokens, thinking, capped
 
 
 def _linearised(values: Values, weights: Values) -> Values:
@@ -76,9 +94,9 @@ def _verifier_difference(before: StoredEvaluation, after: StoredEvaluation) -> s
 def _difference(before: StoredEvaluation, after: StoredEvaluation) -> str | None:
     if (measures := (before.result.measure, after.result.measure))[0] != measures[1]:
         return "one measures {} and the other {}. Use --gold self for both, or for neither.".format(*measures)
-    if unmatched := before.means.keys() ^ after.means.keys():
+    if unmatched := before.responses.keys() ^ after.responses.keys():
         return (
-            f"their problems differ ({len(before.means):,} and {len(after.means):,}, of which "
+            f"their problems differ ({len(before.responses):,} and {len(after.responses):,}, of which "
             f"{len(unmatched):,} have no match). Evaluate both with the same --data and --limit."
         )
     if before.is_maths and before.extract != after.extract:

@@ -1,7 +1,7 @@
 """Judging what a folder holds, be it an evaluation or a run, and several of those against one baseline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +49,23 @@ class Tested:
         return cls(name, StoredEvaluation(folders[-1]), config, StoredEvaluation(folders[0]), run)
 
     def against(
-        self, baseline: StoredEvaluation, goal: Goal, slices: Sequence[str] = (), worst: int = 0
+        self,
+        baseline: StoredEvaluation,
+        goal: Goal,
+        slices: Sequence[str] = (),
+        worst: int = 0,
+        intended: Sequence[str] = (),
     ) -> Comparison:
         """Judge the model. A run adds its own slices and guards, and says if its test was seen before."""
         slices = [*dict.fromkeys([*self.config.get("slices", ()), *slices])]
         result = compare_stored(
-            baseline, self.evaluation, goal, slices=slices, guards=self._guards(goal), worst=worst
+            baseline,
+            self.evaluation,
+            goal,
+            slices=slices,
+            guards=self._guards(goal),
+            worst=worst,
+            intended=intended,
         )
         if earlier := self.config.get("start_from"):
             seen = (
@@ -80,7 +91,7 @@ class Tested:
         return guards
 
 
-def tabulate(tested: Sequence[Tested], results: Sequence[Comparison]) -> list[dict[str, Any]]:
+def tabulate(tested: Sequence[Tested], results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Give each model a row, with the settings in which they differ and the main fields of its verdict."""
     settings = [flatten(one.config) for one in tested]
     shared = [key for key in settings[0] if key != "prompt.date" and all(key in own for own in settings)]
@@ -89,7 +100,7 @@ def tabulate(tested: Sequence[Tested], results: Sequence[Comparison]) -> list[di
         differing = ["recipe", *(key for key in differing if not key.endswith("recipe"))]
     return [
         {"name": one.name, "settings": {key: own[key] for key in differing}}
-        | {name: value for name, value in asdict(result).items() if name in _ROW_FIELDS}
+        | {name: value for name, value in result.items() if name in _ROW_FIELDS}
         for one, own, result in zip(tested, settings, results, strict=True)
     ]
 

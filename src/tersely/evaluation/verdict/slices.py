@@ -44,6 +44,8 @@ def judge_slice(
     """Judge one of so many slices. All their intervals hold together 95% of the time."""
     first, second = outcomes
     change = intervals.one_of_several_changes(first.accuracy, second.accuracy, among)
+    least = intervals.one_of_several_changes(first.best_accuracy, second.accuracy, among).low
+    allowed = -max(goal.max_loss, 0) / 100
     return Slice(
         column=column,
         value=value,
@@ -51,9 +53,10 @@ def judge_slice(
         accuracy_before=float(first.accuracy.mean()),
         accuracy_after=float(second.accuracy.mean()),
         accuracy_change=change.value,
-        accuracy_change_ci=change.interval,
+        accuracy_change_ci=(least, change.high),
         token_cut=1 - float(second.tokens.sum() / (first.tokens.sum() or 1)),
-        regressed=change.high < -max(goal.max_loss, 0) / 100,
+        regressed=change.high < allowed,
+        status="regressed" if change.high < allowed else "held" if least >= allowed else "unproven",
     )
 
 
@@ -66,7 +69,7 @@ def check_column(column: str, rows: Sequence[dict[str, Any]], source: str) -> No
 
 def worst_keys(before: StoredEvaluation, after: StoredEvaluation, count: int) -> list[Key]:
     """Rank the problems by the drop in their solve rate, with one for each set of copies."""
-    drops = {key: means[0] - after.means[key][0] for key, means in before.means.items()}
+    drops = {key: rate - after.solve_rates[key] for key, rate in before.solve_rates.items()}
     ranked: dict[int, Key] = {}
     for key in sorted((key for key in drops if drops[key] > 0), key=lambda key: -drops[key]):
         ranked.setdefault(before.clusters[key], key)
@@ -77,7 +80,9 @@ def worst_regressions(before: StoredEvaluation, after: StoredEvaluation, count: 
     keys = worst_keys(before, after, count)
     rows = {key: rows[0] for key, rows in before.keyed_groups() if key in keys} if keys else {}
     return [
-        Regression(name_of(rows[key]), key[0], rows[key]["gold"], before.means[key][0], after.means[key][0])
+        Regression(
+            name_of(rows[key]), key[0], rows[key]["gold"], before.solve_rates[key], after.solve_rates[key]
+        )
         for key in keys
     ]
 

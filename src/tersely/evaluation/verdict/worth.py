@@ -57,13 +57,14 @@ def worth_of(
     tokens, seconds = _cost(run) if run else (None, None)
     written = datetime.date.fromtimestamp((after.folder / SUMMARY).stat().st_mtime)
     model = Path(before.record["config"].get("model", ""))
+    together = before.folder.resolve().parent == after.folder.resolve().parent  # so one machine timed both
     return Worth(
         model=model.name if model.is_absolute() else before.record["config"].get("model", ""),
         date=after.record.get("date", written.isoformat()),
         lengths_before=percentiles(before),
         lengths_after=percentiles(after),
-        seconds_before=_latency(before),
-        seconds_after=_latency(after),
+        seconds_before=_latency(before) if together else None,
+        seconds_after=_latency(after) if together else None,
         tokens_saved=saved,
         price_per_mtok=price.per_mtok,
         requests_per_day=price.requests_per_day,

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 
 from tersely.errors import InputError, first_line
 from tersely.models.loading import without_progress_bars
+from tersely.storage.provenance import PROVENANCE
 from tersely.storage.run_folder import RunFolder
 
 CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
@@ -21,7 +22,10 @@ _OTHER_FORMATS = (
     *("consolidated*", "params.json"),
 )
 # These describe the original's weights or its training, and not the model's way of working.
-_STALE = ("*.safetensors", "*.index.json", "adapter_*", "trainer_state.json", "*_results.json", CARD, ".*")
+_STALE = (
+    *("*.safetensors", "*.index.json", "adapter_*", "trainer_state.json", "*_results.json"),
+    *(CARD, PROVENANCE, ".*"),
+)
 
 
 def find_folder(source: str) -> Path:

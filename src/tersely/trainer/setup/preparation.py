@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tersely.config.schema import LONGEST_RESPONSE, SftConfig, TrainConfig
+from tersely.config.schema import LONGEST_RESPONSE, RunConfig, SftConfig, ShortenConfig, TrainConfig
 from tersely.data.repeats import describe_repeats, find_repeats
+from tersely.data.splitting import without
 from tersely.errors import InputError
 from tersely.evaluation.agreement.vote import Vote
 from tersely.evaluation.evaluator import Evaluator, load_policy
@@ -19,6 +20,7 @@ from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
 from tersely.models.families import has_fast_path
 from tersely.models.loading import outline_model
+from tersely.models.saved.identity import identify
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.original import open_original
 from tersely.progress import without_messages
@@ -29,7 +31,7 @@ from tersely.trainer.monitoring.trackers import check_trackers
 from tersely.trainer.setup.memory import check_memory, choose_trained_weights, on_this_machine, workload
 from tersely.trainer.setup.run_record import describe_run
 from tersely.trainer.supervised import worked_examples
-from tersely.types import Example, Plan, Problem
+from tersely.types import Example, Plan, Problem, left_out
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +80,25 @@ def read_data(config: TrainConfig | SftConfig, earlier: Mapping[str, Any] | None
     )
     about = {"left_out": train.left_out, "failing_rows": {**train.failing, **held_out.failing}}
     about |= {"vote": earlier["vote"]} if earlier and "vote" in earlier else {}
-    return RunData(train.problems, held_out, describe_run(config, train.problems) | about)
+    data = RunData(train.problems, held_out, describe_run(config, train.problems) | about)
+    return data if isinstance(config, ShortenConfig) else _without_the_evaluation(data, config, earlier)
+
+
+def _without_the_evaluation(data: RunData, config: RunConfig, earlier: Mapping[str, Any] | None) -> RunData:
+    """Leave the problems that the run is evaluated on out of its training. A resume keeps its own choice."""
+    places = earlier.get("evaluated_too", []) if earlier else []
+    if not earlier and (evaluated := data.held_out.problems[: config.eval.limit]):
+        kept = {problem.id for problem in without(data.train, evaluated)}
+        if kept:
+            places = [place for place, problem in enumerate(data.train) if problem.id not in kept]
+        else:
+            log.warning("The evaluation has every problem that the run trains on, so it can give no pass.")
+    shared = dict.fromkeys(data.train[place].id for place in places if place < len(data.train))
+    if shared:
+        log.warning(f"Problems left out of training because the evaluation has them too: {len(shared):,}.")
+    entries = data.record["left_out"] + left_out("training", "the evaluation has them too", [*shared])
+    record = data.record | {"left_out": entries, "evaluated_too": places}
+    return RunData([problem for problem in data.train if problem.id not in shared], data.held_out, record)
 
 
 def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> PreparedRun:
@@ -98,9 +118,7 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
     )
     selected = config.select.before_measuring(data.train, config.seed)
     examples = worked_examples(selected, chat, config) if isinstance(config, SftConfig) else []
-    for warning in describe_repeats(
-        find_repeats(data.train, same=config.verifier.same_answer), find_repeats(data.train, held_out)
-    ):
+    for warning in describe_repeats(find_repeats(data.train, same=config.verifier.same_answer)):
         log.warning(warning)
     for url in config.sampler.servers:
         Server(url, config.sampler)
@@ -112,6 +130,7 @@ def prepare_run(config: TrainConfig | SftConfig, data: RunData, votes: Path) -> 
                 "and name it in sampler.servers."
             )
     original, work = open_original(config.model), workload(config)
+    record = record | {"model": identify(config.model)}
     run = PreparedRun(
         config, record, chat, selected, examples, evaluator, work, original, vote, selected, record
     )

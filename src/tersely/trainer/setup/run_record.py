@@ -11,6 +11,7 @@ from tersely.config.schema import RunConfig, SftConfig
 from tersely.config.stored import with_defaults
 from tersely.data.loading import fingerprint, teaching_fingerprint
 from tersely.errors import InputError
+from tersely.evaluation.stored import UNRECORDED_VERIFIER
 from tersely.storage.files import versions
 from tersely.storage.run_folder import RunFolder
 from tersely.types import Problem
@@ -99,9 +100,19 @@ def check_folder(folder: RunFolder, *, resume: bool) -> dict[str, Any] | None:
     return record
 
 
+def settings_to_compare(
+    saved: Mapping[str, Any], wanted: Mapping[str, Any], config: RunConfig
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Flatten two runs' settings. A model counts by its content, or by its path in an earlier release's."""
+    before, now = with_defaults(saved["config"], config), wanted["config"]
+    if "model" in saved:
+        before, now = before | {"model": saved["model"]}, now | {"model": wanted["model"]}
+    return flatten(before), flatten(now)
+
+
 def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: RunConfig) -> None:
     """Refuse a resume that would change what is learnt. `wanted` is the record of `config`."""
-    before, now = flatten(with_defaults(saved["config"], config)), flatten(wanted["config"])
+    before, now = settings_to_compare(saved, wanted, config)
     differences = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in before | now
@@ -120,7 +131,7 @@ def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: 
             f"Cannot resume, because the run differs: {'; '.join(differences[:4])}{more}. "
             "Resume without these changes, or change --out."
         )
-    if saved.get("verifier", wanted["verifier"])["version"] != wanted["verifier"]["version"]:
+    if saved.get("verifier", UNRECORDED_VERIFIER)["version"] != wanted["verifier"]["version"]:
         log.warning("The verifier has changed since the run began. Its new version grades from here on.")
 
 

@@ -27,7 +27,7 @@ _ROUNDS = (16, 48, 192)  # responses; a later round is sampled only while the an
 _ENOUGH_CORRECT = 12
 _RUNAWAY = 4  # times the longest response of the earlier rounds; one in a loop would fill the context
 _PLENTY = 0.06  # of responses are right within a limit, so that a few of them already settle it
-_FAR_MORE = 3  # times as many are right without the limit
+_FAR_MORE = 5  # times as many are right without the limit
 
 
 def with_measured_limit(run: PreparedRun, folder: RunFolder, start: Path | None) -> PreparedRun:

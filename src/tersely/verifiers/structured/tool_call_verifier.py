@@ -1,5 +1,6 @@
 """The verifier for tool calls."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,10 +15,12 @@ from tersely.verifiers.verifier import Isolation, Verifier
 class ToolCallVerifier(Verifier):
     """The reply must call the gold's functions, in any order, with arguments that are equal as JSON.
 
-    A null argument counts as a missing one. Where the gold is a reply in words, no call is right.
+    A null argument counts as a missing one. Where the gold is a reply in words, a reply in words is right,
+    but only in a row that offers tools.
     """
 
     kind: ClassVar[str] = "tool-call"
+    version: ClassVar[int] = 2
     needs_gold: ClassVar[bool] = True
     gold_columns: ClassVar[tuple[str, ...]] = ("toolcalls", "gold")
     isolation: Isolation = "none"
@@ -28,10 +31,14 @@ class ToolCallVerifier(Verifier):
             made = calls_in(reply, problem.tools)
         except ValueError as error:
             return Grade("no_answer", reason=f"The tool call cannot be read: {error}.")
-        if not made and (wanted or not reply.strip()):
+        if not made and (wanted or not re.search(r"[^\W\d_]", re.sub(r"<[^<>]*>", "", reply))):
             return Grade("no_answer", reason="The reply calls no function.")
         fault = _difference(made, wanted)
         return Grade("wrong" if fault else "correct", _text(made), fault or "")
+
+    def why_ungradable(self, problem: Problem) -> str | None:
+        any_text_is_right = not problem.tools and problem.gold in ("", "[]")
+        return "it offers no tools, and its gold calls none" if any_text_is_right else None
 
     def same_answer(self, first: str, second: str) -> bool:
         return json_values.same_json(first, second)
