@@ -4,18 +4,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tersely.prompting import reply_text
 from tersely.seeds import derive_seed
 from tersely.types import Problem
 
-_UNSEEN = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
+_UNSEEN = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]")
 _NUMBERING = re.compile(
-    r"\A\s*(?:(?:q|question|problem|exercise|task|no\.)\s*#?\d+\s*[.:)]|\d+[.)]|#\d+[.:]?|[(\[]\d+[)\]])"
+    r"\s*(?:(?:q|question|problem|exercise|task|no\.)\s*#?\d+\s*[.:)]|\d+[.)]|#\d+[.:]?|[(\[]\d+[)\]])"
     r"\s+(?=[^\W\d])"
 )
-_NUMBER_STYLE = re.compile(r"(?<=\d),(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\.?\d)")
+_NUMBER_STYLE = re.compile(r"[,.](?:(?<=\d,)(?=\d{3}(?!\d))|(?<=\d\.)0+(?!\.?\d))")
 _DOLLARS = re.compile(r"\$ ?(\d+(?:\.\d+)?)")
 
 
@@ -99,9 +100,11 @@ def digest(*texts: str) -> str:
 
 def folded(text: str) -> str:
     """Drop a text's case and its number in a list, and write its numbers in one style."""
-    text = _NUMBERING.sub("", unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = text[number.end() :] if (number := _NUMBERING.match(text)) else text
     return _DOLLARS.sub(r"\1 dollars", _NUMBER_STYLE.sub("", text))
 
 
+@lru_cache(maxsize=1 << 17)  # a split asks for each text several times
 def _bare(text: str) -> str:
-    return _UNSEEN.sub("", folded(text)).rstrip(".?!")
+    return _UNSEEN.sub("", "".join(folded(text).split())).rstrip(".?!")

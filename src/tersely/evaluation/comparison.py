@@ -252,9 +252,7 @@ def judge(before: Outcomes, after: Outcomes, goal: Goal, measure: Measure = "acc
     reason, needed = f"{_about_accuracy(accuracy, measure)} {_about_length(cut, before.cap)}", None
     if verdict == "inconclusive":
         if change.margin > 0 >= accuracy.margin or saving.margin > 0 >= cut.margin:
-            reason += (
-                " It turns on responses whose grade or length is unknown, so more problems would not help."
-            )
+            reason += " The verdict turns on unknown grades or lengths, so more problems would not help."
         elif needed := _problems_needed(both, problems):
             outcome = "pass" if all(part.margin > 0 for part in both) else "fail"
             reason += f" If these figures hold, about {needed:,} problems would settle it as a {outcome}."

@@ -24,6 +24,7 @@ from tersely.types import Control
 
 log = logging.getLogger(__name__)
 
+_MADE_FROM = ("model", "data_fingerprint")
 _NOT_STORED = (
     "folder",
     "model",
@@ -93,11 +94,12 @@ def final_test(
 
 
 def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
-    """Make each evaluation of one model that is missing or is of other weights, and time the first."""
+    """Make each evaluation of one model that is missing or was made from something else, and time the first."""
     for out, evaluator in evaluators.items():
         if (out / SUMMARY).exists():
-            stored, weights = StoredEvaluation(out), evaluator.plan["model"]
-            if stored.record.get("model", weights) == weights:
+            stored, plan = StoredEvaluation(out), evaluator.plan
+            # An earlier release did not record the model, and its run's own checks have to do.
+            if "model" not in stored.record or all(stored.record[key] == plan[key] for key in _MADE_FROM):
                 evaluator.grade_again(stored)
             else:
                 shutil.rmtree(out)

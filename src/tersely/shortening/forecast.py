@@ -9,7 +9,7 @@ from statistics import NormalDist, fmean
 
 from tersely.config.schema import Goal
 from tersely.evaluation.comparison import Requirement, requirements
-from tersely.evaluation.intervals import Z
+from tersely.evaluation.intervals import Z, unseen_share
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
 from tersely.evaluation.stored import Row, StoredEvaluation
 from tersely.evaluation.verdict.earlier_releases import in_equal_detail
@@ -79,11 +79,18 @@ class Forecaster:
         before, after = pair(*in_equal_detail(self._before, candidate))
         accuracy, cut = requirements(before, after, self.goal)
         size_ratio = len(before.accuracy) / self.test_problems
+        # The verdict takes the worst of the unknown grades, and allows for a response at the cap.
+        unknown = float((before.best_accuracy - before.accuracy).mean())
+        unseen = (
+            (before.cap - after.capped_tokens.mean())
+            / before.tokens.mean()
+            * unseen_share(self.test_problems)
+        )
         return Forecast(
             accuracy_change=accuracy.estimate.value,
             token_cut=cut.estimate.value,
-            accuracy_chance=_chance(accuracy, size_ratio),
-            cut_chance=_chance(cut, size_ratio),
+            accuracy_chance=_chance(accuracy, unknown, size_ratio),
+            cut_chance=_chance(cut, float(unseen), size_ratio),
             fell=accuracy.margin < -accuracy.estimate.error,
             short_enough=cut.margin >= 0,
             measure=candidate.result.measure,
@@ -137,8 +144,8 @@ class Forecaster:
             )
 
 
-def _chance(requirement: Requirement, size_ratio: float) -> float:
+def _chance(requirement: Requirement, allowance: float, size_ratio: float) -> float:
     """Compute the chance of a pass, from the error of the validation and that of the test."""
     error = requirement.estimate.error
     test_error = error * math.sqrt(size_ratio)
-    return NormalDist().cdf((requirement.margin - Z * test_error) / math.hypot(error, test_error))
+    return NormalDist().cdf((requirement.margin - allowance - Z * test_error) / math.hypot(error, test_error))

@@ -107,7 +107,10 @@ def settings_to_compare(
     before, now = with_defaults(saved["config"], config), wanted["config"]
     if "model" in saved:
         before, now = before | {"model": saved["model"]}, now | {"model": wanted["model"]}
-    return flatten(before), flatten(now)
+    both = flatten(before), flatten(now)
+    for settings, record in zip(both, (saved, wanted), strict=True) if "verifier" in saved else ():
+        settings["verifier.kind"] = record["verifier"]["name"]  # its file may have moved with the project
+    return both
 
 
 def check_same_run(saved: Mapping[str, Any], wanted: Mapping[str, Any], config: RunConfig) -> None:
