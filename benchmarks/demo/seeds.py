@@ -36,7 +36,7 @@ def measure(seed: int, work: Path) -> dict[str, Figures]:
         tersely.demo(run, seed=seed, resume=run.exists())
     fresh = {name: work / f"fresh-{name}-{seed}" for name in ("before", "after")}
     for model, out in zip((MODEL, run / "model"), fresh.values(), strict=True):
-        options = {"samples": 1, "max_tokens": 256, "extract": "last-number", "seed": seed, "resume": True}
+        options = {"samples": 1, "max_tokens": 512, "extract": "last-number", "seed": seed, "resume": True}
         tersely.evaluate(model, fresh_problems(), out, **options)
     return {
         "The demo's test": _figures(run / "test" / "before", run / "test" / "after"),

@@ -24,7 +24,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Sized for this model and task, whatever the hardware could hold, so that results can be compared.
 _SHARED = {"profile": "cpu", "extract": "last-number"}
 _TRAINING = {"data": "demo2:train", "steps": 40, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
-_TESTING = {"eval.samples": 1, "eval.max_tokens": 256}
+_TESTING = {"eval.samples": 1, "eval.max_tokens": 512}
 # Only about 1% of the first responses are rewarded within it, and on this task that is known to be enough.
 _TOKEN_LIMIT = 32
 _LIMIT = {"max_tokens": _TOKEN_LIMIT, "check_limit": False}

@@ -15,6 +15,7 @@ from tersely.hardware.settings import GB
 _WORKSPACE_GB, _WORKSPACE_SHARE = 2.0, 0.1
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_WORTH_RELEASING = 0.3  # of main memory; a smaller process would only pay to fault its pages in again
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from its malloc.h
 
 
@@ -55,7 +56,7 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
-    elif _GLIBC:
+    elif _GLIBC and in_use_gb() > _WORTH_RELEASING * available_gb(device):
         _GLIBC.malloc_trim(0)
 
 

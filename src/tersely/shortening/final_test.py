@@ -94,7 +94,7 @@ def final_test(
 
 
 def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
-    """Make each evaluation of one model that is missing or was made from something else, and time the first."""
+    """Make each evaluation of one model that is missing or is of something else, and time the first."""
     for out, evaluator in evaluators.items():
         if (out / SUMMARY).exists():
             stored, plan = StoredEvaluation(out), evaluator.plan
