@@ -144,7 +144,8 @@ def train(tiny, sums, tmp_path):
         defaults = {"steps": 2, "prompts": 4, "group_size": 8, "max_tokens": 8, "lr": 3e-3, "profile": "cpu"}
         options = defaults | {"extract": "last-number"} | options
         # A random model is right by luck alone, so its token limit is not worth a trial.
-        quick = {"hardware.precision": "fp32", "report": False, "check_limit": False}
+        quick = {"check_limit": False} if options["max_tokens"] else {}
+        quick |= {"hardware.precision": "fp32", "report": False}
         options["settings"] = quick | options.get("settings", {})
         return tersely.train(model or tiny(), data, tmp_path / out, **options)
 
