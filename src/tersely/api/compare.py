@@ -50,8 +50,9 @@ def compare(
     if worst < 0:
         raise InputError("--worst is a number of problems. Give 0 or more.")
     intended = [intended] if isinstance(intended, str) else intended
-    for name in (name for name in intended if name not in COMPARED_SETTINGS):
-        raise InputError(f"--intended names no setting '{name}'. {suggest(name, COMPARED_SETTINGS)}")
+    for name in intended:
+        if name not in COMPARED_SETTINGS:
+            raise InputError(f"--intended names no setting '{name}'. {suggest(name, COMPARED_SETTINGS)}")
     folders = [Path(folder) for folder in (before, after, *more) if folder is not None]
     first, *others = map(Tested.open, folders, short_names(folders))
     if not (tested := [first, *others] if first.original else others):

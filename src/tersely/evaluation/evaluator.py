@@ -31,7 +31,7 @@ from tersely.inference.vllm.sampler import VllmSampler
 from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
-from tersely.models.saved.folders import find_folder
+from tersely.models.saved.identity import downloaded
 from tersely.models.template import without_thinking
 from tersely.progress import progress_bar
 from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
@@ -227,7 +227,7 @@ class Evaluator:
         """List the problems that the model's own provenance says it was trained on."""
         name = self.config.model  # a server may know a model by its folder too
         local = Path(name).is_dir() or self.config.endpoint.url or self.config.sampler.servers
-        marks = Provenance.read(Path(name) if local else find_folder(name)).trained_on
+        marks = Provenance.read(Path(name) if local else downloaded(name)).trained_on
         return [one.id for one in self.problems if marks and not marks.isdisjoint(marks_of(Wording.of(one)))]
 
     def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:

@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from tersely import thinking
 from tersely.data.near_duplicates import cluster
 from tersely.data.wording import Wording
@@ -27,6 +29,7 @@ SUMMARY, SAMPLES, LATENCY = "summary.json", "samples.jsonl", "latency.json"
 Row = dict[str, Any]
 Key = tuple[str, str, str, str, int]  # a wording's first four fields, and how often they came before
 UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 0}  # of format version 1
+_CAP_PERCENTILE = 95
 _WORD = re.compile(r"[^\W_]{1,24}")
 _TOKENS_A_WORD, _ADDED_WORDS = 0.8, 16  # the fewest that a tokenizer takes; tags that no server generated
 _NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
@@ -162,6 +165,12 @@ class StoredEvaluation:
     @cached_property
     def responses(self) -> dict[Key, list[Measured]]:
         return {key: [*map(self._measured, rows)] for key, rows in self.keyed_groups()}
+
+    @cached_property
+    def token_cap(self) -> int:
+        """The length that 95% of the responses keep to. A cut against them is proven up to it."""
+        lengths = [one.tokens for own in self.responses.values() for one in own]
+        return int(np.percentile(lengths, _CAP_PERCENTILE, method="higher"))
 
     @cached_property
     def solve_rates(self) -> dict[Key, float]:

@@ -99,17 +99,18 @@ def side_by_side(subjects: Sequence[Subject]) -> list[Record]:
 
     A row repeats its subject's own verdict. The first baseline stands for the others in the charts.
     """
-    judged = [(one, one.before, one.tested, one.verdict) for one in subjects]
-    rows = [
-        (one, before, tested, verdict)
-        for one, before, tested, verdict in judged
-        if before and tested and verdict
-    ]
-    rows = [row for row in rows if _same_problems(rows[0][1], row[1])]
-    for subject, *_ in rows[1:]:
-        if subject.run:
-            subject.measured = {"trained": subject.measured["trained"]}
-    return tabulate([row[2] for row in rows], [row[3] for row in rows]) if rows[1:] else []
+    baseline = next((subject.before for subject in subjects if subject.before), None)
+    tested: list[Tested] = []
+    verdicts: list[Record] = []
+    for subject in subjects:
+        if not (baseline and subject.before and subject.tested and subject.verdict):
+            continue
+        if _same_problems(baseline, subject.before):
+            if subject.run and tested:
+                subject.measured = {"trained": subject.measured["trained"]}
+            tested.append(subject.tested)
+            verdicts.append(subject.verdict)
+    return tabulate(tested, verdicts) if len(tested) > 1 else []
 
 
 def _same_problems(first: StoredEvaluation, second: StoredEvaluation) -> bool:

@@ -59,8 +59,9 @@ def final_test(
     sides = {"before": None, "after": trained}
     # Times compare only if one machine took both, so an inherited or a lone one is taken again.
     timings = [folder.tests / side / LATENCY for side in sides]
-    for file in timings if not all(file.exists() for file in timings) else ():
-        file.unlink(missing_ok=True)
+    if not all(file.exists() for file in timings):
+        for file in timings:
+            file.unlink(missing_ok=True)
     for side, model in sides.items():
         others = {folder.guard(number, side): guard.variant(model) for number, guard in enumerate(guards)}
         _evaluate({folder.tests / side: test.variant(model)} | ({} if model else controls) | others, model)
@@ -103,10 +104,8 @@ def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
                 evaluator.grade_again(stored)
             else:
                 shutil.rmtree(out)
-    waiting, (main, test) = (
-        [out for out in evaluators if not (out / SUMMARY).exists()],
-        next(iter(evaluators.items())),
-    )
+    waiting = [out for out in evaluators if not (out / SUMMARY).exists()]
+    main, test = next(iter(evaluators.items()))
     if not waiting and (main / LATENCY).exists():
         return
     policy = load_policy(test.config, model)

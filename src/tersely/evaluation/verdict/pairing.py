@@ -14,7 +14,6 @@ from tersely.evaluation.stored import Key, Measured, StoredEvaluation
 from tersely.evaluation.verdict.earlier_releases import by_one_verifier, in_equal_detail
 
 _MOST_WEIGHT = 5  # of one problem's rewordings, or enough of them would outweigh the rest of the test
-_CAP_PERCENTILE = 95  # of the original's lengths
 
 
 def on_equal_terms(
@@ -44,8 +43,7 @@ def pair(
     weights = np.array([min(len(wordings), _MOST_WEIGHT) for wordings in clusters.values()], dtype=float)
     weights /= weights.mean()
 
-    lengths = [one.tokens for own in before.responses.values() for one in own]
-    cap = int(np.percentile(lengths, _CAP_PERCENTILE, method="higher"))
+    cap = before.token_cap
 
     def outcomes(side: StoredEvaluation) -> Outcomes:
         means = [

@@ -21,7 +21,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 def identify(model: str) -> dict[str, str]:
     """Hash a model's `weights`, and the other `files` that decide its responses."""
     local = Path(model).is_dir()
-    folder = Path(model) if local else _downloaded(model)
+    folder = Path(model) if local else downloaded(model)
     weights = [*folder.glob("*.safetensors")] or ([*folder.glob("*.bin")] if local else [])
     # Weights that the hub has only in another format are fetched later, so their revision stands for them.
     return {
@@ -38,7 +38,7 @@ def check_base(base: str, weights: str | None, fix: str) -> None:
         raise InputError(f"The weights of '{base}' are not those that training started from. {fix}")
 
 
-_downloaded = cache(find_folder)
+downloaded = cache(find_folder)  # each search asks the hub
 
 
 def _hash_all(files: Iterable[Path]) -> str:

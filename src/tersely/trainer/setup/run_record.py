@@ -108,8 +108,9 @@ def settings_to_compare(
     if "model" in saved:
         before, now = before | {"model": saved["model"]}, now | {"model": wanted["model"]}
     both = flatten(before), flatten(now)
-    for settings, record in zip(both, (saved, wanted), strict=True) if "verifier" in saved else ():
-        settings["verifier.kind"] = record["verifier"]["name"]  # its file may have moved with the project
+    if "verifier" in saved:  # its file may have moved with the project
+        for settings, record in zip(both, (saved, wanted), strict=True):
+            settings["verifier.kind"] = record["verifier"]["name"]
     return both
 
 
