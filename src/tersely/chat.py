@@ -34,18 +34,26 @@ class Endpoint(Options):
 
     Attributes:
         url: The server's address, as in http://HOST:PORT/v1. There is no default address.
-        key_variable: The environment variable that holds the key. The key is never stored or logged.
+        key_variable: The environment variable that holds the key. Unless you name one, only OpenAI's own host
+            gets a key, from OPENAI_API_KEY. The key is never stored or logged.
         concurrency: The number of requests in flight at once.
         timeout: The seconds to wait for a reply. With `eval --url` it is an hour unless you set it.
         retries: The number of further tries after a failure. They back off, and honour a Retry-After of up to
-            300 s.
+            300 s. A rate limit is waited out for 75 s times this number.
     """
 
     url: str | None = None
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str | None = None
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 300.0
     retries: NonNegativeInt = 4
+
+    @property
+    def key_source(self) -> str | None:
+        """The variable whose key this server gets, if it gets any."""
+        address = urlsplit(self.url or "")
+        is_openai = address.scheme == "https" and f".{address.hostname}".endswith(".api.openai.com")
+        return self.key_variable or ("OPENAI_API_KEY" if is_openai else None)
 
     # These messages never quote the value, which may be a key given in the wrong place.
     @field_validator("url")
@@ -55,8 +63,8 @@ class Endpoint(Options):
 
     @field_validator("key_variable")
     @classmethod
-    def _check_variable(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+    def _check_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
             raise ValueError(
                 "give the name of the environment variable, in capitals, and not the key itself."
             )
@@ -137,6 +145,7 @@ class Reply:
             question was `too_long` for the model's context.
         cause: The fault in words.
         thinking_tokens: The number of `tokens` that were thinking, if a server has said.
+        transient: Whether the call failed in a way that more retries or more time may mend.
     """
 
     text: str = ""
@@ -145,3 +154,4 @@ class Reply:
     fault: Literal["failed", "refused", "too_long"] | None = None
     cause: str = ""
     thinking_tokens: int | None = None
+    transient: bool = False

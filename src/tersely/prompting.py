@@ -1,8 +1,9 @@
-"""What is added to a problem's messages before a model sees them, and tool calls as plain text."""
+"""What is added to a problem's messages before a model sees them, and the other forms that they can take."""
 
 import datetime
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from pydantic import JsonValue, field_validator
@@ -11,6 +12,10 @@ from tersely.options import Options
 from tersely.thinking import ThinkingFormat
 from tersely.types import Message
 
+Tools = Sequence[Mapping[str, Any]]
+
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_SYSTEM_ROLES = ("system", "developer")
 _SET_BY_TERSELY = {
     "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages",
     "return_dict", "return_tensors", "tokenize", "tools",
@@ -62,7 +67,7 @@ class PromptSettings(Options):
 def with_system(messages: Sequence[Message], text: str | None) -> tuple[Message, ...]:
     if not text:
         return tuple(messages)
-    if messages[0]["role"] in ("system", "developer"):  # many templates take only one
+    if messages[0]["role"] in _SYSTEM_ROLES:  # many templates take only one
         return (
             Message(role=messages[0]["role"], content=f"{text}\n\n{messages[0]['content']}"),
             *messages[1:],
@@ -83,7 +88,7 @@ def with_instruction(
 
 def thinking_text(message: Mapping[str, Any]) -> str:
     """Give the thinking that an assistant's message holds apart from its reply, in any usual field."""
-    fields = (message.get(name) for name in ("reasoning_content", "reasoning", "thinking"))
+    fields = (message.get(name) for name in THINKING_FIELDS)
     parts = message["content"] if isinstance(message.get("content"), list) else ()
     in_content = "".join(_text(part["thinking"]) for part in parts if part["type"] == "thinking")
     return _text(next(filter(None, fields), in_content))
@@ -102,15 +107,63 @@ def reply_text(message: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, [_text(message.get("content")), *calls]))
 
 
-def with_tools_as_text(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
-) -> tuple[Message, ...]:
-    """Rewrite a conversation for a chat template that knows no tools, and would drop them."""
+def with_system_roles(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Give a developer's messages the role `system`, and join those with which the conversation begins."""
+    renamed = [
+        Message(role="system", content=m["content"]) if m["role"] in _SYSTEM_ROLES else m for m in messages
+    ]
+    leading = [*takewhile(lambda message: message["role"] == "system", renamed)]
+    return (*with_joined_turns(leading), *renamed[len(leading) :])
+
+
+def with_one_system_message(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Join all system and developer messages into one, at the start."""
+    return with_system_roles(sorted(messages, key=lambda message: message["role"] not in _SYSTEM_ROLES))
+
+
+def with_joined_turns(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Join the texts of neighbours that have the same role."""
+    return tuple(
+        Message(role=role, content="\n\n".join(message["content"] for message in neighbours))
+        for role, neighbours in groupby(messages, lambda message: message["role"])
+    )
+
+
+def with_one_call_a_turn(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Give each tool call a turn of its own, followed by its result. Text beside the calls goes first."""
+    waiting, arranged = list(messages), []
+    while waiting:
+        message = waiting.pop(0).copy()
+        if not (calls := message.pop("tool_calls", None)):
+            arranged.append(message)
+            continue
+        results = [*takewhile(lambda later: later["role"] == "tool", waiting)]
+        del waiting[: len(results)]
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+        arranged += [message] if message["content"] else []
+        for place, call in enumerate(calls):
+            turn = Message(role="assistant", content="") if place or message["content"] else message
+            arranged += [turn | {"tool_calls": [call]}, *results[place : place + 1]]
+        arranged += results[len(calls) :]
+    return tuple(arranged)
+
+
+def with_calls_as_text(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Write each assistant's tool calls into its content."""
+    plain = [message | {"content": reply_text(message)} for message in messages]
+    for message in plain:
+        message.pop("tool_calls", None)
+    return tuple(plain)
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Tools) -> tuple[Message, ...]:
+    """Write the tools, the calls and their results as plain messages, for a template that knows no tools."""
     plain = [
         Message(role="user", content=f"<tool_response>\n{message['content']}\n</tool_response>")
         if message["role"] == "tool"
-        else Message(role=message["role"], content=reply_text(message))
-        for message in messages
+        else message
+        for message in with_calls_as_text(messages)
     ]
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = _call_text({"name": "NAME", "arguments": {"KEY": "VALUE"}})

@@ -2,8 +2,25 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 OPEN, CLOSE = "<think>", "</think>"
+
+
+class ThinkingSwitch(NamedTuple):
+    """A chat template's variable, with its value for thinking and its value for not thinking."""
+
+    name: str
+    on: bool | str
+    off: bool | str
+
+
+THINKING_SWITCHES = (
+    ThinkingSwitch("enable_thinking", True, False),  # Qwen, SmolLM3, GLM, Gemma and Nemotron
+    ThinkingSwitch("thinking", True, False),  # DeepSeek V3.1
+    ThinkingSwitch("thinking_mode", "thinking", "chat"),  # later DeepSeek models
+    ThinkingSwitch("reasoning_effort", "high", "none"),  # Mistral
+)
 
 
 @dataclass(frozen=True)
@@ -132,6 +149,14 @@ def prompt_opens(reply_prefix: str, form: ThinkingFormat | None) -> bool:
 def reply(response: str) -> str | None:
     """Return what follows the thinking of a text in any known format, or None if that never ends."""
     return format_in(response).reply(response)
+
+
+def with_thinking(thoughts: object, reply: str) -> str:
+    """Join a thinking and a reply that the data holds apart into one text."""
+    if not isinstance(thoughts, str) or not thoughts.strip() or format_in(reply).close in reply:
+        return reply
+    thoughts = thoughts.strip().removeprefix(OPEN).removesuffix(CLOSE).strip()
+    return f"{OPEN}\n{thoughts}\n{CLOSE}\n\n{reply}"
 
 
 def conclusion(gold: str) -> str:

@@ -13,7 +13,7 @@ from tersely.config.layers import given, merge, nest
 from tersely.config.schema import GradingSettings
 from tersely.data.loading import problems_of
 from tersely.errors import InputError
-from tersely.prompting import PromptSettings, reply_text, thinking_text
+from tersely.prompting import PromptSettings, reply_text, thinking_text, with_system_roles, with_tools_as_text
 from tersely.registry import build_part
 from tersely.rollout.asker import Asker
 from tersely.rollout.grader import Grader
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 __all__ = ["RewardFunction"]
 
 _NEED_THE_LIMIT = ("overlong", "cosine", "l1-max", "laser", "acoer")
+# The model has seen TRL's `prompt` and nothing else, whatever other columns the row has.
+_AS_TRL_ASKS = {"question": "prompt", "system": False, "history": False, "last_assistant": "reply"}
 
 
 class _Settings(GradingSettings):
@@ -109,7 +111,7 @@ class RewardFunction:
         ]
         reward, responses = (
             self._settings.reward,
-            zip(self._problems(rows), completions, completion_ids, strict=True),
+            zip(self._problems(rows, _AS_TRL_ASKS), completions, completion_ids, strict=True),
         )
         alike = groupby(
             responses, lambda response: (response[0].messages, response[0].gold, response[0].context)
@@ -122,9 +124,20 @@ class RewardFunction:
         ]
 
     def prompt(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a row's `prompt` as Tersely would ask it, for `dataset.map`."""
-        (problem,) = self._problems([dict(row)])
-        return {"prompt": list(self._settings.prompt.apply(problem.messages))}
+        """Return a row's `prompt` as Tersely would ask it, for `dataset.map`.
+
+        TRL has no tools of a row's own, so they are written into the system message.
+        """
+        (problem,) = self._problems([dict(row)], {})
+        if problem.opening:
+            raise InputError(
+                "A prompt ends with an assistant's opening words, and TRL would start a new turn after them. "
+                "Take them out, or train with Tersely."
+            )
+        messages = with_system_roles(self._settings.prompt.apply(problem.messages))
+        messages = with_tools_as_text(messages, problem.tools) if problem.tools else messages
+        has_template = self._chat and self._chat.tokenizer.chat_template
+        return {"prompt": list(self._chat.arranged(messages)[0] if self._chat and has_template else messages)}
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
@@ -134,8 +147,9 @@ class RewardFunction:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_grader"}  # it holds processes
 
-    def _problems(self, rows: Sequence[dict[str, Any]]) -> list[Problem]:
-        return problems_of(rows, self._settings.columns, "TRL's batch", self._settings.verifier)
+    def _problems(self, rows: Sequence[dict[str, Any]], columns: Mapping[str, Any]) -> list[Problem]:
+        chosen = self._settings.columns.model_copy(update=columns)
+        return problems_of(rows, chosen, "TRL's batch", self._settings.verifier)
 
     @cached_property
     def _grader(self) -> Grader:

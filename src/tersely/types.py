@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
+from tersely.thinking import ThinkingFormat, with_thinking
+
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from tersely.thinking import ThinkingFormat
 
 ExtractMode = Literal["committed", "last-number"]
 Control = Literal["off", "brief", "cut", "forced"]
@@ -28,6 +28,7 @@ class Message(TypedDict):
     Attributes:
         role: Who speaks: system, user, assistant or tool.
         content: What is said.
+        reasoning_content: An assistant's thinking, where the data holds it apart from the content.
         tool_calls: An assistant's calls, if it makes any, in OpenAI's form but with the arguments as objects.
         tool_call_id: In a tool's turn, the call that it answers.
         name: In a tool's turn, its function.
@@ -35,9 +36,17 @@ class Message(TypedDict):
 
     role: str
     content: str
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[dict[str, Any]]]
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
+
+
+def with_inline_thinking(message: Message) -> Message:
+    """Move a message's thinking into its content, so that it is the same however it was logged."""
+    joined = message.copy()
+    joined["content"] = with_thinking(joined.pop("reasoning_content", None), message["content"])
+    return joined
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +55,8 @@ class Problem:
 
     Attributes:
         id: Its line in the data.
-        messages: The conversation that the model answers.
+        messages: The conversation that the model answers. If an assistant's message ends it, the response
+            goes on from those opening words.
         gold: The right answer, which is empty if the row has none. With `choices` it is a letter.
         solution: A worked solution, if the row has one.
         columns: The row as it was read.
@@ -58,6 +68,7 @@ class Problem:
         spec: What the verifier took from the row beside the gold, such as tests or a database.
         self_gold: Whether its gold is the original model's own answer, and not the data's. That gold is empty
             until a vote has found it.
+        gold_column: The column that holds the data's gold, if one does.
     """
 
     id: str
@@ -72,6 +83,25 @@ class Problem:
     tools: tuple[dict[str, Any], ...] = ()
     spec: Mapping[str, Any] = field(default_factory=dict)
     self_gold: bool = False
+    gold_column: str | None = None
+
+    @property
+    def opening(self) -> str:
+        """The words with which the prompt begins the assistant's turn, if it does."""
+        return "".join(turn["content"] for turn in self.messages[-1:] if turn["role"] == "assistant")
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The columns as a user's function gets them. A voted gold takes the place of the data's own."""
+        row = dict(self.columns)
+        if not self.self_gold:
+            return row
+        outer, _, inner = (column := self.gold_column or "gold").partition(".")
+        if column not in row and isinstance(row.get(outer), Mapping):
+            row[outer] = {**row[outer], inner: self.gold}
+        else:
+            row[column] = self.gold
+        return row | {"gold": self.gold, "answer": self.gold}
 
     @property
     def lacks_gold(self) -> bool:
@@ -87,7 +117,9 @@ class Problem:
     def context(self) -> str:
         """A hash of its earlier turns, its tools and its `spec`. It is empty if it has none of them."""
         # A system message cannot change the right answer, but it can change the original's.
-        turns = [turn for turn in self.messages if self.self_gold or turn["role"] != "system"]
+        turns = [
+            with_inline_thinking(turn) for turn in self.messages if self.self_gold or turn["role"] != "system"
+        ]
         if len(turns) < 2 and not self.tools and not self.spec:
             return ""
         # A file counts by its name, since it lies elsewhere on another machine.

@@ -1,6 +1,8 @@
 """Tersely's grader as a score function for verl, which loads it from `pkg://tersely.verl`."""
 
+import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tersely.algorithms.process_rewards import Conformance, Format
@@ -10,12 +12,13 @@ from tersely.data.loading import problems_of
 from tersely.errors import InputError
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_group
-from tersely.thinking import OPEN
-from tersely.types import ExtractMode
+from tersely.thinking import OPEN, format_in
+from tersely.types import ExtractMode, Problem
 from tersely.verifiers.math.verifier import MathVerifier
 
 __all__ = ["compute_score"]
 
+_SENTENCE_END = re.compile(r"\n|(?<=[.?!])\s")
 _FROM_TEXT_ALONE: dict[str, Reward] = {reward.kind: reward for reward in (Correct(), Format(), Conformance())}
 
 
@@ -27,7 +30,7 @@ def compute_score(
     *,
     rewards: Mapping[str, float] | None = None,
     extract: ExtractMode = "committed",
-    opens_thinking: bool = False,
+    opens_thinking: bool | None = None,
     **_: Any,
 ) -> float:
     """Score one response for verl: 1 if it is right and otherwise 0, or the weighted sum of `rewards`.
@@ -42,7 +45,9 @@ def compute_score(
             one.
         rewards: A weight for each of the kinds correct, format and conformance.
         extract: How to find the response's answer.
-        opens_thinking: The prompt ended inside a think tag.
+        opens_thinking: Whether the prompt ended inside a think tag, which verl does not show. If you leave it
+            out, a response without think tags may be thinking that was cut off, so it must end with its
+            answer.
 
     Example:
         >>> from tersely.verl import compute_score
@@ -52,7 +57,9 @@ def compute_score(
     teacher = {name: (extra_info or {}).get(name) for name in ("solution", "teacher_trace")}
     row = {"question": "?", "answer": ground_truth, **teacher}
     (problem,) = problems_of([row], Columns(answer="answer"), f"verl's '{data_source}'")
-    ungraded = UngradedGroup(problem, [Response((), solution_str)], 1, reply_prefix=OPEN * opens_thinking)
+    finished = opens_thinking is not None or not _may_be_cut_off(solution_str, extract)
+    response = Response((), solution_str, finished)
+    ungraded = UngradedGroup(problem, [response], 1, reply_prefix=OPEN if opens_thinking else "")
     group = grade_group(Grader(MathVerifier(extract=extract)), ungraded)
     total = 0.0
     for kind, weight in (rewards or {"correct": 1.0}).items():
@@ -62,3 +69,12 @@ def compute_score(
             )
         total += weight * (_FROM_TEXT_ALONE[kind].score(group)[0] or 0.0)
     return total
+
+
+def _may_be_cut_off(response: str, extract: ExtractMode) -> bool:
+    """Tell whether a response closes no thinking, and goes on after the sentence with its answer."""
+    if format_in(response).close in response:
+        return False
+    *earlier, last = [part for part in _SENTENCE_END.split(response) if re.search(r"\w", part)] or [""]
+    answer = partial(MathVerifier(extract=extract).answer_in, problem=Problem("", (), ""))
+    return not answer(last) and bool(answer("\n".join(earlier)))

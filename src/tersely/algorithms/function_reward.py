@@ -65,7 +65,7 @@ def _arguments(group: Group) -> dict[str, list[Any]]:
         completions = [[Message(role="assistant", content=text)] for text in completions]
     return {
         "gold": [problem.gold] * size,
-        **{name: [value] * size for name, value in problem.columns.items()},
+        **{name: [value] * size for name, value in problem.row.items()},
         "prompts": [prompt] * size,
         "completions": completions,
         "completion_ids": [list(rollout.token_ids) for rollout in group.rollouts],

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tersely.config.layers import Layer, given, merge, nest
 from tersely.data.sources.in_memory import hold
+from tersely.data.sources.lookup import Sources
 from tersely.errors import InputError
 from tersely.verifiers.catalogue import verifier_table
 
@@ -18,7 +19,7 @@ class Table(Protocol):
     def shape(self) -> Any: ...
 
 
-Data = str | Path | Sequence[Mapping[str, Any] | str] | Table
+Data = str | Path | Sequence[Path] | Sequence[Mapping[str, Any] | str] | Table
 
 
 def as_settings(settings: Mapping[str, Any] | None = None, **arguments: Any) -> Layer:
@@ -30,7 +31,7 @@ def as_settings(settings: Mapping[str, Any] | None = None, **arguments: Any) -> 
     )
     if arguments.get("gold") not in (None, "data", "self"):
         arguments["gold"] = locate(arguments["gold"])
-    for name, find in (("model", locate_model), ("data", locate), ("eval_data", locate)):
+    for name, find in (("model", locate_model), ("data", locate_data), ("eval_data", locate_data)):
         if arguments.get(name) is not None:
             arguments[name] = find(arguments[name])
     return merge(given(**arguments) | named, nest(settings or {}))
@@ -45,6 +46,13 @@ def locate(source: Data) -> str:
         return hold(source)
     path = Path(source).expanduser()
     return str(path.resolve() if str(source) and path.exists() else source)
+
+
+def locate_data(data: Data) -> Sources:
+    """Locate one source, or each of a list of paths. A list of plain strings is a list of prompts."""
+    if isinstance(data, list | tuple) and data and all(isinstance(one, PathLike) for one in data):
+        return tuple(map(locate, data))
+    return locate(data)
 
 
 def locate_model(model: str | Path) -> str:

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tersely.api.arguments import Data, as_settings, detect_profile, locate
+from tersely.api.arguments import Data, as_settings, detect_profile, locate_data
 from tersely.config.catalogue import DEFAULT_RECIPE
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline, TrainConfig
 from tersely.data.loading import Reading, Rejection, read_problems
 from tersely.data.repeats import Repeat, describe_repeats, find_repeats
-from tersely.data.sources.lookup import Purpose
+from tersely.data.sources.lookup import Purpose, Sources
 from tersely.data.suggestion import WrongVerifierError
 from tersely.errors import InputError
 from tersely.evaluation.data_check import odd_labels, try_own_answers
@@ -113,7 +113,7 @@ def check(
     problems, found = reading.problems, None
     held_out = []
     if eval_data is not None:
-        (evaluated := _read_for(config, locate(eval_data), "eval")).warn()
+        (evaluated := _read_for(config, locate_data(eval_data), "eval")).warn()
         held_out = evaluated.problems
     duplicates, overlap = (
         find_repeats(problems, same=config.verifier.same_answer),
@@ -175,7 +175,7 @@ def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, 
     return config, reading or read(config), [str(fitting)] if fitting else []
 
 
-def _read_for(config: TrainConfig, source: str, purpose: Purpose) -> Reading:
+def _read_for(config: TrainConfig, source: Sources, purpose: Purpose) -> Reading:
     gold = config.gold_source(optional=True)
     return read_problems(
         source, config.columns, purpose=purpose, verifier=config.verifier, gold=gold, encoding=config.encoding

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tersely.api.arguments import Data, as_settings, detect_profile, locate, locate_model
+from tersely.api.arguments import Data, as_settings, detect_profile, locate_data, locate_model
 from tersely.config.catalogue import load_preset
 from tersely.config.layers import given, merge, nest
 from tersely.config.resolve import resolve_eval
@@ -119,7 +119,7 @@ def _evaluate_each(
     )
     published = {key: load_preset(preset)[key] for key in ("prompt", "eval")} if preset else {}
     flags = merge(merge(published, flags | {"eval": given(**options)}), nest(settings or {}))
-    located = {out: locate(source) for out, source in sources.items()}
+    located = {out: locate_data(source) for out, source in sources.items()}
     configs = {
         out: resolve_eval(flags | {"data": data}, detect_profile=detect_profile)
         for out, data in located.items()

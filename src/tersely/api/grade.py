@@ -15,6 +15,7 @@ from tersely.data.formats.row import Row
 from tersely.data.limits import within_limits
 from tersely.data.loading import Reading, RowReader
 from tersely.data.records import read_fields
+from tersely.data.spreadsheet_damage import damaged_golds
 from tersely.errors import InputError
 from tersely.progress import show_messages
 from tersely.prompting import reply_text
@@ -113,7 +114,8 @@ def _options(
 def _problems(rows: Sequence[Row], options: GradingSettings, name: str, folder: Path) -> list[Problem | str]:
     """Read each row's problem, or else why it is unusable."""
     if options.verifier.name == "math":
-        return [_maths_problem(row) for row in rows]
+        damaged = {} if options.columns.literal_golds else damaged_golds(rows, "gold")
+        return [damaged.get(row.line) or _maths_problem(row) for row in rows]
     columns, reading = options.columns, Reading()
     if not columns.answer and any(cell(row.values, "gold") is not None for row in rows):
         columns = columns.model_copy(update={"answer": "gold"})

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import field_validator
 
 from tersely.algorithms.process_mining.labeller import Labelling
-from tersely.api.arguments import Data, as_settings, locate
+from tersely.api.arguments import Data, as_settings, locate_data
 from tersely.chat import Endpoint, NamedChatModel, Question
 from tersely.config.layers import flatten, given, merge, nest
 from tersely.config.schema import GradingSettings
@@ -107,7 +107,7 @@ def label(
         raise InputError(f"'{out}' is not a JSONL file's name. Give --out a name that ends in .jsonl.")
     check_writable(out.parent)
     problems = load_problems(
-        source := locate(data),
+        source := locate_data(data),
         options.columns,
         purpose="train",
         verifier=options.verifier,

@@ -32,15 +32,15 @@ def report(
     Example:
         >>> path = tersely.report("evals/before", "runs/dler")
     """
-    from tersely.reporting.page import write_report
+    from tersely.reporting.page import is_report, write_report
 
     show_messages()
     if not folders:
         raise InputError("There is nothing to report on. Name a run's or an evaluation's folder.")
     paths = list(dict.fromkeys(map(Path, folders)))
     file = Path(out) if out else (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    if file.is_dir() or (file.exists() and file.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"'{file}' exists and is no HTML file. Give --out a name that ends in .html.")
+    if file.is_dir() or (file.exists() and file.stat().st_size and not is_report(file)):
+        raise InputError(f"'{file}' exists and is no report of Tersely's. Give --out another name.")
     if paths[0].is_dir():
         check_writable(file.parent)
     price = Price.parse(given(per_mtok=price_per_mtok, requests_per_day=requests_per_day))

@@ -104,7 +104,8 @@ def dry_run(model: str | Path | None, data: Data | None, **options: Any) -> DryR
 
 def _located(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Name the data here, since rows in memory last only as long as the caller keeps their name."""
-    sets = {key: locate(arguments[key]) for key in ("data", "eval_data") if arguments.get(key) is not None}
+    sets = as_settings(data=arguments.get("data"), eval_data=arguments.get("eval_data"))
+    sets = {key: [*map(Path, data)] if isinstance(data, tuple) else data for key, data in sets.items()}
     guards = arguments.get("guard_data") or ()
     guards = [guards] if isinstance(guards, str | Path) else guards
     return sets | {"guard_data": [guard if isinstance(guard, str) else locate(guard) for guard in guards]}

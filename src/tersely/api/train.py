@@ -61,7 +61,7 @@ def train(
     Args:
         model: A Hugging Face model's name or folder.
         data: The problems: a file, a folder, a Hugging Face dataset, or a short name such as gsm8k. In
-            Python they may also be a list of dicts, a DataFrame or a Dataset.
+            Python they may also be a list of dicts, a DataFrame or a Dataset, or a list of paths.
         out: The run folder to write to.
         recipe: A name from `tersely recipes`, or a TOML file.
         profile: The hardware profile: cpu, gpu, node, cluster or paper. It is detected if you leave it out.

@@ -28,6 +28,7 @@ _REPEATED = {
     "guard_data": "--guard-data",
     "intended": "--intended",
 }
+_DATA_FLAGS = {"data", "eval_data"}  # if one is repeated, its sources are read as one
 _RENAMED = _REPEATED | {"from_run": "--from"}
 _METAVARS = {
     "settings": "KEY=VALUE",
@@ -84,6 +85,9 @@ def as_command(
     def command(as_json: bool, **arguments: Any) -> None:
         if "settings" in arguments:
             arguments["settings"] = parse_assignments(arguments["settings"] or ())
+        for name in _DATA_FLAGS & arguments.keys() - own_flags.keys():
+            sources = arguments[name] or [None]
+            arguments[name] = [*map(Path, sources)] if sources[1:] else sources[0]
         run(as_json, **arguments | {name: () for name in _REPEATED if arguments.get(name, ()) is None})
 
     flags = [*map(parameter, inspect.signature(function).parameters.values())]
@@ -104,7 +108,7 @@ def _flag(name: str) -> str:
 
 def _flag_type(argument: Parameter) -> Any:
     """Choose the type that typer parses: a list for what may be repeated, else the first in the union."""
-    if argument.name in _REPEATED:
+    if argument.name in _REPEATED.keys() | _DATA_FLAGS:
         return list[str]
     if argument.kind is Parameter.VAR_POSITIONAL:
         return list[Path]

@@ -88,6 +88,8 @@ def read_layer(path: Path) -> Layer:
 def _anchor(key: str, value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
         return {name: _anchor(name, inner, folder) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_anchor(key, item, folder) for item in value]
     if not isinstance(value, str) or "\n" in value or not value:
         return value
     file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")

@@ -30,6 +30,7 @@ from tersely.chat import Endpoint
 from tersely.data.columns import Columns
 from tersely.data.loading import GoldSource
 from tersely.data.selection import Selection
+from tersely.data.sources.lookup import Sources
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.settings import LearnerSettings
@@ -190,7 +191,8 @@ class GradingSettings(Options):
         extract: How the maths verifier finds a response's answer. `last-number` is for models that follow no
             answer format.
         verifier: What decides whether a response is correct.
-        encoding: The encoding of the data's text files, such as cp1251. Unless you set it, it is detected.
+        encoding: The encoding of the data's text files, such as cp1251. Unless you set it, JSON is Unicode
+            and a table's is detected.
     """
 
     extract: ExtractMode = "committed"
@@ -225,7 +227,7 @@ class EvalConfig(GradingSettings):
 
     Attributes:
         model: A Hugging Face model's name or folder.
-        data: A file, a folder, a Hugging Face dataset, or a short name such as gsm8k.
+        data: A file, a folder, a Hugging Face dataset, or a short name such as gsm8k, or a list of them.
         profile: The hardware profile, which is detected unless you set it.
         seed: The seed of every random choice.
         gold: Where the golds come from: the `data`, or with `self` the original model's own answers. `eval`
@@ -233,7 +235,7 @@ class EvalConfig(GradingSettings):
     """
 
     model: str
-    data: str
+    data: Sources
     profile: str
     seed: int = 0
     gold: str = "data"
@@ -286,7 +288,7 @@ class RunConfig(EvalConfig):
     recipe: str
     base_recipe: str | None = None
     select: Selection = Selection()
-    eval_data: str | None = None
+    eval_data: Sources | None = None
     eval_every: PositiveInt | None = None
     lr: PositiveFloat = 1e-6
     lora_lr: PositiveFloat | None = None

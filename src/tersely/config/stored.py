@@ -32,6 +32,8 @@ def with_defaults(stored: Any, config: Any) -> Any:
     `config` is a parsed config of the same kind, and only supplies the schema. Parsing the stored one would
     import the user's code, which may have moved, or may have been passed in as an object.
     """
+    if isinstance(stored, list) and isinstance(config, tuple) and len(stored) == len(config):
+        return [*map(with_defaults, stored, config)]
     if not isinstance(stored, Mapping) or not isinstance(config, BaseModel | Mapping):
         return stored
     values = dict(config)

@@ -64,21 +64,13 @@ def read_gold(value: Any) -> tuple[str, str | None]:
     return gold, text if stated else None
 
 
-def with_thinking(thoughts: Any, reply: str) -> str:
-    """Join a thinking and a reply that the data holds apart into one text."""
-    if not isinstance(thoughts, str) or not thoughts.strip() or thinking.format_in(reply).close in reply:
-        return reply
-    thoughts = thoughts.strip().removeprefix(thinking.OPEN).removesuffix(thinking.CLOSE).strip()
-    return f"{thinking.OPEN}\n{thoughts}\n{thinking.CLOSE}\n\n{reply}"
-
-
 def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | None:
     """Return the first candidate that has text, with the thinking put before it."""
     texts = [text for text in candidates if isinstance(text, str) and text.strip()]
     if texts:
-        return encodable(with_thinking(thoughts, texts[0]))
+        return encodable(thinking.with_thinking(thoughts, texts[0]))
     reply = thinking.conclusion(gold)
-    return None if (whole := with_thinking(thoughts, reply)) == reply else encodable(whole)
+    return None if (whole := thinking.with_thinking(thoughts, reply)) == reply else encodable(whole)
 
 
 def read_trace(value: Any) -> tuple[str, ...] | None:

@@ -17,7 +17,7 @@ from tersely.verifiers.math.choices import listed_choices
 
 log = logging.getLogger(__name__)
 
-_TOO_FEW_TO_TELL = 2  # golds, among which a missing 0 is no sign of anything
+_TOO_FEW_TO_TELL = 2  # rows, among which a missing 0 is no sign of anything
 _LETTERS = ascii_uppercase[:10]
 _OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?(?:\)|[.:](?![A-Z]\.))\s*")
 
@@ -74,20 +74,21 @@ def find_style(
     are_texts = all(gold in texts for gold, texts in numbered)
     if are_texts and (chosen == "text" or any(int(gold) > len(texts) for gold, texts in numbered)):
         return ChoiceStyle(None, several)
-    if not numbered or any(int(gold) == 0 for gold, _ in numbered):
-        return ChoiceStyle(0, several)
-    if any(int(gold) == len(texts) for gold, texts in numbered):
-        return ChoiceStyle(1, several)
+    from_0 = any(int(gold) == 0 for gold, _ in numbered)
+    from_1 = any(int(gold) == len(texts) for gold, texts in numbered)
+    if not numbered or from_0 != from_1:
+        return ChoiceStyle(int(from_1), several)
     if isinstance(chosen, int):
         return ChoiceStyle(chosen, several)
-    if len(layout.choices) > 1 and layout.choices[0][-1] in "01":  # as in option1, option2
+    if not from_0 and len(layout.choices) > 1 and layout.choices[0][-1] in "01":  # as in option1, option2
         return ChoiceStyle(int(layout.choices[0][-1]), several)
+    golds_say = "one gold is 0 and another is" if from_0 else "no gold is 0 or"
     or_text = ", or =text if a gold is its choice's own text" * are_texts
     doubt = (
-        f"In '{file}', no gold is 0 or the number of choices, so it is unclear whether the choices count "
-        f"from 0 or from 1. Say which with --set columns.first_choice=0 or =1{or_text}."
+        f"In '{file}', {golds_say} the number of choices, so it is unclear whether the choices count from 0 "
+        f"or from 1. Say which with --set columns.first_choice=0 or =1{or_text}."
     )
-    if len(numbered) > _TOO_FEW_TO_TELL:
+    if from_0 or len(rows) > _TOO_FEW_TO_TELL:
         raise InputError(doubt)
     log.warning(f"{doubt} They are taken to count from 0, as is usual.")
     return ChoiceStyle(0, several)

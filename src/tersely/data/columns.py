@@ -48,6 +48,8 @@ _USUAL_NAMES = {
         ("response",),
     ),
     "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
+    "system": (("system", "systemprompt", "systemmessage"), ("request.system", "body.system")),
+    "history": (("history", "chathistory", "conversationhistory"),),
     "choices": (("choices",), ("options",), ("question.choices",)),
 }
 # Other tasks than maths have these too, as a last tier.
@@ -70,6 +72,12 @@ class Columns(Options):
         solution: The column of the worked solution.
         thinking: The column of the thinking that goes before the solution.
         choices: The column of a multiple-choice problem's choices.
+        system: The column of the system message, or false if there is none.
+        history: The column of the earlier turns, or false if there is none.
+        last_assistant: What an assistant's message at the end of a conversation is: the logged `reply`, or
+            the `opening` words from which the model goes on. Unless you set it, it is the opening in a column
+            named `prompt` or in a logged request, where it states no final answer.
+        literal_prompts: Take a prompt as plain text even if it has a chat template written into it.
         trust_replies: Take every logged reply as its row's gold, even one that commits to no short answer.
         literal_golds: Take a table's golds as they stand, even those that look like a spreadsheet's damage.
         decimal_comma: Whether a table writes 2,5 for 2.5. Unless you set it, its numbers decide.
@@ -82,6 +90,10 @@ class Columns(Options):
     solution: str | None = None
     thinking: str | None = None
     choices: str | None = None
+    system: str | Literal[False] | None = None
+    history: str | Literal[False] | None = None
+    last_assistant: Literal["reply", "opening"] | None = None
+    literal_prompts: bool = False
     trust_replies: bool = False
     literal_golds: bool = False
     decimal_comma: bool | None = None
@@ -101,7 +113,8 @@ class Layout:
 
     `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
     `reply` holds what a model once replied. Where that is plain text, it is the `answer` column too.
-    `other_questions` stand in where a row leaves the question's column empty.
+    `other_questions` stand in where a row leaves the question's column empty. `last_assistant` is the
+    setting.
     """
 
     question: tuple[str, ...]
@@ -116,6 +129,9 @@ class Layout:
     tools: str | None
     reply: str | None = None
     other_questions: tuple[str, ...] = ()
+    system: str | None = None
+    history: str | None = None
+    last_assistant: Literal["reply", "opening"] | None = None
 
 
 class NoGoldsError(InputError):
@@ -157,8 +173,16 @@ def find_layout(
                 ("query",) * asked,
             ]
     questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
-    for name in (*questions, chosen.answer, chosen.solution, chosen.thinking, chosen.choices):
-        if name is not None and all(cell(row, name) is None for row in rows):
+    for name in (
+        *questions,
+        chosen.answer,
+        chosen.solution,
+        chosen.thinking,
+        chosen.choices,
+        chosen.system,
+        chosen.history,
+    ):
+        if name and all(cell(row, name) is None for row in rows):
             raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
 
     def guess(role: str) -> str | None:
@@ -226,6 +250,9 @@ def find_layout(
         tools=next((names[key] for key in ("tools", "request.tools", "body.tools") if key in names), None),
         reply=reply,
         other_questions=others if len(questions) == 1 else (),
+        system=None if chosen.system is False else chosen.system or guess("system"),
+        history=None if chosen.history is False else chosen.history or guess("history"),
+        last_assistant=chosen.last_assistant,
     )
 
 

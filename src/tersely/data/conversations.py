@@ -5,14 +5,21 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tersely.data.cells import INVISIBLE, with_thinking
-from tersely.rows import UnusableRowError, encodable, unpack
+from tersely.data.cells import INVISIBLE
+from tersely.prompting import THINKING_FIELDS, with_system
+from tersely.rows import UnusableRowError, encodable, parse_literal, unpack
 from tersely.types import Message
 from tersely.verifiers.structured import json_values
 from tersely.verifiers.structured.tool_calls import read_calls
 
 _ROLES = {"human": "user", "gpt": "assistant"}
 _SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?", re.IGNORECASE)
+# A chat template's output begins with one of its markers, and later opens the assistant's turn.
+_RENDERED = re.compile(
+    r"\s*(?:<[|｜][^<>\s]{1,30}>|<s>|<bos>|<start_of_turn>|\[(?:INST|gMASK|SYSTEM_PROMPT)\])"
+    r".*?(?:(?:[|｜]>?|turn>)(?:assistant|model)\b|\[/INST\])",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def as_turns(value: Any) -> Any:
@@ -36,10 +43,30 @@ def read_messages(pieces: Sequence[Any]) -> list[Message]:
     texts = [piece.strip() for piece in pieces if piece and piece.strip()]
     if not texts:
         raise UnusableRowError("its question is empty")
-    text = INVISIBLE.sub("", " ".join(texts)).replace("\u00a0", " ")
+    text = _cleaned(" ".join(texts))
     if _SUMMARY.fullmatch(text):
         raise UnusableRowError("it is a table's total, not a problem")
     return [Message(role="user", content=encodable(text))]
+
+
+def with_context(messages: Sequence[Message], system: Any, history: Any) -> tuple[Message, ...]:
+    """Add a system message and earlier turns from columns of their own, unless the messages have them."""
+    earlier = _read_history(history) if _holds_text(history) else []
+    if earlier and not any(message["role"] == "assistant" for message in messages[:-1]):
+        start = next(place for place, message in enumerate(messages) if message["role"] == "user")
+        messages = [*messages[:start], *earlier, *messages[start:]]
+    if not _holds_text(system):
+        return tuple(messages)
+    if not isinstance(system, str | list):
+        raise UnusableRowError("its system message is not text; if it is none, set columns.system=false")
+    text = _cleaned(_message({"role": "system", "content": system})["content"]).strip()
+    has_it = messages[0]["role"] != "user" and text in messages[0]["content"]
+    return with_system(messages, None if has_it else text)
+
+
+def is_rendered(text: str) -> bool:
+    """Tell whether a prompt has a chat template written into it already."""
+    return bool(_RENDERED.match(text))
 
 
 def completion_message(value: Any) -> Any:
@@ -81,6 +108,29 @@ def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     )
 
 
+def _cleaned(text: str) -> str:
+    """Drop what an export or a spreadsheet adds to a text unseen."""
+    return INVISIBLE.sub("", text).replace("\u00a0", " ")
+
+
+def _holds_text(value: Any) -> bool:
+    return value == value and bool(value.strip() if isinstance(value, str) else value)
+
+
+def _read_history(value: Any) -> list[Message]:
+    """Read earlier turns, which are messages or, as Alpaca has them, pairs of a question and its reply."""
+    turns = parse_literal(value) if isinstance(value, str) else value
+    if not isinstance(turns, list):
+        raise UnusableRowError("its history is not a list of turns; if it is none, set columns.history=false")
+    messages = []
+    for turn in turns:
+        if isinstance(turn, list | tuple) and len(turn) == 2:
+            messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+        else:
+            messages.append(turn)
+    return [*map(_message, messages)]
+
+
 def _message(turn: Any) -> Message:
     if not isinstance(turn, Mapping) or not isinstance(role := turn.get("role", turn.get("from")), str):
         raise UnusableRowError("one of its messages lacks a role or a text")
@@ -92,8 +142,10 @@ def _message(turn: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     if not (isinstance(content, str) or (calls and content is None)):
         raise UnusableRowError("one of its messages lacks a role or a text")
-    content = with_thinking(turn.get("reasoning_content") or turn.get("thinking"), content or "")
-    message = Message(role=role, content=encodable(content))
+    message = Message(role=role, content=encodable(content or ""))
+    thoughts = next(filter(None, map(turn.get, THINKING_FIELDS)), None)
+    if role == "assistant" and isinstance(thoughts, str) and thoughts.strip():
+        message["reasoning_content"] = encodable(thoughts)
     if calls:
         message["tool_calls"] = calls
     for key in ("tool_call_id", "name") if role == "tool" else ():

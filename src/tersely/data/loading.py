@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from tersely.data import choices
 from tersely.data.columns import Columns, Layout, NoGoldsError, find_layout
+from tersely.data.conversations import is_rendered
 from tersely.data.formats.row import Dialect, File, Row
 from tersely.data.limits import within_limits
 from tersely.data.problems import (
@@ -22,12 +23,12 @@ from tersely.data.problems import (
     read_prompt,
     refuse_label_beside_solution,
 )
-from tersely.data.sources.lookup import Purpose, folder_of, read_source
+from tersely.data.sources.lookup import Purpose, Sources, describe, read_sources
 from tersely.data.spreadsheet_damage import damaged_golds
 from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
 from tersely.errors import InputError
 from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, first_cell
-from tersely.types import Problem
+from tersely.types import Problem, with_inline_thinking
 from tersely.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
@@ -141,6 +142,11 @@ class RowReader:
                 if layout.other_questions and not cell(values, layout.question[-1]):
                     values = values | {layout.question[-1]: first_cell(values, *layout.other_questions)}
                 problem, reply = read_prompt(f"{id_prefix}{row.line}", values, layout, asked=self.asked)
+                if self.whole_file and not self.columns.literal_prompts and is_rendered(problem.question):
+                    raise UnusableRowError(
+                        "its prompt has a chat template written into it, and would get a second; give its "
+                        "messages or its plain text, or set columns.literal_prompts=true"
+                    )
                 problem = replace(problem, self_gold=True) if self.self_gold else problem
                 reading.problems.append(
                     for_verifier(problem, reply, layout, other, folder, rules)
@@ -154,7 +160,7 @@ class RowReader:
 
 
 def read_problems(
-    source: str,
+    sources: Sources,
     columns: Columns,
     *,
     purpose: Purpose,
@@ -165,8 +171,9 @@ def read_problems(
 ) -> Reading:
     """Read every row of a source. If none is a maths problem, the error names a verifier that fits."""
     reader = RowReader(columns, verifier, graded, self_gold=gold == "self")
+    source = describe(sources)
     with _no_collection():
-        files = _within_limits(read_source(source, purpose, _dialect(columns, encoding)), verifier)
+        files = _within_limits(read_sources(sources, purpose, _dialect(columns, encoding)), verifier)
         try:
             return _read_files(source, files, reader)
         except NoGoldsError as error:
@@ -199,7 +206,7 @@ def _read_files(source: str, files: Mapping[str, File], reader: RowReader) -> Re
         reading.suggestion = suggest_verifier([row.values for row in first.rows], reader.columns)
     try:
         for name, file in files.items():
-            reader.read(reading, name, file.rows, folder_of(source, name), f"{name}:" * (len(files) > 1))
+            reader.read(reading, name, file.rows, file.folder, f"{name}:" * (len(files) > 1))
     except InputError as error:
         if not reading.suggestion or isinstance(error, AmbiguousGoldError):
             raise
@@ -229,14 +236,14 @@ def _nothing_usable(source: str, reading: Reading) -> InputError:
 def fitting_verifier(source: str, columns: Columns) -> str:
     """Name the built-in verifier that fits a source's rows."""
     rows = next(
-        iter(_within_limits(read_source(source, "eval", _dialect(columns, None)), None).values())
+        iter(_within_limits(read_sources(source, "eval", _dialect(columns, None)), None).values())
     ).rows
     suggestion = suggest_verifier([row.values for row in rows], columns)
     return suggestion.kind if suggestion else "math"
 
 
 def load_problems(
-    source: str,
+    source: Sources,
     columns: Columns,
     *,
     purpose: Purpose,
@@ -275,7 +282,8 @@ def fingerprint(problems: Sequence[Problem], *, solutions: bool = False) -> str:
     for problem in problems:
         more = [problem.context] if problem.tools or problem.spec else []
         gold = None if problem.self_gold else problem.gold  # a vote's follows from the rest
-        digest.update(json.dumps([problem.messages, problem.solution if solutions else gold, *more]).encode())
+        messages = [*map(with_inline_thinking, problem.messages)]
+        digest.update(json.dumps([messages, problem.solution if solutions else gold, *more]).encode())
     return digest.hexdigest()
 
 

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from tersely import thinking
 from tersely.data import cells, choices, conversations
 from tersely.data.columns import Layout
+from tersely.data.limits import check_prompt_size
 from tersely.errors import InputError, first_line
 from tersely.prompting import reply_text, with_instruction
 from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, encodable, unpack
-from tersely.types import Message, Problem
+from tersely.types import Message, Problem, with_inline_thinking
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import commits_to_short_answer, extract_answer
 from tersely.verifiers.verifier import Verifier
@@ -42,20 +43,33 @@ def read_prompt(
     # A reply that is only to be graded needs no question.
     unasked = not asked and not any(isinstance(piece, str | list) and piece for piece in pieces)
     messages = [Message(role="user", content="")] if unasked else conversations.read_messages(pieces)
-    reply = messages.pop() if messages[-1]["role"] == "assistant" else None
-    reply = reply or conversations.read_completion(cell(row, layout.reply))
+    ends_with_reply = messages[-1]["role"] == "assistant" and not _is_opening(messages[-1], layout)
+    reply = messages.pop() if ends_with_reply else conversations.read_completion(cell(row, layout.reply))
+    if messages[-1] == Message(role="assistant", content=""):  # it only marks whose turn it is
+        messages.pop()
     if layout.picture and str(cell(row, layout.picture) or "none").lower() != "none":
         raise UnusableRowError("it needs a picture")
     problem = Problem(
         identifier,
-        tuple(messages),
+        conversations.with_context(messages, cell(row, layout.system), cell(row, layout.history)),
         gold="",
         columns=row,
         conversational=bool(pieces) and isinstance(pieces[-1], list),
         teacher_trace=cells.read_trace(unpack(cell(row, layout.teacher_trace))),
         tools=conversations.read_tools(cell(row, layout.tools)),
+        gold_column=layout.answer,
     )
-    return problem, reply
+    check_prompt_size(problem)
+    return problem, reply and with_inline_thinking(reply)
+
+
+def _is_opening(last: Message, layout: Layout) -> bool:
+    """Tell an assistant's opening words from its whole reply. A prompt or a request holds no reply."""
+    if layout.last_assistant or "tool_calls" in last:
+        return layout.last_assistant == "opening" and "tool_calls" not in last
+    column = column_key(layout.question[-1])
+    is_request = column == "prompt" or column.endswith(".messages")
+    return is_request and not extract_answer(thinking.reply(last["content"]) or "")
 
 
 def for_maths(
@@ -104,7 +118,7 @@ def for_verifier(
         gold = _read_gold(answer, verifier.read_gold, verifier.read_logged_gold if doubted else None)
     thoughts = cell(row, layout.thinking)
     written = next(filter(_holds_anything, (_solution(problem, layout), reply, thoughts and gold)), None)
-    solution = encodable(cells.with_thinking(thoughts, written)) if isinstance(written, str) else None
+    solution = encodable(thinking.with_thinking(thoughts, written)) if isinstance(written, str) else None
     try:
         return verifier.prepare(replace(problem, gold=gold, solution=solution), folder)
     except Exception as error:

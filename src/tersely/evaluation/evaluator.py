@@ -7,7 +7,6 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ from tersely.rollout.prompt_length import fitting_problems
 from tersely.rollout.served_policy import ServedPolicy
 from tersely.seeds import derive_seed
 from tersely.startup.paths import open_saved_model
-from tersely.storage.files import versions
+from tersely.storage.files import versions, whole_folder
 from tersely.storage.provenance import Provenance
 from tersely.types import Group, Problem, Rollout, measure_of, solve_rate
 
@@ -72,6 +71,11 @@ class Evaluator:
         self.max_tokens = config.eval.token_limit
         if chat is None and config.eval.control == "forced":
             raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
+        if chat is None and (opened := [problem.id for problem in self.problems if problem.opening]):
+            raise InputError(
+                f"The prompt on line {opened[0]} ends with an assistant's opening words, and a chat server "
+                "may not go on from them. Take them out, or drop --url."
+            )
         if chat and (context := chat.context_length):
             least = min(config.eval.max_tokens or _LEAST_ROOM, context // 2)
             fix = "Lower the token limit to fit more."
@@ -157,16 +161,22 @@ class Evaluator:
         Those are known by the point of training that they are `at`.
         """
         plan = self.plan | ({"model": {"training": at}} if at else {})
-        with open_journal(out, plan, self.config) if resumable else nullcontext() as journal:
-            no_majority = self.find_golds()
-            if self.config.eval.control == "off":  # only now, since the golds are the thinking model's
-                policy = policy.without_thinking(self.problems[0])
-            groups = self.sample(policy, journal)
-            limit = min(self.max_tokens, policy.most_tokens or self.max_tokens)
-            groups = [replace(group, limit=limit) for group in groups]
-            evaluation = summarise(groups, policy.grader.verifier, self.config.eval.difficulty_columns)
-            if self.config.eval.parallel:
-                evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
+        if resumable:
+            with open_journal(out, plan, self.config) as journal:
+                return self._run(policy, out, plan, journal)
+        with whole_folder(out) as draft:
+            return self._run(policy, draft, plan, None)
+
+    def _run(self, policy: Policy, out: Path, plan: dict[str, Any], journal: Journal | None) -> Evaluation:
+        no_majority = self.find_golds()
+        if self.config.eval.control == "off":  # only now, since the golds are the thinking model's
+            policy = policy.without_thinking(self.problems[0])
+        groups = self.sample(policy, journal)
+        limit = min(self.max_tokens, policy.most_tokens or self.max_tokens)
+        groups = [replace(group, limit=limit) for group in groups]
+        evaluation = summarise(groups, policy.grader.verifier, self.config.eval.difficulty_columns)
+        if self.config.eval.parallel:
+            evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
         evaluation, strict = replace(evaluation, no_majority=no_majority), self.config.extracts_strictly
         if evaluation.no_answer > 0.5 and (strict or self.measure == "agreement"):
             log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")

@@ -13,7 +13,7 @@ from tersely.config.layers import flatten
 from tersely.config.schema import EvalConfig
 from tersely.config.stored import with_defaults
 from tersely.errors import InputError
-from tersely.evaluation.stored import group_of, sample_rows
+from tersely.evaluation.stored import SUMMARY, group_of, sample_rows
 from tersely.models.saved.identity import identify
 from tersely.seeds import derive_seed
 from tersely.storage.files import exclusive, read_record, write_record
@@ -60,7 +60,10 @@ class Journal:
 
 @contextmanager
 def open_journal(folder: Path, plan: Mapping[str, Any], config: EvalConfig) -> Iterator[Journal]:
-    """Open the folder's journal, and refuse it if its responses were sampled under another `plan`."""
+    """Open the folder's journal, and refuse it if its responses were sampled under another `plan`.
+
+    The block writes the finished evaluation, after which the journal is deleted.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     entries = folder / _ENTRIES
     with exclusive(folder / _LOCK, folder):
@@ -69,6 +72,8 @@ def open_journal(folder: Path, plan: Mapping[str, Any], config: EvalConfig) -> I
             check_same_plan(folder, read_record(folder / _PLAN)["plan"], plan, config)
         write_record(folder / _PLAN, {"plan": plan})
         yield Journal(entries)
+        for name in (_ENTRIES, VOTES, _PLAN, _LOCK):
+            (folder / name).unlink(missing_ok=True)
 
 
 def plan_of(config: EvalConfig) -> dict[str, Any]:
@@ -118,9 +123,9 @@ def begun_config(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def holds_only_a_journal(folder: Path) -> bool:
-    own = {_PLAN, f".{_PLAN}.draft", _ENTRIES, _LOCK, VOTES}
-    return folder.is_dir() and all(entry.name in own for entry in folder.iterdir())
+def is_unfinished(folder: Path) -> bool:
+    """Tell whether an evaluation was begun in a folder and has not ended, whatever else is there."""
+    return not (folder / SUMMARY).exists() and any((folder / name).exists() for name in (_PLAN, _ENTRIES))
 
 
 def _files_of(model: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.data.loading import Reading, read_problems
-from tersely.data.sources.lookup import Purpose
+from tersely.data.sources.lookup import Purpose, Sources
 from tersely.errors import InputError, first_few
 from tersely.progress import progress_bar
 from tersely.rollout.asker import Asker
@@ -35,7 +35,7 @@ def open_grader(config: EvalConfig) -> Grader:
 
 
 def load_set(
-    source: str | None,
+    source: Sources | None,
     config: EvalConfig,
     purpose: Purpose,
     *,

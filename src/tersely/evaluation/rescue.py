@@ -15,7 +15,7 @@ from tersely.hardware.device import Hardware
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels, check_chat_model
 from tersely.rollout.workbench import StepWorkbench
-from tersely.storage.files import json_line, versions, whole_file, whole_folder, write_record
+from tersely.storage.files import filled_folder, json_line, versions, whole_file, write_record
 from tersely.types import Group
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def measure_rescues(config: EvalConfig, refiners: Mapping[str, Critique], out: P
         kinds[kind] = _figures(found, workbench.counts)
         rows += [_row(kind, group, entry) for group, own in zip(failed, found, strict=True) for entry in own]
     summary = {"problems": len(groups), "failed": len(failed), "kinds": kinds}
-    with whole_folder(out) as draft:
+    with filled_folder(out) as draft:
         with whole_file(draft / "refinements.jsonl") as file:
             file.writelines(map(json_line, rows))
         described = config.model_dump(mode="json") | {"refiners": [r.describe() for r in refiners.values()]}

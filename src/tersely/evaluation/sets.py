@@ -10,14 +10,14 @@ from typing import Any
 from tersely.config.schema import EvalConfig
 from tersely.evaluation.agreement.vote import EarlierGolds, Vote
 from tersely.evaluation.evaluator import Evaluator, open_policy
-from tersely.evaluation.journal import VOTES, begun_config, check_same_plan, holds_only_a_journal
+from tersely.evaluation.journal import VOTES, begun_config, check_same_plan, is_unfinished
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.models.chat_format import ChatFormat
 from tersely.prompting import PromptSettings
 from tersely.rollout.chat_models import check_chat_model
-from tersely.storage.files import check_unused
+from tersely.storage.files import check_unused, check_writable
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     """Read and check every set before the model loads, and load it once. Only `data` may differ."""
     finished = {out: StoredEvaluation(out) for out in configs if resume and (out / SUMMARY).exists()}
     for out in configs:
-        if out not in finished and not holds_only_a_journal(out):
-            check_unused(out)
+        if out not in finished:
+            (check_writable if is_unfinished(out) else check_unused)(out)
     earlier_configs = [one.record["config"] for one in finished.values()]
     earlier_configs += filter(None, map(begun_config, configs))
     configs = {out: _completed(config, earlier_configs) for out, config in configs.items()}

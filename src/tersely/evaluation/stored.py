@@ -19,7 +19,7 @@ from tersely.data.wording import Wording
 from tersely.errors import InputError, first_few
 from tersely.evaluation.statistics import Evaluation, summarise
 from tersely.rows import short_columns
-from tersely.storage.files import json_line, read_record, whole_folder, write_record
+from tersely.storage.files import json_line, read_record, whole_file, write_record
 from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
 from tersely.verifiers.exact import ExactVerifier
 from tersely.verifiers.verifier import Verifier
@@ -78,10 +78,11 @@ def group_of(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
 def write_evaluation(
     folder: Path, result: Evaluation, groups: Sequence[Group], about: Mapping[str, Any]
 ) -> None:
-    with whole_folder(folder) as draft:
-        with (draft / SAMPLES).open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(json_line(row) for group in groups for row in sample_rows(group))
-        write_record(draft / SUMMARY, {**asdict(result), **about})
+    """Write the two files, and leave all else in the folder. The summary goes last, as it marks the end."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with whole_file(folder / SAMPLES) as file:
+        file.writelines(json_line(row) for group in groups for row in sample_rows(group))
+    write_record(folder / SUMMARY, {**asdict(result), **about})
 
 
 class StoredEvaluation:

@@ -1,6 +1,5 @@
 """JSON over HTTP, with time-outs and bounded retries."""
 
-import json
 import os
 import random
 from collections.abc import Callable, Mapping
@@ -10,21 +9,34 @@ from time import monotonic, sleep, time
 from typing import Any
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from tersely.chat import Endpoint
 from tersely.errors import InputError
 
+Parse = Callable[[httpx.Response], Any]
+
 _PASSING = {408, 409, 425, 429}
 _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 300.0
+_RATE_LIMIT_SECONDS = 75.0  # for each retry that is allowed, since most limits are counted by the minute
 
 
 class RequestError(Exception):
-    """One request failed for good. `status` is None if no answer came, and `answer` is the whole of one."""
+    """A request failed. `status` is None if no answer came, and `answer` is the whole of one."""
 
-    def __init__(self, cause: str, status: int | None = None, answer: str = "") -> None:
+    def __init__(
+        self, cause: str, status: int | None = None, answer: str = "", retry_after: float = 0
+    ) -> None:
         super().__init__(cause)
         self.status = status
         self.answer = answer
+        self.retry_after = retry_after
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may succeed later. OpenAI reports a spent budget as a rate limit."""
+        passing = self.status is None or self.status >= 500 or self.status in _PASSING
+        return passing and self.retry_after <= _LONGEST_WAIT and "insufficient_quota" not in self.answer
 
 
 class JsonClient:
@@ -32,10 +44,10 @@ class JsonClient:
 
     def __init__(self, settings: Endpoint) -> None:
         self._settings = settings
-        self._key = os.environ.get(settings.key_variable, "").strip()
+        self._key = os.environ.get(settings.key_source or "", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(
-                f"The variable {settings.key_variable} holds characters that no key has. Set it again."
+                f"The variable {settings.key_source} holds characters that no key has. Set it again."
             )
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -44,44 +56,53 @@ class JsonClient:
         )
 
     def post(
-        self, url: str, body: Mapping[str, Any] | None = None, *, parse: Callable[[bytes], Any] = json.loads
+        self, url: str, body: Mapping[str, Any] | None = None, *, parse: Parse = httpx.Response.json
     ) -> Any:
-        """Send a request. An answer on which `parse` raises `ValueError` is asked for again."""
-        return self._send("POST", url, body, parse)
+        """Send a request. An answer on which `parse` raises `ValueError` or `RequestError` has failed."""
+        return self._retrying()(self._send, "POST", url, body, parse)
 
     def get(self, url: str) -> Any:
-        return self._send("GET", url, None, json.loads)
+        return self._retrying()(self._send, "GET", url, None, httpx.Response.json)
 
-    def _send(
-        self, method: str, url: str, body: Mapping[str, Any] | None, parse: Callable[[bytes], Any]
-    ) -> Any:
-        for retry in range(self._settings.retries + 1):
-            wait = min(_FIRST_WAIT * 2**retry, _LONGEST_BACKOFF) * random.uniform(0.5, 1)
-            try:
-                response, content = self._request(method, url, body)
-                if response.is_success:
-                    return parse(content)
-            except (httpx.HTTPError, ValueError) as error:
-                failure = RequestError(self._quote(f"{type(error).__name__}: {error}"))
-            else:
-                status, text = response.status_code, content.decode(errors="replace")
-                failure = RequestError(self._quote(f"HTTP {status}: {text}"), status, self.redact(text))
-                wait = max(wait, _retry_after(response))
-                if (status < 500 and status not in _PASSING) or wait > _LONGEST_WAIT:
-                    break
-            if retry < self._settings.retries:
-                sleep(wait)
-        raise failure
+    def _retrying(self) -> Retrying:
+        retries, failures = self._settings.retries, 0
 
-    def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> tuple[httpx.Response, bytes]:
+        def gives_up(state: RetryCallState) -> bool:
+            nonlocal failures
+            if _failure(state).status == 429:
+                return state.idle_for >= retries * _RATE_LIMIT_SECONDS
+            failures += 1
+            return failures > retries
+
+        def pause(state: RetryCallState) -> float:
+            backoff = min(_FIRST_WAIT * 2.0 ** min(state.attempt_number - 1, 10), _LONGEST_BACKOFF)
+            return max(backoff * random.uniform(0.5, 1), _failure(state).retry_after)
+
+        passing = retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass)
+        return Retrying(sleep=sleep, retry=passing, stop=gives_up, wait=pause, reraise=True)
+
+    def _send(self, method: str, url: str, body: Mapping[str, Any] | None, parse: Parse) -> Any:
+        try:
+            response = self._request(method, url, body)
+            if not response.is_success:
+                status, text = response.status_code, response.text
+                raise RequestError(f"HTTP {status}: {text}", status, text, _retry_after(response))
+            return parse(response)
+        except (httpx.HTTPError, ValueError) as error:
+            raise RequestError(self._quote(f"{type(error).__name__}: {error}")) from None
+        except RequestError as error:
+            cause, answer = self._quote(str(error)), self.redact(error.answer)
+            raise RequestError(cause, error.status, answer, error.retry_after) from None
+
+    def _request(self, method: str, url: str, body: Mapping[str, Any] | None) -> httpx.Response:
         """Read a whole answer within the time limit. httpx's own limit starts again with every byte."""
         deadline, content = monotonic() + self._settings.timeout, bytearray()
         with self._client.stream(method, url, json=body) as response:
-            for piece in response.iter_bytes():
+            for piece in response.iter_raw():
                 if monotonic() > deadline:
                     raise httpx.ReadTimeout("the answer was still coming at the time limit")
                 content += piece
-        return response, bytes(content)
+        return httpx.Response(response.status_code, headers=response.headers, content=bytes(content))
 
     def redact(self, text: str) -> str:
         """Hide the key, which servers quote in their errors. A short one is a placeholder, such as EMPTY."""
@@ -89,6 +110,12 @@ class JsonClient:
 
     def _quote(self, text: str) -> str:
         return " ".join(self.redact(text).split())[:200].rstrip(".:")
+
+
+def _failure(state: RetryCallState) -> RequestError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, RequestError)
+    return error
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -21,6 +21,7 @@ _BOUND = re.compile(
 )
 _TOO_MANY = re.compile(
     r"(?:max_\w*tokens|context).{0,80}(?:too (?:large|long|high)|exceed)|exceed.{0,80}context"
+    r"|(?:prompt|input) is too long"
 )
 
 

@@ -13,11 +13,12 @@ from typing import Any
 
 from tersely.chat import Endpoint, Question, Reply
 from tersely.errors import InputError
+from tersely.inference.completions import ended_early, read_completion
 from tersely.inference.http import JsonClient, RequestError
 from tersely.inference.served_context import listed_bound, named_bound, ollamas_context, refuses_the_length
 from tersely.inference.settings import Sampling
-from tersely.prompting import PromptSettings, reply_text, thinking_text
-from tersely.thinking import THINK, format_in
+from tersely.prompting import PromptSettings, reply_text, thinking_text, with_system_roles
+from tersely.thinking import THINK, THINKING_SWITCHES, format_in
 from tersely.types import Message
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ _LIMITS = ("max_tokens", "max_completion_tokens")
 _NO_THINKING: dict[str, Any] = {"enable_thinking": False, "thinking": False}
 _OLLAMAS_LEAST_CONTEXT = 2048  # its default before it began to report one
 _BAD_REQUEST = (400, 422)
-_FINISHED = {"", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "function_call"}
-_ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repetition"}
+_STREAMING = ("stream_options", "stream")
+_OLLAMA = "fp_ollama"
 
 
 class ServerBackend:
@@ -79,33 +80,56 @@ class ServerBackend:
         """Ask, and again without what the server refuses. Only an omission that helped is remembered."""
         omitted, limit = self._omitted, min(max_tokens, self.bound or max_tokens)
         while True:
-            body = self._body(question, limit, sampling)
+            body = self._body(question, limit, sampling, earlier_thinking="reasoning_content" not in omitted)
             sent = {name: value for name, value in body.items() if name not in omitted}
             try:
-                answer = self._client.post(f"{self._settings.url}/chat/completions", sent, parse=_completed)
+                answer = self._post(sent)
             except RequestError as error:
                 refused = error.status in _BAD_REQUEST
-                if refused and self._fits_the_context and refuses_the_length(error.answer):
-                    if (limit := self._lower_limit(sent, limit, named_bound(error.answer))) > 0:
+                if refused and refuses_the_length(error.answer):
+                    bound = named_bound(error.answer)
+                    if self._fits_the_context and (limit := self._lower_limit(sent, limit, bound)) > 0:
                         continue
-                elif refused and (changes := self._remedy(error, sent)):
+                    return Reply(fault="too_long", cause=str(error))
+                if refused and (changes := self._remedy(error, sent)):
                     omitted = omitted ^ changes
                     continue
                 self._refuse_bad_settings(error)
-                return Reply(fault="failed", cause=str(error))
+                return Reply(fault="failed", cause=str(error), transient=error.may_pass)
+            if answer.get("streamed") and not answer.get("usage") and "stream" in sent:
+                omitted = omitted | {*_STREAMING}  # this server counts tokens only in a whole answer
+                continue
             self._remember(omitted, body)
+            if answer.get("system_fingerprint") == _OLLAMA:
+                self._refuse_what_ollama_ignores(sent)
             reply = self._read(answer)
             # Some servers say "stop" whatever ended a response.
             if self._fits_the_context and not reply.fault and self._ran_out(answer, reply.tokens, limit):
                 return replace(reply, finished=False)
             return reply
 
+    def _post(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        answer: dict[str, Any] = self._client.post(
+            f"{self._settings.url}/chat/completions", body, parse=read_completion
+        )
+        return answer
+
+    def _refuse_what_ollama_ignores(self, sent: Mapping[str, Any]) -> None:
+        """Ollama accepts these fields and ignores them. A thinking switch is judged by the replies."""
+        ignored = [f"eval.{name}" for name in ("top_k", "min_p") if sent.get(name, _OFF[name]) != _OFF[name]]
+        variables = self._prompt.template_kwargs.keys() - {switch.name for switch in THINKING_SWITCHES}
+        if ignored := ignored + [f"prompt.template_kwargs.{name}" for name in sorted(variables)]:
+            raise InputError(
+                f"The server is Ollama, which ignores {ignored[0]}. Set that in the model's Modelfile, and "
+                "remove it here."
+            )
+
     def _ran_out(self, answer: Mapping[str, Any], tokens: int, limit: int) -> bool:
         """Tell whether a response reached its limit, or the end of a context that Ollama then shifts.
 
         Ollama refuses nothing. It drops the start of the context, and with that the question.
         """
-        if tokens >= limit or answer.get("system_fingerprint") != "fp_ollama":
+        if tokens >= limit or answer.get("system_fingerprint") != _OLLAMA:
             return tokens >= limit
         self._shifting_context = self._shifting_context or ollamas_context(self._settings, self._model)
         context = self._shifting_context or _OLLAMAS_LEAST_CONTEXT
@@ -127,13 +151,13 @@ class ServerBackend:
         prompt = json.dumps([sent["messages"], sent.get("tools")], ensure_ascii=False)
         if prompt not in self._prompt_tokens:
             count = len(prompt.encode(errors="replace"))
-            short = {name: 1 if name in _LIMITS else value for name, value in sent.items()}
+            short = {
+                name: 1 if name in _LIMITS else value
+                for name, value in sent.items()
+                if name not in _STREAMING
+            }
             with suppress(RequestError, LookupError, TypeError, ValueError):
-                count = int(
-                    self._client.post(f"{self._settings.url}/chat/completions", short)["usage"][
-                        "prompt_tokens"
-                    ]
-                )
+                count = int(self._post(short)["usage"]["prompt_tokens"])
             self._prompt_tokens[prompt] = count
         return self._prompt_tokens[prompt]
 
@@ -145,6 +169,11 @@ class ServerBackend:
             return {*_LIMITS}
         if named := words & off:
             return named
+        if "reasoning_content" in words and any("reasoning_content" in turn for turn in sent["messages"]):
+            return {"reasoning_content"}
+        streaming = {*_STREAMING} & sent.keys()
+        if named := words & streaming:
+            return {"stream_options"} if "stream_options" in named else streaming
         if "chat_template_kwargs" in words & sent.keys():
             if self._prompt.template_kwargs.keys() - {"reasoning_effort"}:
                 raise InputError(
@@ -154,9 +183,11 @@ class ServerBackend:
         # Thinking is turned off in two ways at once, and one is enough. A template may refuse in any words.
         switches = {"reasoning_effort"} & sent.keys() if self._thinking_off else set()
         named = next(({name} for name in (*switches, *_SAMPLING) if name in words & sent.keys()), set())
-        return named or off or switches  # some name no field
+        return named or off or switches or streaming  # some name no field
 
-    def _body(self, question: Question, max_tokens: int, sampling: Sampling) -> dict[str, Any]:
+    def _body(
+        self, question: Question, max_tokens: int, sampling: Sampling, *, earlier_thinking: bool
+    ) -> dict[str, Any]:
         variables = self._prompt.template_kwargs
         effort = {name: value for name, value in variables.items() if name == "reasoning_effort"}
         if self._thinking_off:  # vLLM, SGLang and llama.cpp read the variables, and Ollama the effort
@@ -164,7 +195,12 @@ class ServerBackend:
             variables, effort = variables | _NO_THINKING, {"reasoning_effort": "none"}
         return {
             "model": self._model,
-            "messages": [_for_the_wire(message) for message in question.messages],
+            "messages": [
+                _for_the_wire(turn, earlier_thinking) for turn in with_system_roles(question.messages)
+            ],
+            # A gateway ends a connection that stays silent while the model thinks.
+            "stream": True,
+            "stream_options": {"include_usage": True},
             **({"tools": list(question.tools)} if question.tools else {}),
             # vLLM reads them all from one field. OpenAI knows only `reasoning_effort`, as a field of its own.
             **({"chat_template_kwargs": variables} if variables else {}),
@@ -200,35 +236,30 @@ class ServerBackend:
         if tokens < 0 or thinking < 0:
             return Reply(fault="failed", cause="it reports a negative number of tokens")
         uncounted = not thinking and format_in(text, form).reply(text) != text
-        finished = _finish_reason(choice) not in _ENDED_EARLY
+        finished = not ended_early(choice)
         return Reply(text, tokens, finished, thinking_tokens=None if uncounted else thinking)
 
     def _refuse_bad_settings(self, error: RequestError) -> None:
         """Raise `InputError` for a wrong key or model name, where no later request would fare better."""
         settings = self._settings
         if error.status in (401, 403):  # the server's own words may hold part of the key
-            raise InputError(
-                f"The server at {settings.url} refuses the key (HTTP {error.status}). "
-                f"Put a valid one in the environment variable {settings.key_variable}."
-            ) from None
+            if settings.key_source:
+                cause = f"refuses the key (HTTP {error.status}). Put a valid one in {settings.key_source}"
+            else:
+                part = "endpoint" if type(settings) is Endpoint else "PART"
+                cause = (
+                    f"wants a key (HTTP {error.status}), and was sent none: OPENAI_API_KEY goes only to "
+                    "OpenAI unless you name it. Name the variable that holds the key with --set "
+                    f"{part}.key_variable=NAME"
+                    + ", where PART is the table that has its url, such as verifier"
+                    * (part == "PART")
+                )
+            raise InputError(f"The server at {settings.url} {cause}.") from None
         if error.status == 404:
             raise InputError(
                 f"The server at {settings.url} has no chat model '{self._model}' ({error}). "
                 "Check the name, and that the address ends as in http://HOST:PORT/v1."
             ) from None
-
-
-def _completed(content: bytes) -> Any:
-    """Parse an answer, and refuse one that the server itself says it gave up on."""
-    answer = json.loads(content)
-    with suppress(LookupError, TypeError, AttributeError):  # what is no completion is named later
-        if (reason := _finish_reason(answer["choices"][0])) not in _FINISHED | _ENDED_EARLY:
-            raise ValueError(f"its finish_reason is {reason!r}")
-    return answer
-
-
-def _finish_reason(choice: Mapping[str, Any]) -> str:
-    return str(choice.get("finish_reason") or "").lower()
 
 
 def _count_tokens(usage: Mapping[str, Any]) -> tuple[int, int]:
@@ -250,10 +281,13 @@ def _count_tokens(usage: Mapping[str, Any]) -> tuple[int, int]:
     return completion + outside, thinking or outside
 
 
-def _for_the_wire(message: Message) -> Mapping[str, Any]:
+def _for_the_wire(message: Message, earlier_thinking: bool) -> Mapping[str, Any]:
     """Write each tool call's arguments as JSON text, which is how the chat API carries them."""
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
-    return {**message, "tool_calls": calls} if calls else message
+    fields = {
+        name: value for name, value in message.items() if earlier_thinking or name != "reasoning_content"
+    }
+    return fields | ({"tool_calls": calls} if calls else {})

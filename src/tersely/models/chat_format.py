@@ -15,9 +15,10 @@ from typing import Any, cast
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from tersely.errors import InputError
+from tersely.models.conversation import Arrangement, Conversation, TurnShape, find_arrangement
 from tersely.models.loading import loading
 from tersely.models.tokenizer import end_of_turn, load_tokenizer, render, thinking_format
-from tersely.prompting import PromptSettings, with_tools_as_text
+from tersely.prompting import THINKING_FIELDS, PromptSettings, Tools, reply_text, with_tools_as_text
 from tersely.thinking import THINK, ThinkingFormat
 from tersely.types import Message
 
@@ -25,8 +26,6 @@ log = logging.getLogger(__name__)
 
 _CUT = "\ufdd0"  # Unicode keeps this code point for a program's own use
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-
-Tools = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -90,31 +89,35 @@ class ChatFormat:
                 log.warning(f"The model's chat template never reads '{name}' (prompt.template_kwargs).")
 
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Prompt:
-        messages = self.settings.apply(messages)
-        if not self._renders_tools(messages, tools):
-            messages, tools = with_tools_as_text(messages, tools), ()
+        """Render a conversation. If an assistant's message ends it, the response goes on from its words."""
+        messages, opening = self.settings.apply(messages), ""
+        if messages[-1]["role"] == "assistant":
+            messages, opening = messages[:-1], messages[-1]["content"]
         if self.tokenizer.chat_template:
-            options: dict[str, Any] = {
-                "tools": self._with_cuts(list(tools)) or None,
-                **self.settings.template_kwargs,
-            }
-            template = self.tokenizer.get_chat_template(tools=options["tools"])
-            options["chat_template"] = _dated(template, self.settings.date or self.loaded_on)
-            pieces = render(
-                self.tokenizer, self._with_cuts(list(messages)), add_generation_prompt=True, **options
-            ).split(_CUT)
-            text = "".join(pieces)
-            token_ids = tuple(
-                token for piece in pieces for token in self.encode(piece)
-            )  # the template writes the BOS itself
+            messages, tools = self.arranged(messages, tools)
+            text = self._render(self._with_cuts(list(messages)), self._with_cuts(list(tools)))
         else:
-            text = "\n\n".join(message["content"] for message in messages) + "\n"
-            token_ids = tuple(self.tokenizer.encode(text))
-            if token_ids[-1] in self.stop_ids:
-                token_ids = token_ids[:-1]
+            messages = with_tools_as_text(messages, tools)
+            text = "\n\n".join(map(reply_text, messages)) + "\n"
         # An instruction may mention the tag; only what follows the last message can open it.
-        after_messages = text.rpartition(messages[-1]["content"].strip() or "\n")[2]
-        return Prompt(token_ids, after_messages, self.thinking.is_thinking(after_messages))
+        reply_prefix = text.replace(_CUT, "").rpartition(messages[-1]["content"].strip() or "\n")[2]
+        if self.thinking.is_thinking(reply_prefix) and opening.lstrip().startswith(self.thinking.open):
+            opening = opening.lstrip().removeprefix(self.thinking.open).removeprefix("\n")
+        if self.tokenizer.chat_template:  # which writes the BOS itself
+            pieces = (text + self._with_cuts(opening)).split(_CUT)
+            token_ids = tuple(token for piece in pieces for token in self.encode(piece))
+        else:
+            token_ids = tuple(self.tokenizer.encode(text + opening))
+            token_ids = token_ids[:-1] if token_ids[-1] in self.stop_ids else token_ids
+        reply_prefix += opening
+        return Prompt(token_ids, reply_prefix, self.thinking.is_thinking(reply_prefix))
+
+    def arranged(self, messages: Sequence[Message], tools: Tools = ()) -> Conversation:
+        """Put a conversation into a form of which the template shows everything, or raise `InputError`."""
+        shape = tuple(map(TurnShape.of, messages)), bool(tools)
+        if shape not in self._arrangements:
+            self._arrangements[shape] = find_arrangement(self._render, *shape)
+        return self._arrangements[shape].apply(messages, tools)
 
     def room_after(self, messages: Sequence[Message], tools: Tools = ()) -> int:
         """Count the tokens that the context leaves for a response."""
@@ -166,10 +169,27 @@ class ChatFormat:
         ]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    def _renders_tools(self, messages: Sequence[Message], tools: Tools) -> bool:
-        """Tell whether the template reads the tools and the earlier calls, as far as there are any."""
-        needed = ["tools"] * bool(tools) + ["tool_calls"] * any("tool_calls" in turn for turn in messages)
-        return all(re.search(rf"\b{name}\b", str(self.tokenizer.chat_template)) for name in needed)
+    @cached_property
+    def _arrangements(self) -> dict[tuple[tuple[TurnShape, ...], bool], Arrangement]:
+        return {}
+
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
+        offered: Any = list(tools) or None
+        template = _dated(
+            self.tokenizer.get_chat_template(tools=offered), self.settings.date or self.loaded_on
+        )
+        # Templates differ in the field from which they read a turn's thinking.
+        turns = [
+            {
+                **turn,
+                **dict.fromkeys(
+                    THINKING_FIELDS if "reasoning_content" in turn else (), turn.get("reasoning_content")
+                ),
+            }
+            for turn in messages
+        ]
+        options = {"tools": offered, "chat_template": template, **self.settings.template_kwargs}
+        return render(self.tokenizer, turns, add_generation_prompt=True, **options)
 
 
 @cache

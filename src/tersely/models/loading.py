@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.utils import logging as transformers_logging
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from tersely.errors import InputError, first_line
@@ -70,9 +72,14 @@ def stored_in_bf16(config: PreTrainedConfig) -> bool:
     return config.dtype == torch.bfloat16 and getattr(config, "quantization_config", None) is None
 
 
-def outline_model(name: str) -> PreTrainedModel:
-    """Build the model with real buffers, and weights that take no memory and hold nothing."""
+def outline_model(name: str, *, own_head: bool = False) -> PreTrainedModel:
+    """Build the model with real buffers, and weights that take no memory and hold nothing.
+
+    With `own_head`, its head is not tied to its embedding, whatever its config says.
+    """
     config = load_config(name)
+    if own_head:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with loading(name), init_empty_weights(include_buffers=False):
         model: PreTrainedModel = _auto_class(name, config).from_config(config, dtype=torch.float32)
     model.name_or_path = name  # a text model that is built from a part of the config has none
@@ -122,14 +129,35 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"'{name}' is not a model: it has no config.json. {fix}")
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"There is no model folder '{name}'. Give a folder or a Hugging Face model name.")
+    if _has_adapter_files(name):
+        raise InputError(
+            f"The model '{name}' has adapter files beside it, which transformers would apply on top of its "
+            "weights. If the weights have the adapter merged in, move adapter_config.json away. If not, "
+            "merge it with peft's merge_and_unload, and save the model to a new folder."
+        )
     try:
         with without_progress_bars():
             yield
+    except InputError:
+        raise
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"Cannot load the model '{name}': {first_line(error)}. "
             "Give a causal language model's folder or Hugging Face name; a gated one needs `hf auth login`."
         ) from error
+
+
+def _has_adapter_files(name: str) -> bool:
+    return (
+        (Path(name) / ADAPTER_CONFIG_NAME).exists() if Path(name).is_dir() else _hub_has_adapter_files(name)
+    )
+
+
+@cache  # each search asks the hub
+def _hub_has_adapter_files(name: str) -> bool:
+    with suppress(OSError, ValueError):  # loading the model names the cause
+        return find_adapter_config_file(name) is not None
+    return False
 
 
 @contextmanager

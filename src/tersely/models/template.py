@@ -8,30 +8,46 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from tersely.errors import InputError
-from tersely.models.chat_format import ChatFormat, Tools
+from tersely.models.chat_format import ChatFormat
+from tersely.prompting import Tools
+from tersely.thinking import THINKING_SWITCHES, ThinkingSwitch
 from tersely.types import Message
 
-# Each is a template's variable, with a value for thinking and one for not thinking.
-_SWITCHES: list[tuple[str, Any, Any]] = [
-    ("enable_thinking", True, False),  # Qwen, SmolLM3, GLM, Gemma and Nemotron
-    ("thinking", True, False),  # DeepSeek V3.1
-    ("thinking_mode", "thinking", "chat"),  # later DeepSeek models
-    ("reasoning_effort", "high", "none"),  # Mistral
-]
 _ABOUT_THINKING = re.compile(r"think|reason|thought", re.IGNORECASE)
 _FEWEST_WORDS = 4  # of an instruction, as against a tag or a mode's name
 
 
 def without_thinking(chat: ChatFormat, messages: Sequence[Message], tools: Tools = ()) -> ChatFormat | None:
     """Give the format with its template's thinking turned off, or None if no switch changes this prompt."""
-    for name, on, off in _SWITCHES:
+    switch = _working_switch(chat, messages, tools)
+    return switch and _with_variables(chat, {switch.name: switch.off})
+
+
+def check_mode_is_chosen(chat: ChatFormat, messages: Sequence[Message], tools: Tools = ()) -> None:
+    """Refuse a model that thinks only when it is asked to, unless the settings say whether it is."""
+    switch = _working_switch(chat, messages, tools)
+    if not switch or switch.name in chat.settings.template_kwargs:
+        return
+    if chat.prompt(messages, tools) == _with_variables(chat, {switch.name: switch.off}).prompt(
+        messages, tools
+    ):
+        on, off = (str(value).lower() for value in (switch.on, switch.off))
+        raise InputError(
+            "This model's thinking is off by default, so it may not be shortened in the mode that you serve. "
+            f"Say which that is, with --set prompt.template_kwargs.{switch.name}={on} or ={off}."
+        )
+
+
+def _working_switch(chat: ChatFormat, messages: Sequence[Message], tools: Tools) -> ThinkingSwitch | None:
+    for switch in THINKING_SWITCHES:
+        name, on, off = switch
         # gpt-oss copies any effort into its prompt, and so has only the values that its template spells.
         if isinstance(off, str) and not re.search(rf"""['"]{off}['"]""", str(chat.tokenizer.chat_template)):
             continue
         thinking, direct = (_with_variables(chat, {name: value}) for value in (on, off))
         with suppress(InputError):  # a template may refuse a value
             if thinking.prompt(messages, tools) != direct.prompt(messages, tools):
-                return direct
+                return switch
     return None
 
 

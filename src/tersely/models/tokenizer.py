@@ -8,9 +8,10 @@ from os.path import commonprefix
 from typing import Any, cast
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast, ProcessorMixin
 
 from tersely.errors import InputError, first_line
+from tersely.prompting import THINKING_FIELDS
 from tersely.thinking import KNOWN_FORMATS, THINK, ThinkingFormat
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,15 @@ _THOUGHT, _REPLY = "\u241fthought\u241f", "\u241freply\u241f"
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    """Load the tokenizer, and check that text comes back from it as it went in.
+    """Load the tokenizer. A model that also takes images may keep its chat template with its processor."""
+    tokenizer = _faithful_tokenizer(name)
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = ProcessorMixin.get_processor_dict(name)[0].get("chat_template") or None
+    return tokenizer
+
+
+def _faithful_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """Load a tokenizer from which text comes back as it went in.
 
     Some byte-level tokenizers, such as those of DeepSeek's distilled Llamas, are labelled LlamaTokenizer.
     Some releases of transformers then build a SentencePiece one from their vocabulary, which loses spaces.
@@ -44,10 +53,16 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
                 f"{type(labelled).__name__} garbles this model's text, so tokenizer.json is used as it is."
             )
             return as_saved
-    if labelled.unk_token_id not in labelled.encode(_ROUND_TRIP, add_special_tokens=False):
-        log.warning(
-            f"The model's tokenizer turns {_ROUND_TRIP!r} into {back!r}, so its prompts and responses may be "
-            "garbled. Check its tokenizer files, or try another release of transformers."
+    # One that has every letter and still changes the words is broken. A small one may only lack letters.
+    has_letters = labelled.unk_token_id not in labelled.encode(_ROUND_TRIP, add_special_tokens=False)
+    if (
+        has_letters
+        and all(word in back for word in re.findall(r"\w+", _ROUND_TRIP))
+        and "and that" not in back
+    ):
+        raise InputError(
+            f"The tokenizer of '{name}' turns {_ROUND_TRIP!r} into {back!r}, so it would garble every "
+            "prompt. Check its tokenizer files, or try another release of transformers."
         )
     return labelled
 
@@ -56,7 +71,7 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, A
     try:
         conversation = cast(list[dict[str, str]], list(messages))
         return cast(str, tokenizer.apply_chat_template(conversation, tokenize=False, **options))
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:
         raise InputError(
             f"The model's chat template refuses these messages: {first_line(error)}. "
             "Change their roles to ones that it takes."
@@ -86,7 +101,7 @@ def thinking_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat:
 def _written_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat | None:
     """Have the template write a turn with thinking, and see what it puts around that."""
     turn = {"role": "assistant", "content": _REPLY}
-    fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+    fields = dict.fromkeys(THINKING_FIELDS, _THOUGHT)
     try:
         prompt = render(tokenizer, _QUESTION, add_generation_prompt=True)
         plain, thoughtful = (render(tokenizer, [*_QUESTION, one]) for one in (turn, turn | fields))

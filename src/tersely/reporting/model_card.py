@@ -8,9 +8,12 @@ from typing import Any
 from tersely.markdown import code
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
+from tersely.thinking import THINKING_SWITCHES
 from tersely.types import describe_agreement
 
+_PRIVATE_PROMPTS = {"system": "a system message", "instruction": "an instruction after the last user message"}
 _UNTESTED = "This model has no verdict. `tersely eval` and `tersely compare` test it beside its original."
+_FALLEN = "A slice of the test or a guard falls beyond the goal. The run's verdict.json says which."
 _SERVING = (
     "Serve the weights as they are. Casting or quantising them can undo the training, so check a changed "
     "model with `tersely eval --url` and `tersely compare`."
@@ -33,8 +36,10 @@ def _verdict(proof: Mapping[str, Any]) -> str:
     measure = proof.get("measure", "accuracy")
     doubts = "\n\nverdict.json lists doubts about this test." if proof.get("doubts") else ""
     meaning = f" {describe_agreement(proof['no_majority'])}" if measure == "agreement" else ""
+    fallen = any(one["regressed"] for one in (*proof.get("slices", ()), *proof.get("guards", ())))
+    reason = _FALLEN if fallen else proof["reason"]  # which would quote a value of the data, or a file's name
     return (
-        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {proof['reason']}"
+        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {reason}"
         f"{meaning}{doubts}\n\n"
         "| | Original | This model | Change (95% interval) |\n|---|---|---|---|\n"
         f"| {measure.capitalize()} | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
@@ -45,17 +50,18 @@ def _verdict(proof: Mapping[str, Any]) -> str:
 
 
 def _prompts(prompt: Mapping[str, Any]) -> str:
-    variables = prompt.get("template_kwargs")
-    given = {
-        "The system message": prompt.get("system"),
-        "The instruction after the last user message": prompt.get("instruction"),
-        "The chat template's variables": variables and json.dumps(variables, ensure_ascii=False),
-    }
-    blocks = [f"{label}:\n\n{code(text, block=True)}" for label, text in given.items() if text]
-    if not blocks:
+    """Name the prompt settings. A text of the user's may be private, so only switches are spelt out."""
+    given = [label for key, label in _PRIVATE_PROMPTS.items() if prompt.get(key)]
+    for name, value in prompt.get("template_kwargs", {}).items():
+        is_switch = isinstance(value, bool | int) or any(name == switch.name for switch in THINKING_SWITCHES)
+        given.append(
+            f"the chat template's variable {code(f'{name}={json.dumps(value)}' if is_switch else name)}"
+        )
+    if not given:
         return "It was trained with the original's chat template, and with nothing added to the prompts."
-    return "\n\n".join(
-        ["It was trained with these prompt settings. Use the same when you serve it.", *blocks]
+    return (
+        f"It was trained with {', and with '.join(given)}. Use the same when you serve it. The run's "
+        "run.json has these settings in full, under `prompt`."
     )
 
 

@@ -15,6 +15,7 @@ from tersely.reporting.subjects import Subject, read_subjects, side_by_side
 from tersely.reporting.worth import describe_worth
 from tersely.storage.files import whole_file
 from tersely.storage.run_folder import ROLLOUTS
+from tersely.terminal import printable
 from tersely.types import describe_agreement, describe_control, describe_left_out
 
 # By title: the axis, and the metrics that are drawn on it.
@@ -65,7 +66,13 @@ def write_report(
     )
     file.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(file) as out:
-        out.write(page)
+        out.write(printable(page))  # a direction override in a response would reorder the text around it
+
+
+def is_report(file: Path) -> bool:
+    """Tell whether a file is a report of ours, which a new one may replace."""
+    with file.open("rb") as page:
+        return b"<title>Tersely report" in page.read(1000)
 
 
 def _templates() -> jinja2.Environment:

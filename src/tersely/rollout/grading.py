@@ -87,9 +87,11 @@ def grade_as_ready(
 
 def _cases(grader: Grader, group: UngradedGroup) -> list[Case | None]:
     """Take each response's reply. The verifier sees none that was cut off, or whose thinking never ends."""
-    opened = prompt_opens(group.reply_prefix, group.thinking)
+    opened, opening = prompt_opens(group.reply_prefix, group.thinking), group.problem.opening
     replies = (
-        grader.verifier.reply_in(r.text, opens_thinking=opened, form=group.thinking) if r.finished else None
+        grader.verifier.reply_in(opening + r.text, opens_thinking=opened, form=group.thinking)
+        if r.finished
+        else None
         for r in group.responses
     )
     return [None if reply is None else (reply, group.problem) for reply in replies]

@@ -32,7 +32,11 @@ def split_by_room(
     """Return the problems whose prompts have at most `room` tokens, and the ids of the rest."""
     fitting, overlong = [], []
     for problem in problems:
-        if len(chat.prompt(problem.messages, problem.tools).token_ids) <= room:
+        try:
+            prompt = chat.prompt(problem.messages, problem.tools)
+        except InputError as error:
+            raise InputError(f"The problem on line {problem.id} cannot be asked. {error}") from error
+        if len(prompt.token_ids) <= room:
             fitting.append(problem)
         else:
             overlong.append(problem.id)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 
 from tersely.chat import Question, Reply
 from tersely.errors import InputError, ServiceError
@@ -13,10 +13,11 @@ from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, Response, UngradedGroup
 from tersely.rollout.policy import Policy, Task
 from tersely.seeds import derive_seed
-from tersely.thinking import THINK, ThinkingFormat, format_in
+from tersely.thinking import THINK, THINKING_SWITCHES, ThinkingFormat, format_in
 from tersely.types import UNKNOWN_TOKEN, Problem
 
 _REPLIES_TO_TELL = 8
+_MOST_STILL_THINKING = 0.25  # of the replies, since a model may disobey a switch that works
 _EMPTY_THINKING = 8  # tokens
 
 
@@ -54,7 +55,7 @@ class ServedPolicy(Policy):
             ]
             found: dict[int, dict[int, Response]] = {index: {} for index in alike}
             replies = self.backend.complete(questions, token_limit, sampling)
-            for number, reply in self._unless_ignored(replies) if self.thinking_off else replies:
+            for number, reply in self._unless_ignored(replies) if self._asks_for_no_thinking else replies:
                 index, sample = places[number]
                 task, own = tasks[index], found[index]
                 own[sample] = _response(reply, task)
@@ -63,15 +64,24 @@ class ServedPolicy(Policy):
                     about = task.problem, responses, token_limit, task.seed
                     hand_over(index, UngradedGroup(*about, thinking=self.prompt.thinking))
 
+    @property
+    def _asks_for_no_thinking(self) -> bool:
+        variables = self.prompt.template_kwargs
+        return self.thinking_off or any(variables.get(name) == off for name, _, off in THINKING_SWITCHES)
+
     def _unless_ignored(self, replies: Iterator[tuple[int, Reply]]) -> Iterator[tuple[int, Reply]]:
-        """Pass the replies on, unless the first all think. Servers ignore switches that they lack."""
-        first = list(islice(replies, _REPLIES_TO_TELL))
-        if all(_thinks(reply, self.prompt.thinking or THINK) for _, reply in first):
-            raise InputError(
-                "The server's model still thinks with `enable_thinking` false and `reasoning_effort` none. "
-                "Evaluate it without --control, and name its own switch in prompt.template_kwargs."
-            )
-        yield from chain(first, replies)
+        """Pass the replies on, unless more than a few think. Servers ignore switches that they lack."""
+        seen = thinking = 0
+        while batch := list(islice(replies, _REPLIES_TO_TELL)):
+            seen += len(batch)
+            thinking += sum(_thinks(reply, self.prompt.thinking or THINK) for _, reply in batch)
+            if thinking > _MOST_STILL_THINKING * seen:
+                raise InputError(
+                    f"The server's model still thinks, in {thinking} of {seen} responses, though its "
+                    "thinking was turned off. Find the switch that this server reads, and name it in "
+                    "prompt.template_kwargs. Ollama's is reasoning_effort=none."
+                )
+            yield from batch
 
 
 def _thinks(reply: Reply, form: ThinkingFormat) -> bool:
@@ -85,11 +95,17 @@ def _thinks(reply: Reply, form: ThinkingFormat) -> bool:
 
 
 def _response(reply: Reply, task: Task) -> Response:
+    if reply.fault == "too_long":
+        raise InputError(
+            f"The prompt on line {task.problem.id} fills the server's context ({reply.cause}). Serve the "
+            "model with a longer context, or take that row out."
+        )
     if reply.fault or (reply.text and not reply.tokens):
+        retries = ", or raise endpoint.retries or endpoint.timeout" * reply.transient
         raise ServiceError(
             f"The server gave no usable response to problem {task.problem.id}: "
             f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
-            "Check the server, or raise endpoint.retries or endpoint.timeout."
+            f"Check the server{retries}."
         )
     # A server may ignore the limit, or not count thinking towards it. The limit holds all the same.
     tokens = min(reply.tokens, task.token_limit)

@@ -11,6 +11,7 @@ from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.readiness import Lengths
 from tersely.evaluation.verdict.slices import check_column
+from tersely.models.template import check_mode_is_chosen
 from tersely.rows import short_columns
 from tersely.shortening.continuing import check_same_baseline, finished_run
 from tersely.shortening.guards import open_guard
@@ -81,6 +82,8 @@ def set_up(config: ShortenConfig, folder: RunFolder, earlier: Mapping[str, Any] 
     about = {"held_out": split.held_out, "failing_rows": {**data.record["failing_rows"], **given.failing}}
     held_out = replace(given, problems=split.validation)
     run = prepare_run(config, RunData(split.train, held_out, data.record | about), folder.votes)
+    if not known:  # a run that goes on has its mode already
+        check_mode_is_chosen(run.chat, run.problems[0].messages, run.problems[0].tools)
     if starts_afresh and known:
         check_same_baseline(known, run.record, config)
     assert run.evaluator

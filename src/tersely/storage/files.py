@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 
 from tersely.errors import InputError
 from tersely.storage.migrations import FORMAT_VERSION, migrate
+
+_DRAFT = ".tersely-draft"
 
 
 def versions() -> dict[str, str]:
@@ -87,7 +90,7 @@ def check_writable(folder: Path) -> None:
 
 def check_unused(folder: Path) -> None:
     check_writable(folder)
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and any(_DRAFT not in entry.name for entry in folder.iterdir()):
         raise InputError(f"'{folder}' is not empty. Choose another --out, or delete it first.")
 
 
@@ -154,6 +157,31 @@ def whole_folder(path: Path) -> Iterator[Path]:
     finally:
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def filled_folder(path: Path) -> Iterator[Path]:
+    """Yield a draft whose files move into the user's folder once the block has written them all.
+
+    The folder itself stays, with its mode and with whatever has arrived in it meanwhile. A file that is in
+    the way is renamed.
+    """
+    created, draft = not path.exists(), path / _DRAFT
+    try:
+        with whole_folder(draft) as unfinished:
+            yield unfinished
+        # A model or a summary counts as whole once its config or summary.json is there.
+        for file in sorted(
+            draft.iterdir(), key=lambda file: file.name.endswith(("config.json", "summary.json"))
+        ):
+            if (target := path / file.name).exists():
+                target.rename(target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.kept"))
+            file.rename(target)
+        _flush_folder(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if created and not any(path.iterdir()):
+            path.rmdir()
 
 
 @contextmanager

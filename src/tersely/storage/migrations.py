@@ -41,8 +41,33 @@ def _from_version_2(record: Record) -> None:
             config.setdefault("columns", {}).update(trust_replies=True, literal_golds=True, first_choice=0)
 
 
+def _from_version_3(record: Record) -> None:
+    """Have a run go on reading its rows as it did, so that it keeps its problems.
+
+    OPENAI_API_KEY was stored for every server as the default. It would now pass for the user's own choice.
+    """
+    outer = record.get("config", {})
+    for config in outer.get("stages", {"": outer}).values():
+        if "learner" in config:
+            read_as_then = {
+                "system": False,
+                "history": False,
+                "last_assistant": "reply",
+                "literal_prompts": True,
+            }
+            config.setdefault("columns", {}).update(read_as_then)
+    _forget_the_default_key(record)
+
+
+def _forget_the_default_key(value: Any) -> None:
+    if isinstance(value, dict) and value.get("key_variable") == "OPENAI_API_KEY":
+        value["key_variable"] = None
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _forget_the_default_key(inner)
+
+
 # The first entry turns version 1 into version 2, and so on.
-_MIGRATIONS: list[Callable[[Record], None]] = [_from_version_1, _from_version_2]
+_MIGRATIONS: list[Callable[[Record], None]] = [_from_version_1, _from_version_2, _from_version_3]
 
 FORMAT_VERSION = 1 + len(_MIGRATIONS)
 

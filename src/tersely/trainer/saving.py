@@ -16,7 +16,7 @@ from tersely.models.saved.original import open_original
 from tersely.models.saved.settings import Dtype
 from tersely.models.saved.writer import Weights, choose_dtype, declared_stop_ids, write_model
 from tersely.reporting.model_card import describe_model
-from tersely.storage.files import link_folder, read_record, whole_folder
+from tersely.storage.files import filled_folder, link_folder, read_record, whole_folder
 from tersely.storage.provenance import Provenance
 from tersely.storage.run_folder import RunFolder
 
@@ -72,7 +72,7 @@ def export_run(run: RunFolder, out: Path, dtype: Dtype, *, adapter: bool) -> tor
             raise InputError(f"The export needs the run's original, '{name}'. {error}") from error
         original = SavedModel(run.model)  # it has all the original's files
     chosen = torch.float32 if adapter and dtype == "auto" else choose_dtype(dtype, original)
-    with whole_folder(out) as draft:
+    with filled_folder(out) as draft:
         if adapter:
             export_adapter(original, trained, rank, chosen, draft, name)
         else:

@@ -25,8 +25,7 @@ class FunctionVerifier(Verifier):
     threshold: float = 1.0
 
     def verify(self, reply: str, problem: Problem) -> Grade:
-        voted = dict.fromkeys(("gold", "answer"), problem.gold) if problem.self_gold else {}
-        returned = finish(self.function(reply.strip(), deepcopy(dict(problem.columns)) | voted))
+        returned = finish(self.function(reply.strip(), deepcopy(problem.row)))
         if isinstance(returned, Grade):
             return returned
         score, reason = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")

@@ -84,8 +84,8 @@ def test_shorten_tests_the_rounded_model_and_its_card_has_the_verdict(family, su
     for folder in (proof.model, tersely.export(proof.model, tmp_path / "out").model):
         card = ModelCard.load(folder / "README.md")
         assert (card.data.license, card.data.license_name, card.data.datasets) == ("other", "tiny", None)
-        assert all(part in card.text for part in (proof.reason, "`lead`", f"````text\n{system}\n````"))
-        assert str(tmp_path.parent) not in card.content
+        assert all(part in card.text for part in (proof.reason, "`lead`", "a system message"))
+        assert not any(private in card.content for private in (str(tmp_path.parent), "Be kind"))
     with pytest.raises(InputError, match=r"export\.dtype was 'auto'"):
         tersely.shorten(None, None, proof.folder, resume=True, settings={"export.dtype": "fp16"})
 

@@ -121,7 +121,7 @@ def test_unlike_evaluations_get_no_verdict(tmp_path):
 
 def test_nothing_but_a_report_is_overwritten(tmp_path):
     folder = store_evaluation(tmp_path / "eval", [[1]], [[5]])
-    with pytest.raises(InputError, match="no HTML file"):
+    with pytest.raises(InputError, match="no report of Tersely's"):
         tersely.report(folder, out=folder / "samples.jsonl")
     with pytest.raises(InputError, match="holds no run"):
         tersely.report(tmp_path / "missing")

@@ -70,7 +70,7 @@ def test_unusual_architectures_take_a_step(train, tiny, architecture):
 def test_the_run_folder_tells_what_happened(train, sums):
     run = train(eval_data=sums, settings={"eval.max_tokens": 8})
     record = json.loads((run.folder / "run.json").read_text())
-    assert (record["format_version"], record["config"]["loss"]["clip_high"]) == (3, 0.28)
+    assert (record["format_version"], record["config"]["loss"]["clip_high"]) == (4, 0.28)
     assert run.metrics == read_jsonl(run.folder / "metrics.jsonl")
     assert [row["step"] for row in run.metrics] == [1, 2]
     for metrics in run.metrics:

@@ -28,7 +28,12 @@ def hopeless(tmp_path):
 
 
 def served(server, role="writer", **more):
-    return {"refiner": {"kind": "critique", role: {"model": "m", "url": server.url, "retries": 0}}} | more
+    return {
+        "refiner": {
+            "kind": "critique",
+            role: {"model": "m", "url": server.url, "retries": 0, "key_variable": "OPENAI_API_KEY"},
+        }
+    } | more
 
 
 def test_only_the_refinement_reaches_the_learner(train, hopeless, server, monkeypatch):

@@ -24,7 +24,7 @@ def test_leads_pipeline_runs_each_stage_from_the_last_ones_model(train, worked):
     assert [(row["step"], row["stage"]) for row in run.metrics] == list(enumerate(names, 1))
     assert trained_ids(run, "rated") == {str(line) for line in range(4, 11)}
     assert sorted(int(folder.name[5:]) for folder in (run.folder / "eval").iterdir()) == [0, 3, 5, 7]
-    assert json.loads((run.folder / "run.json").read_text())["format_version"] == 3
+    assert json.loads((run.folder / "run.json").read_text())["format_version"] == 4
 
     selection = {"select.max_solve_rate": 0.75, "rewards.lead.repetition": -1.5}
     alone = train("alone", model=run.folder / "stages/2-rated/model", recipe="lead", settings=selection)

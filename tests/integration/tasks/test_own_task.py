@@ -238,7 +238,9 @@ def test_a_model_sees_the_same_prompt_in_training_evaluation_and_check(
 ):
     from tersely.inference.builtin.sampler import BuiltinSampler
 
-    calls = TEMPLATE.replace("<end>", "{{ m.tool_calls[0].function.arguments.order if m.tool_calls }}<end>")
+    calls = TEMPLATE.replace(
+        "<end>", "{{ m.tool_calls[0].function.arguments.values() | join if m.tool_calls }}<end>"
+    )
     template = (
         "{{ tools[0].function.name if tools }}" + calls if native else TEMPLATE
     ) + "{{ '<think>' if enable_thinking }}"

@@ -1,5 +1,6 @@
 """Files that are easy to read wrongly. Each is read rightly, or refused with its cause."""
 
+import gzip
 import json
 
 import openpyxl
@@ -9,6 +10,7 @@ from support import ROOT, write_jsonl
 import tersely
 from tersely import InputError
 from tersely.data.columns import Columns
+from tersely.data.formats.workbook import read_sheets
 from tersely.data.loading import read_problems
 
 CASES = ROOT / "tests/cases"
@@ -139,3 +141,92 @@ def test_a_field_past_the_limits_costs_only_its_row(tmp_path, opening, middle, c
     reading = read(tmp_path / "a.jsonl")
     assert len(reading.problems) == 1
     assert reason in reading.rejected[0].reason
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("rows", [2, 200])
+def test_one_damaged_byte_is_named_by_its_line(tmp_path, name, rows):
+    header, row = (
+        ("question,answer\n", "3 × 4?,12\n")
+        if name == "a.csv"
+        else ("\n", '{"question": "3 × 4?", "answer": 12}\n')
+    )
+    (tmp_path / name).write_bytes((header + row * rows).encode() + row.encode().replace(b"\x97", b""))
+    with pytest.raises(InputError, match=f"line {rows + 2} is not valid utf-8"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["files/bare_rows.csv", "files/bracket_golds.jsonl"])
+def test_ascii_is_reported_as_utf_8(name):
+    assert [*read(CASES / name).encodings.values()] == ["utf-8"]
+
+
+@pytest.mark.parametrize(
+    "question", ["Given:\neq 1: x = 2", "A\tan x", "La\nnabla\nabla", "One\n\fTwo\notin"]
+)
+def test_valid_json_is_not_rewritten(tmp_path, question):
+    by_hand = '{"question": "\\frac{1}{2} \\neq x", "answer": 1}\n'
+    (tmp_path / "a.jsonl").write_text(by_hand + json.dumps({"question": question, "answer": 1}))
+    assert [problem.question for problem in read(tmp_path / "a.jsonl").problems] == [
+        r"\frac{1}{2} \neq x",
+        question,
+    ]
+
+
+def test_a_gold_of_0_among_choices_from_1_is_ambiguous(tmp_path):
+    rows = [{"question": f"Which {gold}?", "choices": [*"wxyz"], "answer": gold} for gold in (1, 4, 2, 0)]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    with pytest.raises(InputError, match=r"one gold is 0 and another .*columns\.first_choice"):
+        read(path)
+    assert golds(path, first_choice=1) == ["A", "D", "B"]
+
+
+@pytest.mark.parametrize(
+    ("content", "kept"),
+    [
+        ('question,answer\nq,"2,5"\nq,1.125\nq,4\n', ["4"]),
+        ('question,answer\nq,"1.234,5"\nq,1.125\nq,4\n', ["4"]),
+        ('question,answer\nq,"1,2"\nq,1.125\nq,0.5\n', ["1,2", "1.125", "0.5"]),
+        ("question,answer\nq,1.125E+00\n", ["1.125E+00"]),
+        ("question;answer\nq;1,250\nq;1.125\nq;4\n", ["4"]),
+        ("question;answer\nq;2,5 kg\nq;1.125\nq;4\n", ["4"]),
+        ("question;answer\nq;0,05\nq;1.125 €\n", ["0.05", "1125 €"]),
+    ],
+)
+def test_a_point_is_no_decimal_beside_decimal_commas(tmp_path, content, kept):
+    (tmp_path / "a.csv").write_text(content, encoding="utf-8")
+    assert golds(tmp_path / "a.csv") == kept
+
+
+def test_grade_uses_no_gold_that_a_spreadsheet_has_damaged(cli, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "gold,response\n2-Jan,#### 1/2\n1.23457E+11,#### 123456789012\n4,#### 4\n"
+    )
+    statuses = [json.loads(line)["status"] for line in cli("grade", tmp_path / "a.csv")[1].splitlines()]
+    assert statuses == ["error", "error", "correct"]
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"\n" * 10_000_000) * 11)
+    with pytest.raises(InputError, match="more than 100 times its size"):
+        read(tmp_path / "a.jsonl.gz")
+
+
+def test_an_empty_formatted_last_column_is_not_read(tmp_path):
+    book = openpyxl.Workbook()
+    for number, row in enumerate([["question", "answer"], *(["q", gold] for gold in range(20))], 1):
+        book.active.append(row)
+        book.active.cell(number, 16384).number_format = "0.00"
+    book.save(tmp_path / "a.xlsx")
+    assert {len(row) for row in read_sheets((tmp_path / "a.xlsx").read_bytes())["Sheet"]} == {2}
+    assert golds(tmp_path / "a.xlsx") == [*map(str, range(20))]
+
+
+def test_a_prompt_past_the_limit_costs_only_its_row(tmp_path):
+    long = [{"role": "system", "content": "a " * 300_000}, {"role": "user", "content": "b " * 300_000}]
+    reading = read(
+        write_jsonl(tmp_path / "a.jsonl", [{"prompt": long, "answer": 1}, {"prompt": "q", "answer": 2}])
+    )
+    assert [row.reason for row in reading.rejected] == [
+        "its prompt is longer than 1,000,000 characters; shorten it"
+    ]

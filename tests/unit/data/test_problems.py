@@ -205,7 +205,7 @@ def test_the_stream_visits_every_problem_once_an_epoch_in_a_new_order():
     [
         (["2,5", "2.400", "1,500", "1.234.500,5"], ["2.5", "2400", "1.500", "1234500.5"], ""),
         (["2.5", "2.400", "1,500"], ["2.5", "2.400", "1,500"], ""),
-        (["3", "2.400"], ["3", "2.400"], "whether 2.400 has decimals or thousands"),
+        (["3", "2.400"], ["3"], "2.400 may be a decimal, a list or thousands"),
         (["7-", "(7)"], ["-7"], "may be 7, or a spreadsheet's -7"),
     ],
 )

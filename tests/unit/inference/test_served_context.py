@@ -75,7 +75,7 @@ def test_a_listed_context_holds_for_a_server_that_refuses_nothing(server, evalua
 
 def test_a_prompt_that_overfills_the_context_ends_the_evaluation(server, evaluate):
     server.respond = with_context(3)
-    with pytest.raises(tersely.ServiceError, match="context length is 3"):
+    with pytest.raises(tersely.InputError, match="context length is 3"):
         evaluate()
 
 

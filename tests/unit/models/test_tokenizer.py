@@ -1,9 +1,11 @@
 import json
 
+import pytest
 from support import build_model
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tersely import InputError
 from tersely.models.chat_format import ChatFormat
 
 
@@ -28,7 +30,7 @@ def test_a_byte_level_tokenizer_that_is_labelled_llama_keeps_its_spaces(tmp_path
     assert chat.decode(chat.encode(text)) == text
 
 
-def test_a_tokenizer_that_garbles_text_is_reported(tmp_path, caplog):
+def test_a_tokenizer_that_garbles_text_is_refused(tmp_path):
     byte_level(tmp_path, "PreTrainedTokenizerFast", normalizers.Replace(" ", ""))
-    ChatFormat.load(str(tmp_path))
-    assert "into 'So12+30is42" in caplog.text
+    with pytest.raises(InputError, match=r"into 'So12\+30is42"):
+        ChatFormat.load(str(tmp_path))

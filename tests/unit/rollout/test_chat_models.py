@@ -49,7 +49,7 @@ def test_retries_honour_retry_after_in_seconds_and_as_a_date(server, waits):
         ((500, {}, {}), 3),
         ((200, b"<html>", {}), 3),
         ((429, {}, {"Retry-After": 86400}), 1),
-        ((400, {"error": "too long"}, {}), 2),  # again, without the fields that only some servers know
+        ((400, {"error": "too long"}, {}), 3),  # again without the fields that only some know, and a stream
         ((307, {}, {"Location": "/elsewhere"}), 1),
         ((200, {"choices": []}, {}), 1),
         (completion(" "), 1),
@@ -74,7 +74,7 @@ def test_a_model_that_keeps_failing_stops_the_job_without_showing_the_key(server
     monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
     server.respond = lambda _: (500, {"error": f"no luck for {KEY}"}, {})
     with pytest.raises(ServiceError, match=r"failed 4 times in a row.*HTTP 500.*no luck for \[key\]"):
-        ask("abcdefgh", url=server.url, max_failures=4, retries=0)
+        ask("abcdefgh", url=server.url, max_failures=4, retries=0, key_variable="OPENAI_API_KEY")
     assert set(server.keys) == {f"Bearer {KEY}"}
 
 

@@ -339,7 +339,7 @@ def test_without_a_sandbox_it_refuses_unless_told(script, tmp_path, monkeypatch)
         (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(
-        InputError, match=r"(not installed|No permissions).*apt install bubblewrap.*verifier.sandbox=false"
+        InputError, match=r"(not installed.*apt install|No permissions.*Docker).*verifier.sandbox=false"
     ):
         grade(RIGHT)
     assert grade(RIGHT, sandbox=False).correct

@@ -128,7 +128,7 @@ class Critique(Refiner):
             group = groups[index]
             writer = self.writer or ChatModelSettings(max_tokens=group.limit)
             values = {**facts, "critique": critique or ""}
-            turns = group.problem.messages
+            turns = group.problem.messages[: -1 if group.problem.opening else None]
             earlier = turns[:-1] if turns[-1]["role"] == "user" else turns  # a tool's result must stay
             if critique and (chat := _chat(self.prompts.refinement, values, earlier, writer, workbench)):
                 attempts.append((index, critique, chat))

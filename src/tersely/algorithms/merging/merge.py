@@ -21,7 +21,7 @@ from tersely.models.saved.writer import (
     declared_stop_ids,
     write_weights,
 )
-from tersely.storage.files import whole_folder
+from tersely.storage.files import filled_folder
 from tersely.storage.provenance import Provenance
 
 _GIVE_THE_BASE = "Give the model that training started from as --base."
@@ -55,9 +55,9 @@ def merge_models(base: str, trained: str, out: Path, settings: MergeSettings) ->
     starts = {name: start.tensor(name) for name in ends if start.has(name)}
     merged = SelectiveMerge(starts, {name: ends[name] for name in starts}, settings)
     dtype = choose_dtype(settings.dtype, start)
-    with whole_folder(out) as draft:
+    with filled_folder(out) as draft:
         write_weights(template, Weights(starts, merged.tensor), dtype, draft, _SHARD_BYTES)
-        copy_side_files(sources, draft, dtype, stop_ids)
+        copy_side_files(sources, draft, dtype, stop_ids, own_head=template.falsely_tied)
         provenance.after(Provenance.read(start.folder)).write(draft)
         write_card(draft, base, start.folder, "merge", {"Merge": _describe(settings)})
     return sum(math.prod(tensor.shape) for tensor in template.tensors.values()), merged.changed

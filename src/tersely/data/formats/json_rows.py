@@ -15,18 +15,16 @@ log = logging.getLogger(__name__)
 # What people add to JSON by hand: comment lines, and a comma before a closing bracket.
 _HAND_EDITS = re.compile(r"""("(?:[^"\\\n]|\\.)*")|^[ \t]*(?://|#).*|,(?=\s*[\]}])""", re.MULTILINE)
 # A LaTeX command with one backslash. JSON refuses most, and reads \frac as a form feed and "rac".
-_LATEX = re.compile(
-    r"""\\(?: [\\"/]
-            | (?P<command> [^bfnrtu\n] | u(?![\da-fA-F]{4})
-               | (?: frac | fbox | forall | boxed | binom | beta | bmod | big[glr]? | bullet | theta | tfrac
-                   | triangle | textbf | textit | rightarrow | rho | rfloor | rceil | rangle | nabla | notin
-                   | times
-                 )(?![a-zA-Z])
-               | (?:text|bar|begin|tilde)\{ | right(?=[)\]|\\])
-               | (?:tan|neq)(?=[(^{]|\\{1,2}[a-z]{2}|\ [\d\\]|\ [a-z]\b)
-              ))""",
-    re.VERBOSE,
+_SURELY_LATEX = r"""[^bfnrtu\n] | u(?![\da-fA-F]{4}) | (?:text|bar|begin|tilde)\{ | right(?=[)\]|\\])
+    | (?: frac | fbox | forall | boxed | binom | beta | bmod | big[glr]? | bullet | theta | tfrac | triangle
+        | textbf | textit | rightarrow | rho | rfloor | rceil | rangle | times )(?![a-zA-Z])"""
+# A line break or a tab can well stand before the rest of these, so they count only beside a sure one.
+_PERHAPS_LATEX = r"(?:nabla|notin)(?![a-zA-Z]) | (?:tan|neq)(?=[(^{]|\\{1,2}[a-z]{2}|\ [\d\\]|\ [a-z]\b)"
+_SURE, _ANY = (
+    re.compile(rf"""\\(?: [\\"/] | (?P<command> {commands} ))""", re.VERBOSE)
+    for commands in (_SURELY_LATEX, f"{_SURELY_LATEX} | {_PERHAPS_LATEX}")
 )
+_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
 
 
 def read_json(text: str, dialect: Dialect) -> Iterator[Row]:
@@ -104,11 +102,18 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _with_escaped_latex(text: str) -> str:
-    escaped = _LATEX.sub(lambda found: "\\" * bool(found["command"]) + found[0], text)
-    if len(escaped) > len(text):
-        first = next(found for found in _LATEX.finditer(text) if found["command"])
-        line = text.count("\n", 0, first.start()) + 1
-        log.warning(
-            f"Line {line} has a single backslash, which is read as LaTeX. JSON wants it written twice."
-        )
-    return escaped
+    """Double each backslash that begins a LaTeX command, in the strings that surely hold one."""
+
+    def first_command(part: str) -> re.Match[str] | None:
+        return next((found for found in _SURE.finditer(part) if found["command"]), None)
+
+    def escaped(string: re.Match[str]) -> str:
+        if not first_command(string[0]):
+            return string[0]
+        return _ANY.sub(lambda found: "\\" * bool(found["command"]) + found[0], string[0])
+
+    if not (first := first_command(text)):
+        return text
+    line = text.count("\n", 0, first.start()) + 1
+    log.warning(f"Line {line} has a single backslash, which is read as LaTeX. JSON wants it written twice.")
+    return _STRING.sub(escaped, text)

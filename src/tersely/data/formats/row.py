@@ -1,7 +1,8 @@
 """A row of a file, and what a reader must be told to find it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -34,10 +35,11 @@ class Row:
 
 @dataclass(frozen=True)
 class File:
-    """The rows of a file, and its encoding if it is text."""
+    """The rows of a file, its encoding if it is text, and the folder in which its relative paths start."""
 
     rows: list[Row]
     encoding: str | None = None
+    folder: Path = field(default_factory=Path.cwd)
 
 
 def as_row(line: int, record: Any) -> Row:

@@ -2,6 +2,8 @@
 
 import csv
 import gzip
+import io
+import json
 import logging
 import zlib
 from collections.abc import Iterator
@@ -10,7 +12,8 @@ from pathlib import Path
 from tersely.data.formats.json_rows import read_json
 from tersely.data.formats.row import Dialect, File, Row, number_records
 from tersely.data.formats.tables import read_delimited, read_workbook
-from tersely.data.formats.text import decode, detect_encoding
+from tersely.data.formats.text import decode, table_encoding
+from tersely.data.limits import MOST_EXPANSION, most_unpacked
 from tersely.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -42,23 +45,27 @@ def read_file(path: Path, dialect: Dialect) -> File:
     suffix = format_of(path)
     if suffix is None:
         raise InputError(f"Cannot tell the format of '{path}'. Use one of: {', '.join(_FORMATS)}.")
+    folder = path.parent.resolve()
     try:
         content = _content(path)
         if suffix in _BINARY_READERS:
-            return File(list(_BINARY_READERS[suffix](content, dialect)))
-        encoding = dialect.encoding or detect_encoding(content)
-        if not (dialect.encoding or encoding.startswith("utf") or content.isascii()):
+            return File(list(_BINARY_READERS[suffix](content, dialect)), folder=folder)
+        read = _TEXT_READERS[suffix]
+        encoding = dialect.encoding or (json.detect_encoding if read is read_json else table_encoding)(
+            content
+        )
+        if not (dialect.encoding or encoding.startswith("utf")):
             log.warning(
                 f"'{path.name}' is read as {encoding}. If its text looks wrong, use --set encoding=NAME."
             )
-        return File(list(_TEXT_READERS[suffix](decode(content, encoding), dialect)), encoding)
+        return File(list(read(decode(content, encoding), dialect)), encoding, folder)
     except InputError:
         raise
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
-            f"Cannot read '{path}': line {line} is not valid {encoding}. Name its encoding with "
-            "--set encoding=NAME, or save it again as UTF-8."
+            f"Cannot read '{path}': line {line} is not valid {encoding}. Mend that line, or "
+            "if the file has another encoding, name it with --set encoding=NAME."
         ) from error
     except (OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error) as error:
         raise InputError(
@@ -70,4 +77,12 @@ def _content(path: Path) -> bytes:
     content = path.read_bytes()
     if content.startswith(b"version https://git-lfs"):
         raise InputError(f"'{path}' is only a Git LFS pointer to the data. Fetch that with `git lfs pull`.")
-    return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    most = most_unpacked(len(content))
+    if len(unpacked := gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)) > most:
+        raise InputError(
+            f"'{path}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. If it is "
+            "sound, unpack it with gunzip first."
+        )
+    return unpacked

@@ -90,7 +90,7 @@ def _rows(records: list[tuple[int, Any]], dialect: Dialect, delimiter: str | Non
     whole = [values for values in found.values() if isinstance(values, dict)]
     commas = dialect.decimal_comma
     if commas is None:
-        commas = delimiter != "," and has_decimal_commas(whole, semicolons=delimiter == ";")
+        commas = has_decimal_commas(whole, delimiter)
     if commas:
         with_decimal_points(whole)
     table = Table(delimiter, commas)

@@ -9,10 +9,16 @@ _ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252",
     "cp1253", "cp1254", "cp1255", "cp1256", "mac-roman", "gb18030", "big5", "cp932", "cp949",
 )  # fmt: skip
+_ASCII = re.compile(r"[\x00-\x7f]+")
 _FENCE = re.compile(r"\A\s*?^```\w*[ \t\r]*$|^```\s*\Z", re.MULTILINE)
 
 
-def detect_encoding(content: bytes) -> str:
+def table_encoding(content: bytes) -> str:
+    """Name a table's encoding. UTF-8 with a few damaged bytes is still UTF-8, and no legacy encoding."""
+    if b"\0" not in content:
+        beyond_ascii = _ASCII.sub("", content.decode(errors="replace"))
+        if 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
+            return "utf-8"
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
     )

@@ -8,12 +8,22 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
+from tersely.data.limits import MOST_COLUMNS, MOST_EXPANSION, most_unpacked
+
+_ROWS_FOR_THE_WIDTH = 100  # the header is among them, and a cell that has none above it is never read
+_USUAL_WIDTH = 26
+
 
 def read_sheets(content: bytes) -> dict[str, list[list[Any]]]:
     """Read the rows of each visible sheet. A formula gives its last saved value."""
     from openpyxl import load_workbook
 
     try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(part.file_size for part in archive.infolist()) > most_unpacked(len(content)):
+                raise ValueError(
+                    f"it unpacks to more than {MOST_EXPANSION} times its size, which is the limit"
+                )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which hold no problems
             book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
@@ -26,7 +36,14 @@ def read_sheets(content: bytes) -> dict[str, list[list[Any]]]:
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
     sheet.reset_dimensions()  # some programs state them wrongly
-    return ([_value(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1))
+    # Each row would be padded up to its last cell, which may be an empty formatted one in column 16,384.
+    first_rows = sheet.iter_rows(max_row=_ROWS_FOR_THE_WIDTH, values_only=True)
+    filled = (column for row in first_rows for column, value in enumerate(row, 1) if value is not None)
+    if (width := max(filled, default=_USUAL_WIDTH)) > MOST_COLUMNS:
+        raise ValueError(
+            f"the sheet '{sheet.title}' has more than {MOST_COLUMNS:,} columns, which is the limit"
+        )
+    return ([_value(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1, max_col=width))
 
 
 def _value(cell: Any) -> Any:

@@ -17,6 +17,7 @@ from tersely.errors import InputError, first_line, suggest
 log = logging.getLogger(__name__)
 
 Purpose = Literal["train", "eval"]
+Sources = str | tuple[str, ...]
 
 SHORT_NAMES: dict[str, str] = tomllib.loads(Path(__file__).with_name("short_names.toml").read_text("utf-8"))
 
@@ -24,8 +25,20 @@ _SPLITS: dict[Purpose, tuple[str, ...]] = {"train": ("train",), "eval": ("test",
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
-def read_source(source: str, purpose: Purpose, dialect: Dialect) -> dict[str, File]:
-    """Read the rows of each file. Where there are splits, `purpose` picks one."""
+def describe(sources: Sources) -> str:
+    return sources if isinstance(sources, str) else ", ".join(sources)
+
+
+def read_sources(sources: Sources, purpose: Purpose, dialect: Dialect) -> dict[str, File]:
+    """Read the rows of each file, under a name of its own. Where there are splits, `purpose` picks one."""
+    files: dict[str, File] = {}
+    for number, source in enumerate([sources] if isinstance(sources, str) else dict.fromkeys(sources), 1):
+        for name, file in _read_source(source, purpose, dialect).items():
+            files[f"{name} ({number})" if name in files else name] = file
+    return files
+
+
+def _read_source(source: str, purpose: Purpose, dialect: Dialect) -> dict[str, File]:
     if (held := held_rows(source)) is not None:
         rows = held[_pick_split(held, purpose, "the data")].to_list() if isinstance(held, dict) else held
         return {"the data": File(list(number_records(rows)))}
@@ -52,14 +65,6 @@ def read_source(source: str, purpose: Purpose, dialect: Dialect) -> dict[str, Fi
         f"There is no file or folder '{source}'. Check the path, or name a Hugging Face dataset as "
         "OWNER/NAME[:CONFIG[:SPLIT]]."
     )
-
-
-def folder_of(source: str, file: str) -> Path:
-    """Return the folder in which a row's relative paths start: that of its file, or else the current one."""
-    path = Path(source)
-    return (
-        path.parent if path.is_file() else (path / file).parent if (path / file).is_file() else Path()
-    ).resolve()
 
 
 def _files(folder: Path, purpose: Purpose) -> list[Path]:

@@ -1,6 +1,5 @@
 """One vLLM server, as its HTTP routes offer it."""
 
-import json
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from time import monotonic, sleep
@@ -40,7 +39,9 @@ class Server:
         return self._client.get(self.url + route)
 
     def post(self, route: str, body: Mapping[str, Any] | None = None, *, parse: bool = True) -> Any:
-        return self._client.post(self.url + route, body, parse=json.loads if parse else bytes)
+        return self._client.post(
+            self.url + route, body, parse=lambda answer: answer.json() if parse else None
+        )
 
     def version(self) -> str:
         """Read the tag on its weights, which a restart or another client changes."""

@@ -51,7 +51,7 @@ class ShardLearner(Learner):
         self._roots: dict[Scorer, Any] = {}
         self._collectives = Collectives()
         self._rounds = 0  # the passes of the present attempt, on the rank that has most
-        super().__init__(outline_model(str(saved.folder)), *arguments, **options)
+        super().__init__(outline_model(str(saved.folder), own_head=saved.falsely_tied), *arguments, **options)
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
         # A shard is filled straight from the files, so it is narrow only where that rounds nothing.

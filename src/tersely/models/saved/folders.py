@@ -1,7 +1,7 @@
 """Finding a model's folder, and reading the files in it that are not weights."""
 
 import json
-from fnmatch import fnmatch
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +9,38 @@ from huggingface_hub import snapshot_download
 
 from tersely.errors import InputError, first_line
 from tersely.models.loading import without_progress_bars
-from tersely.storage.provenance import PROVENANCE
 from tersely.storage.run_folder import RunFolder
 
 CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_TEMPLATES = "additional_chat_templates/*"
+_TEMPLATES = "additional_chat_templates/*.jinja"
 # Mistral's own format holds the weights a second time, and vLLM prefers it where it finds params.json.
 _OTHER_FORMATS = (
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite"),
     *("consolidated*", "params.json"),
 )
-# These describe the original's weights or its training, and not the model's way of working.
-_STALE = (
-    *("*.safetensors", "*.index.json", "adapter_*", "trainer_state.json", "*_results.json"),
-    *(CARD, PROVENANCE, ".*"),
+# A trained model gets published, and its original's folder may hold anything, so only these are copied.
+_NEEDED_FILES = (
+    *(CONFIG, GENERATION, "*processor_config.json", "chat_template.jinja", "chat_template.json"),
+    *(
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "tekken.json",
+    ),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "*piece*.model", "*.tiktoken"),
+    *(
+        "configuration_*.py",
+        "modeling_*.py",
+        "tokenization_*.py",
+        "*processing_*.py",
+    ),  # a config may name them
+)
+_LICENCE = re.compile(
+    r"(?:[\w-]+[_-])?(?:licen[cs]e|notice|copying|(?:use|usage)_policy)(?:-[\w-]+)?(?:\.(?:md|txt|rst|pdf))?",
+    re.I,
 )
 
 
@@ -55,9 +71,10 @@ def run_of(path: Path) -> RunFolder | None:
 
 
 def side_files(folder: Path) -> list[Path]:
-    """List what belongs with a model beside its weights: configs, tokenizer, processor, licence and so on."""
-    files = (file for file in [*folder.iterdir(), *folder.glob(_TEMPLATES)] if file.is_file())
-    return [file for file in files if not any(fnmatch(file.name, name) for name in _OTHER_FORMATS + _STALE)]
+    """List what a model needs beside its weights: its configs, tokenizer, processor and licence."""
+    needed = {file for pattern in (*_NEEDED_FILES, _TEMPLATES) for file in folder.glob(pattern)}
+    licences = {file for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
+    return sorted(file for file in needed | licences if file.is_file())
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -13,7 +13,14 @@ from tersely.models.saved.folders import CONFIG, GENERATION, find_folder, run_of
 from tersely.seeds import derive_seed
 from tersely.storage.files import cache_folder, whole_file
 
-_DECIDING_FILES = (CONFIG, GENERATION, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_DECIDING_FILES = (
+    CONFIG,
+    GENERATION,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 _REMEMBERED_BYTES = 100_000_000  # a larger file takes long enough for its hash to be kept
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 

@@ -26,7 +26,7 @@ from transformers.core_model_loading import (
 
 from tersely.errors import InputError
 from tersely.models.loading import outline_model
-from tersely.models.saved.entries import Entry, LazyTensor, list_entries
+from tersely.models.saved.entries import Entry, LazyTensor, list_entries, pieces
 from tersely.models.saved.folders import CONFIG, INDEX, WEIGHTS, read_json
 
 _FILE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -92,6 +92,9 @@ class SavedModel:
     `tensors` holds a tied one once, and `tied` maps its other names to that. A tensor that belongs to no
     module, such as the vision tower of a model that loads as text only, is among the `extras` and keeps its
     saved name. So does every tensor of an architecture that transformers does not know.
+
+    A model is `falsely_tied` if its config ties the head to the embedding, and its files hold a head that
+    differs. Transformers then uses that head, and so do we.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -106,6 +109,7 @@ class SavedModel:
         self.tensors: dict[str, LazyTensor] = {}
         self.tied: dict[str, str] = {}
         self.extras: set[str] = set()
+        self.falsely_tied = False
         if self.outline is not None:
             self._map_onto(self.outline)
         else:
@@ -166,8 +170,15 @@ class SavedModel:
         for name, weight in self._state.items():
             if (first := first_names.setdefault(weight, name)) != name:
                 self.tied[name] = first
-                if own := self.tensors.pop(name, None):
-                    self.tensors.setdefault(first, own)
+        saved_twice = (pair for pair in self.tied.items() if self.tensors.keys() >= {*pair})
+        self.falsely_tied = any(
+            _differ(self.tensors[name], self.tensors[first]) for name, first in saved_twice
+        )
+        if self.falsely_tied:
+            self.outline, self.tied = outline_model(str(self.folder), own_head=True), {}
+        for name, first in self.tied.items():
+            if own := self.tensors.pop(name, None):
+                self.tensors.setdefault(first, own)
 
     def _rename(self, saved_name: str) -> tuple[str, str | None]:
         """Give the module's name for a saved one, and the pattern of the converter that it needs, if any."""
@@ -192,6 +203,12 @@ def check_match(original: SavedModel, trained: SavedModel, fix: str) -> None:
         elif name not in original.extras | trained.extras:
             has, lacks = ("base", "trained") if original.has(name) else ("trained", "base")
             raise InputError(f"The tensor '{name}' is in the {has} model but not in the {lacks} one. {fix}")
+
+
+def _differ(one: LazyTensor, other: LazyTensor) -> bool:
+    return not all(
+        torch.equal(one.read(rows).float(), other.read(rows).float()) for rows in pieces(one.shape)
+    )
 
 
 @lru_cache(maxsize=2)  # a merge reads two models side by side, in pieces

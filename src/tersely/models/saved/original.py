@@ -43,12 +43,15 @@ def open_original(name: str) -> SavedModel:
 
 def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -> None:
     model = load_model(name, torch.bfloat16 if quantised else "auto")
-    outline = outline_model(name)  # the loaded model would try to quantise its weights again
+    own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    outline = outline_model(
+        name, own_head=own_head
+    )  # the loaded model would try to quantise its weights again
     outline.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
     with without_progress_bars():
         outline.save_pretrained(copy, state_dict=model.state_dict())
     (copy / GENERATION).unlink(missing_ok=True)
-    copy_side_files([folder], copy, model.dtype)
+    copy_side_files([folder], copy, model.dtype, own_head=own_head)
     if (folder / CARD).exists():
         (copy / CARD).write_bytes((folder / CARD).read_bytes())
     if quantised:

@@ -51,7 +51,7 @@ def write_model(
     original: SavedModel, weights: Weights, dtype: torch.dtype, folder: Path, stop_ids: Sequence[int] = ()
 ) -> None:
     write_weights(original, weights, dtype, folder)
-    copy_side_files([original.folder], folder, dtype, stop_ids)
+    copy_side_files([original.folder], folder, dtype, stop_ids, own_head=original.falsely_tied)
 
 
 def saved_tensors(original: SavedModel, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -108,12 +108,12 @@ def write_weights(
 
 
 def copy_side_files(
-    sources: Iterable[Path], folder: Path, dtype: torch.dtype, stop_ids: Sequence[int] = ()
+    sources: Iterable[Path], folder: Path, dtype: torch.dtype, stop_ids: Sequence[int] = (), *, own_head: bool
 ) -> None:
-    """Copy all but the weights byte for byte, a later source's files over an earlier one's.
+    """Copy what a model needs beside its weights byte for byte, a later source's files over an earlier one's.
 
-    Only the config's dtype changes, and the stop tokens if the model did not declare them all, so that a
-    server ends a response where training did.
+    Only the config's dtype changes, and what would make a server run another model than was trained: stop
+    tokens that are not declared, and a config that ties a model which has its `own_head`.
     """
     for source in sources:
         for file in side_files(source):
@@ -121,11 +121,23 @@ def copy_side_files(
             shutil.copyfile(file, copy)
     config, name = folder / CONFIG, str(dtype).removeprefix("torch.").encode()
     config.write_bytes(_DTYPE_VALUE.sub(rb"\1" + name, config.read_bytes()))
+    if own_head:
+        _declare_untied(config)
     declared = declared_stop_ids(folder)
     if missing := [token for token in stop_ids if token not in declared]:
         generation = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
         generation["eos_token_id"] = [*missing, *declared]
         (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _declare_untied(config: Path) -> None:
+    values = read_json(config)
+    if values.get("tie_word_embeddings") is not False or values.get("text_config", {}).get(
+        "tie_word_embeddings"
+    ):
+        for table in filter(None, (values, values.get("text_config"))):
+            table["tie_word_embeddings"] = False
+        config.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def declared_stop_ids(folder: Path) -> list[int]:

@@ -29,6 +29,7 @@ _FREE_ON_RESUME = (
     "report",
     "track",
     "data",
+    "columns",
     "encoding",
     "recipe",
     "base_recipe",

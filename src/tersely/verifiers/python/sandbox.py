@@ -146,6 +146,29 @@ class Process:
         return 0
 
 
+def steps_to_a_sandbox(fault: str) -> str:
+    """Say how to get a sandbox on this system, after bubblewrap has failed with these words."""
+    docker = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
+    if sys.platform != "linux":
+        return (
+            f"Bubblewrap is only for Linux. Run Tersely in a Linux container, started by docker run {docker}."
+        )
+    if "not installed" in fault:
+        return "Install it, as with `sudo apt install bubblewrap`."
+    if (
+        "uid map" in fault or "RTM_NEWADDR" in fault
+    ):  # the namespace exists, and AppArmor has emptied it of rights
+        profile = "abi <abi/4.0>, profile bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
+        return (
+            f"AppArmor forbids it, as on Ubuntu 24.04. To allow it, run `echo '{profile}' | sudo tee "
+            "/etc/apparmor.d/bwrap` and `sudo apparmor_parser -r /etc/apparmor.d/bwrap`."
+        )
+    return (
+        f"It needs user namespaces. In Docker, start the container with {docker}. Elsewhere, see that "
+        "`sysctl user.max_user_namespaces` is above 0."
+    )
+
+
 @cache
 def _check(sandbox: Sandbox, _bubblewrap: str | None) -> None:
     with sandbox.start("program", code="print(6 * 7)") as program:

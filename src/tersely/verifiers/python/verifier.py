@@ -18,7 +18,14 @@ from tersely.prompting import with_instruction
 from tersely.rows import encodable, first_cell
 from tersely.types import Grade, Problem, Status
 from tersely.verifiers.python import suite
-from tersely.verifiers.python.sandbox import MOST_THREADS, OUTPUT_BYTES, Process, Sandbox, SandboxError
+from tersely.verifiers.python.sandbox import (
+    MOST_THREADS,
+    OUTPUT_BYTES,
+    Process,
+    Sandbox,
+    SandboxError,
+    steps_to_a_sandbox,
+)
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.verifier import Isolation, Verifier
 
@@ -64,10 +71,9 @@ class PythonVerifier(Verifier):
             replace(self._sandbox, seconds=60).check()
         except (SandboxError, OSError) as fault:
             raise InputError(
-                f"The python verifier has no sandbox for the model's code: {fault}. Install bubblewrap (apt "
-                "install bubblewrap) and let it make user namespaces, which Docker and Ubuntu 24.04 forbid "
-                "by default. In a container that you can lose, --set verifier.sandbox=false runs the code "
-                "without one."
+                f"The python verifier has no sandbox for the model's code: {str(fault).rstrip('.')}. "
+                f"{steps_to_a_sandbox(str(fault))} On a machine that you can lose, --set "
+                "verifier.sandbox=false runs the code without one."
             ) from None
 
     def prepare(self, problem: Problem, folder: Path) -> Problem:

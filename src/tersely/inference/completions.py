@@ -1,0 +1,87 @@
+"""Reading a chat server's answer, which is a stream of chunks or one JSON body, into one chat completion."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import httpx
+from httpx_sse import EventSource
+
+from tersely.inference.http import RequestError
+from tersely.prompting import reply_text, thinking_text
+
+_FINISHED = {"", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "function_call"}
+_ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repetition"}
+
+
+def read_completion(response: httpx.Response) -> dict[str, Any]:
+    """Parse an answer. One that came as a stream has the key `streamed`.
+
+    Raises:
+        RequestError: The answer carries an error, though its status is 200.
+        ValueError: It is no JSON, or the server did not finish it.
+    """
+    if "text/event-stream" in response.headers.get("content-type", ""):
+        try:
+            answer = _joined(event.data for event in EventSource(response).iter_sse() if event.data)
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError("its stream holds something other than a chat completion's chunks") from None
+    else:
+        answer = _without_error(response.json())
+    with suppress(LookupError, TypeError, AttributeError):  # what is no completion is named later
+        if (reason := _finish_reason(answer["choices"][0])) not in _FINISHED | _ENDED_EARLY:
+            raise ValueError(f"its finish_reason is {reason!r}")
+    return answer
+
+
+def ended_early(choice: Mapping[str, Any]) -> bool:
+    return _finish_reason(choice) in _ENDED_EARLY
+
+
+def _joined(events: Iterable[str]) -> dict[str, Any]:
+    """Put a stream's chunks together."""
+    answer: dict[str, Any] = {"streamed": True}
+    texts, thoughts, reason, done = [], [], None, False
+    calls: dict[Any, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
+    call_ids: dict[Any, str] = {}
+    for event in events:
+        if done := event.strip() == "[DONE]":
+            break
+        chunk = _without_error(json.loads(event))
+        answer |= {name: chunk[name] for name in ("usage", "system_fingerprint") if chunk.get(name)}
+        for choice in chunk.get("choices") or ():
+            delta, reason = choice.get("delta") or {}, choice.get("finish_reason") or reason
+            texts.append(reply_text({"content": delta.get("content")}))
+            thoughts.append(thinking_text(delta))
+            for place, piece in enumerate(delta.get("tool_calls") or ()):
+                # Some servers give every call the index 0, and only a new id begins the next.
+                index, function = piece.get("index", place), piece.get("function") or {}
+                call_ids[index] = piece.get("id") or call_ids.get(index, "")
+                call, arguments = calls[index, call_ids[index]], function.get("arguments") or ""
+                call["name"] = call["name"] or function.get("name") or ""
+                call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+    if not (reason or done):
+        raise ValueError("its stream broke off")
+    message = {
+        "content": "".join(texts),
+        "reasoning_content": "".join(thoughts),
+        "tool_calls": [*calls.values()],
+    }
+    return answer | {"choices": [{"message": message, "finish_reason": reason}]}
+
+
+def _without_error(body: Any) -> dict[str, Any]:
+    """Pass a body on, unless it reports an error. Gateways send one with status 200 once they have begun."""
+    if not isinstance(body, dict):
+        return {}
+    if error := body.get("error"):
+        code = error.get("code") if isinstance(error, dict) else None
+        status = code if isinstance(code, int) and 400 <= code < 600 else None
+        raise RequestError(f"it reports an error: {json.dumps(error)}", status, json.dumps(error))
+    return body
+
+
+def _finish_reason(choice: Mapping[str, Any]) -> str:
+    return str(choice.get("finish_reason") or "").lower()
