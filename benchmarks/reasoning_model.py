@@ -22,6 +22,7 @@ from common import in_own_process, peak_gb, read_rows
 
 from tersely.algorithms.losses import Clipped
 from tersely.config.resolve import resolve_train
+from tersely.core.values import Example
 from tersely.hardware.device import Hardware
 from tersely.hardware.matmul import fastest_linear
 from tersely.hardware.settings import HardwareSettings
@@ -32,9 +33,8 @@ from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.learner import Learner
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
-from tersely.models.saved.frozen import load_frozen
+from tersely.models.saved.original import load_frozen
 from tersely.trainer.setup.memory import plan_on_this_machine, workload
-from tersely.types import Example
 
 PARTS = ("evaluation", "decoding", "update", "log-probs")
 PROBLEMS, TOKEN_LIMIT = 16, 1024

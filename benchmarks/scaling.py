@@ -16,11 +16,11 @@ def long_update() -> tuple[float, float]:
     from transformers import AutoModelForCausalLM, Qwen2Config
 
     from tersely.algorithms.losses import Clipped
+    from tersely.core.values import Example
     from tersely.hardware.device import Hardware
     from tersely.hardware.settings import HardwareSettings
     from tersely.learner.learner import Learner
     from tersely.learner.settings import LearnerSettings
-    from tersely.types import Example
 
     shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = AutoModelForCausalLM.from_config(Qwen2Config(vocab_size=VOCABULARY, num_hidden_layers=2, **shape))

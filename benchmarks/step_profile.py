@@ -9,6 +9,7 @@ from common import GROUP_SIZE, MAX_TOKENS, MODEL, PROMPTS, read_rows
 from torch.profiler import profile
 
 from tersely.algorithms.losses import Clipped
+from tersely.core.values import Example
 from tersely.hardware.device import Hardware
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.build import build_sampler
@@ -18,7 +19,6 @@ from tersely.learner.learner import Learner
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
-from tersely.types import Example
 
 
 def show(name: str, work: Callable[[], object]) -> None:

@@ -15,13 +15,13 @@ from pydantic import BaseModel
 
 import tersely
 from tersely.api.arguments import Data
-from tersely.chat import ChatModelSettings
+from tersely.chat.models import ChatModelSettings
 from tersely.cli.documentation import argument_help, section
 from tersely.config import schema
 from tersely.config.catalogue import load_profile
 from tersely.config.layers import flatten
-from tersely.options import Options
-from tersely.registry import Part, built_in
+from tersely.core.options import Options
+from tersely.plugins.registry import Part, built_in
 from tersely.verifiers.catalogue import BUILT_IN
 from tersely.verifiers.function import FunctionVerifier
 from tersely.verifiers.verifier import Verifier
@@ -42,7 +42,7 @@ _RUNS = {
 _METRIC_HOMES = {
     "trainer/loop.py": "The step",
     "trainer/pipeline.py": "The step",
-    "trainer/monitoring/metrics.py": "Sampling and learning",
+    "trainer/metrics.py": "Sampling and learning",
     "algorithms/critique/refiner.py": "Critiques",
     "algorithms/process_rewards.py": "Conformance",
 }

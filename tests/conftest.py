@@ -19,7 +19,7 @@ from support import build_model, read_jsonl, write_jsonl
 
 import tersely
 from tersely.cli import main
-from tersely.hardware import matmul_kernel
+from tersely.hardware import matmul as matmul_kernel
 from tersely.hardware.c_kernels import build_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -79,9 +79,9 @@ def no_compiler(monkeypatch):
         monkeypatch.setenv("CC", "no-such-compiler")
         build = functools.cache(build_kernel.__wrapped__)
         for module in (
-            "hardware.matmul_kernel",
+            "hardware.matmul",
             "models.branch_kernel",
-            "inference.builtin.cpu.attention_kernel",
+            "inference.builtin.cpu.attention",
         ):
             monkeypatch.setattr(f"tersely.{module}.build_kernel", build)
         monkeypatch.setattr(matmul_kernel, "_load", matmul_kernel._load.__wrapped__)

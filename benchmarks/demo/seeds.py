@@ -12,7 +12,7 @@ from statistics import fmean
 
 import tersely
 from tersely.api.demo import MODEL
-from tersely.data.sources.demo.operations import draw_numbers
+from tersely.data.sources.demo import draw_numbers
 
 Figures = tuple[float, float, float, float]  # accuracy before and after, then tokens before and after
 

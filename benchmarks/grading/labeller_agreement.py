@@ -16,9 +16,8 @@ from statistics import fmean, mode
 
 from long_responses import read_responses
 
-from tersely.algorithms.process_mining.labeller import Labelling
-from tersely.algorithms.process_mining.lines import reasoning_lines
-from tersely.rollout.asker import Asker
+from tersely.algorithms.process_mining.labeller import Labelling, reasoning_lines
+from tersely.rollout.chat_client import ChatClient
 
 
 def main() -> None:
@@ -51,13 +50,13 @@ def main() -> None:
 
     print("| Labeller | MATH-500 | GSM8K | Milliseconds a line |\n|---|---|---|---|")
     show("The commonest label", [mode(row["activity"] for row in rows)] * len(rows), 0)
-    ask, start = Asker(), time.perf_counter()
+    ask, start = ChatClient(), time.perf_counter()
     traces = [trace or [] for trace in Labelling().traces([text for text, _ in places], ask)]
     seconds = (time.perf_counter() - start) / sum(len(reasoning_lines(text)) for text in dict(places))
     show("Offline", [trace[line] for trace, (_, line) in zip(traces, places, strict=True)], seconds)
     for model in arguments.labeller:  # it reads a line with no context, so only the labelled ones are given
         labelling = Labelling.parse({"labeller": {"model": model, "cache": False}, "by_choice": True})
-        labelling.traces(lines[:1], ask := Asker())  # which loads the model
+        labelling.traces(lines[:1], ask := ChatClient())  # which loads the model
         start = time.perf_counter()
         labels = [trace[0] if trace else "" for trace in labelling.traces(lines, ask)]
         show(model, labels, (time.perf_counter() - start) / len(lines))

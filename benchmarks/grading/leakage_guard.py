@@ -14,15 +14,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tersely.algorithms.critique.guard import find_leaks
+from tersely.algorithms.critique.leakage import find_leaks
 from tersely.api.arguments import detect_profile
 from tersely.config.resolve import resolve_eval
+from tersely.core.values import Grade, Group, Problem, Rollout
 from tersely.evaluation.evaluator import load_policy
 from tersely.hardware.device import Hardware
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
-from tersely.types import Grade, Group, Problem, Rollout
 
 _TOKEN_LIMIT = 4096
 

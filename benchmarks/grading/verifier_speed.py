@@ -15,10 +15,10 @@ from collections.abc import Callable
 from contextlib import closing
 from statistics import median
 
+from tersely.core.values import Problem
 from tersely.data.columns import Columns
 from tersely.data.loading import load_problems
 from tersely.rollout.grader import Grader
-from tersely.types import Problem
 from tersely.verifiers.catalogue import build_verifier
 
 TARGETS = {"python": 20, "sql": 500}

@@ -1,19 +1,24 @@
 """What you need to write a part: each slot's base class, the built-in parts, and the values they handle."""
 
-from tersely.algorithms.adaptive_length import AdaptiveLength
 from tersely.algorithms.advantages import Advantage, Centred, DifficultyWeights
 from tersely.algorithms.critique.refiner import Critique
-from tersely.algorithms.distillation import Distill
 from tersely.algorithms.filters import Filter, Informative, KeepAll, MixedOutcomes
-from tersely.algorithms.length_rewards import Cosine, L1Max, Laser, RelativeLength, RescaledByLength
+from tersely.algorithms.length_rewards import (
+    AdaptiveLength,
+    Cosine,
+    L1Max,
+    Laser,
+    RelativeLength,
+    RescaledByLength,
+)
 from tersely.algorithms.limits import FixedLimit, Limit, LimitBySolveRate
-from tersely.algorithms.losses import Clipped, Loss
+from tersely.algorithms.losses import Clipped, Distill, Loss
 from tersely.algorithms.process_rewards import Conformance, Format
 from tersely.algorithms.refiners import Refiner
 from tersely.algorithms.rewards import Correct, Overlong, Reward
 from tersely.algorithms.workbench import Workbench
-from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.types import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.values import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores
 from tersely.verifiers.verifier import Verifier
 
 __all__ = [

@@ -9,17 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, PositiveInt
 
 from tersely.algorithms.rewards import Reward
+from tersely.chat.messages import (
+    PromptSettings,
+    reply_text,
+    thinking_text,
+    with_system_roles,
+    with_tools_as_text,
+)
+from tersely.chat.thinking import CLOSE, KNOWN_FORMATS, OPEN
 from tersely.config.layers import given, merge, nest
 from tersely.config.schema import GradingSettings
+from tersely.core.errors import InputError
+from tersely.core.values import ExtractMode, Problem
 from tersely.data.loading import problems_of
-from tersely.errors import InputError
-from tersely.prompting import PromptSettings, reply_text, thinking_text, with_system_roles, with_tools_as_text
-from tersely.registry import build_part
-from tersely.rollout.asker import Asker
+from tersely.plugins.registry import build_part
+from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_groups
-from tersely.thinking import CLOSE, KNOWN_FORMATS, OPEN
-from tersely.types import ExtractMode, Problem
 from tersely.verifiers.catalogue import VerifierSource, verifier_table
 
 if TYPE_CHECKING:
@@ -153,7 +159,7 @@ class RewardFunction:
 
     @cached_property
     def _grader(self) -> Grader:
-        return Grader(self._settings.verifier, Asker())
+        return Grader(self._settings.verifier, ChatClient())
 
     @cached_property
     def _chat(self) -> "ChatFormat | None":

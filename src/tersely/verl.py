@@ -7,13 +7,13 @@ from typing import Any
 
 from tersely.algorithms.process_rewards import Conformance, Format
 from tersely.algorithms.rewards import Correct, Reward
+from tersely.chat.thinking import OPEN, format_in
+from tersely.core.errors import InputError
+from tersely.core.values import ExtractMode, Problem
 from tersely.data.columns import Columns
 from tersely.data.loading import problems_of
-from tersely.errors import InputError
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_group
-from tersely.thinking import OPEN, format_in
-from tersely.types import ExtractMode, Problem
 from tersely.verifiers.math.verifier import MathVerifier
 
 __all__ = ["compute_score"]

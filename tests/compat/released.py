@@ -13,7 +13,7 @@ import tersely
 from tersely.cli.app import app
 from tersely.config.layers import flatten
 from tersely.config.schema import SftConfig, ShortenConfig
-from tersely.registry import Part, built_in
+from tersely.plugins.registry import Part, built_in
 
 PLACEHOLDER = "@HOME@"
 

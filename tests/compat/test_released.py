@@ -15,7 +15,7 @@ from support import read_jsonl
 import tersely
 from tersely.config import resolve
 from tersely.config.layers import merge
-from tersely.data import splitting
+from tersely.tasks import splitting
 
 RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
 RUNS = ["train", "pipeline", "distill", "labels", "shorten", "voted", "finished", "continued"]

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tersely.hardware import matmul_kernel
+from tersely.hardware import matmul as matmul_kernel
 from tersely.hardware.device import Hardware
-from tersely.inference.builtin.cuda.graphs import GraphRecorder
+from tersely.inference.builtin.cuda.runner import GraphRecorder
 from tersely.models import flash_tree
 
 ON_CARD = torch.cuda.is_available()

@@ -14,8 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from tersely.hardware.device import Hardware
 from tersely.inference.builtin.cuda.attention import paged_attention
-from tersely.inference.builtin.cuda.batch import DeviceBatch
-from tersely.inference.builtin.cuda.drawing import draw_and_advance
+from tersely.inference.builtin.cuda.drawing import DeviceBatch, draw_and_advance
 from tersely.inference.builtin.cuda.kv_cache import KVCache
 from tersely.inference.builtin.cuda.layer_kernels import add_and_norm, rotate_and_cache, silu_and_multiply
 from tersely.inference.settings import Sampling

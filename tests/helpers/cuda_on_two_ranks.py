@@ -13,7 +13,7 @@ import tersely
 from tersely.algorithms.losses import Clipped
 from tersely.hardware.ranks import drive
 from tersely.hardware.settings import HardwareSettings
-from tersely.inference.multi_rank_sampler import MultiRankSampler
+from tersely.inference.build import MultiRankSampler
 from tersely.inference.sampler import Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.fsdp.driver import MultiRankLearner, divide

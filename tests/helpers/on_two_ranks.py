@@ -9,12 +9,11 @@ from families import ONE_STEP
 from support import taught_examples, uneven_examples
 
 import tersely
-from tersely.algorithms.distillation import Distill
-from tersely.algorithms.losses import Clipped
+from tersely.algorithms.losses import Clipped, Distill
 from tersely.hardware.ranks import drive
 from tersely.hardware.settings import HardwareSettings
-from tersely.learner.fsdp.collectives import CAN_CATCH_UP
 from tersely.learner.fsdp.driver import MultiRankLearner, divide
+from tersely.learner.fsdp.shard import CAN_CATCH_UP
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.shards import whole

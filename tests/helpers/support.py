@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import tersely
 from tersely.algorithms.rewards import score_groups
+from tersely.core.values import Example, Grade, Group, Problem, Rollout
 from tersely.evaluation.statistics import summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
@@ -29,7 +30,6 @@ from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import Weights, write_model
-from tersely.types import Example, Grade, Group, Problem, Rollout
 from tersely.verifiers.math.verifier import MathVerifier
 
 ROOT = Path(__file__).parents[2]

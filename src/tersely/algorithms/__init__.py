@@ -1,7 +1,7 @@
 """The parts that fill the six slots of a training step."""
 
-from tersely.algorithms import adaptive_length, function_reward, length_rewards, process_rewards
+from tersely.algorithms import function_reward, length_rewards, process_rewards
 from tersely.algorithms.critique import refiner as critique
 
 # A config can name a part once its module is loaded.
-__all__ = ["adaptive_length", "critique", "function_reward", "length_rewards", "process_rewards"]
+__all__ = ["critique", "function_reward", "length_rewards", "process_rewards"]

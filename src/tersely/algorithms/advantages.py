@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from tersely.options import Options, switch
-from tersely.registry import Part
-from tersely.types import Group
+from tersely.core.options import Options, switch
+from tersely.core.values import Group
+from tersely.plugins.registry import Part
 
 
 class Advantage(Part):

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from tersely.algorithms.advantages import has_spread
-from tersely.registry import Part
-from tersely.types import Group
+from tersely.core.values import Group
+from tersely.plugins.registry import Part
 
 
 class Filter(Part):

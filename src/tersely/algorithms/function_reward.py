@@ -7,10 +7,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, PlainSerializer, PositiveFloat
 
 from tersely.algorithms.rewards import Reward
-from tersely.errors import InputError, first_line
-from tersely.time_limit import Overdue, call_within
-from tersely.types import Group, Message
-from tersely.user_code import finish, load_object, reference_to
+from tersely.core.errors import InputError, first_line
+from tersely.core.values import Group, Message
+from tersely.plugins.user_code import Overdue, call_within, finish, load_object, reference_to
 
 Function = Annotated[
     Callable[..., Any],

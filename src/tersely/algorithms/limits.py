@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from tersely.registry import Part
-from tersely.types import Group
+from tersely.core.values import Group
+from tersely.plugins.registry import Part
 
 Share = Annotated[float, Field(gt=0, le=1)]
 

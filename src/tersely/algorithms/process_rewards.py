@@ -8,9 +8,9 @@ from tersely.algorithms.process_mining.conformance import compare_traces
 from tersely.algorithms.process_mining.labeller import Ask, Labelling, Tag
 from tersely.algorithms.rewards import Reward
 from tersely.algorithms.workbench import Workbench
-from tersely.errors import InputError
-from tersely.thinking import CLOSE, OPEN, ThinkingFormat, format_in, prompt_opens
-from tersely.types import Group, Plan, Rollout
+from tersely.chat.thinking import CLOSE, OPEN, ThinkingFormat, format_in, prompt_opens
+from tersely.core.errors import InputError
+from tersely.core.values import Group, Plan, Rollout
 
 log = logging.getLogger(__name__)
 

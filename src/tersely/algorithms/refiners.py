@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tersely.algorithms.workbench import Workbench
-from tersely.registry import Part
-from tersely.types import Group
+from tersely.core.values import Group
+from tersely.plugins.registry import Part
 
 
 class Refiner(Part):

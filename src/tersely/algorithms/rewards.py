@@ -10,9 +10,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from tersely.algorithms.workbench import Workbench
-from tersely.errors import InputError
-from tersely.registry import Part
-from tersely.types import Group
+from tersely.core.errors import InputError
+from tersely.core.values import Group
+from tersely.plugins.registry import Part
 
 _LARGEST = 1e15  # the square of much more overflows in fp32
 

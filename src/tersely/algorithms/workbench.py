@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.types import Group, Message, Rollout
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.values import Group, Message, Rollout
 
 
 class Workbench(Protocol):

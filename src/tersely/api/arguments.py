@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tersely.config.layers import Layer, given, merge, nest
+from tersely.core.errors import InputError
 from tersely.data.sources.in_memory import hold
 from tersely.data.sources.lookup import Sources
-from tersely.errors import InputError
 from tersely.verifiers.catalogue import verifier_table
 
 

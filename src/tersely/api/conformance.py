@@ -10,10 +10,10 @@ from tersely.algorithms.process_mining.conformance import MOST_ACTIVITIES, bound
 from tersely.algorithms.process_mining.labeller import Labelling
 from tersely.algorithms.process_mining.tree import Trace, Tree
 from tersely.config.layers import nest
-from tersely.data.records import read_fields
-from tersely.errors import InputError, ServiceError
-from tersely.rollout.asker import Asker
-from tersely.rows import unpack
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.rows import unpack
+from tersely.data.formats.files import read_fields
+from tersely.rollout.chat_client import ChatClient
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _score_pairs(
 ) -> list[Conformance]:
     labelling = Labelling.parse(nest(settings or {}))
     texts = [side for _, *sides in pairs for side in sides if isinstance(side, str)]
-    traces = dict(zip(texts, labelling.traces(texts, Asker()), strict=True))
+    traces = dict(zip(texts, labelling.traces(texts, ChatClient()), strict=True))
 
     def trace(where: str, side: Any) -> Trace:
         if isinstance(side, str):

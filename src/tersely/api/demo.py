@@ -14,8 +14,8 @@ from tersely.config.resolve import resolve_eval
 from tersely.config.schema import EvalConfig, Goal
 from tersely.data.loading import load_problems
 from tersely.evaluation.stored import Row, StoredEvaluation
-from tersely.evaluation.verdict.proof import Proof
 from tersely.storage.run_folder import RunFolder
+from tersely.verdict.proof import Proof
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from tersely.api.arguments import Data, as_settings, detect_profile, locate_data
 from tersely.config.catalogue import load_preset
 from tersely.config.layers import given, merge, nest
 from tersely.config.resolve import resolve_eval
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.progress import show_messages
+from tersely.core.values import Control, ExtractMode
 from tersely.evaluation.statistics import Evaluation, Suite, summarise_sets
 from tersely.evaluation.stored import SUMMARY
-from tersely.progress import show_messages
 from tersely.storage.files import check_unused, write_record
-from tersely.types import Control, ExtractMode
 from tersely.verifiers.catalogue import VerifierSource
 
 _SECONDS_A_RESPONSE = 3600.0  # the longest takes this long at nine tokens a second

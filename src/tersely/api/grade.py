@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from tersely.api.arguments import as_settings
+from tersely.chat.messages import reply_text
 from tersely.config.layers import nest
 from tersely.config.schema import GradingSettings
+from tersely.core.errors import InputError
+from tersely.core.progress import show_messages
+from tersely.core.rows import UnusableRowError, cell, column_key, unpack
+from tersely.core.values import ExtractMode, Grade, Problem
 from tersely.data.cells import read_gold
-from tersely.data.formats.row import Row
-from tersely.data.limits import within_limits
+from tersely.data.formats.files import read_fields
+from tersely.data.formats.row import Row, within_limits
+from tersely.data.formats.spreadsheets import damaged_golds
 from tersely.data.loading import Reading, RowReader
-from tersely.data.records import read_fields
-from tersely.data.spreadsheet_damage import damaged_golds
-from tersely.errors import InputError
-from tersely.progress import show_messages
-from tersely.prompting import reply_text
-from tersely.rollout.asker import Asker
+from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
-from tersely.rows import UnusableRowError, cell, column_key, unpack
-from tersely.types import ExtractMode, Grade, Problem
 from tersely.verifiers.catalogue import VerifierSource
 from tersely.verifiers.math.verifier import MathVerifier
 
@@ -65,7 +64,7 @@ def grade(
         (problem,) = _problems([within_limits(Row(1, values))], options, "the row", Path.cwd())
         if isinstance(problem, str):
             raise InputError(f"The row cannot be graded: {problem}.")
-        grader = Grader(options.verifier, Asker())
+        grader = Grader(options.verifier, ChatClient())
     reply = grader.verifier.reply_in(response, opens_thinking=opens_thinking)
     return Grade("no_answer") if reply is None else grader.grade(reply, problem)
 
@@ -99,7 +98,7 @@ def grade_file(
             grades[row.line] = Grade("no_answer")
         else:
             cases[row.line] = reply, problem
-    grades |= zip(cases, Grader(options.verifier, Asker()).grade_all([*cases.values()]), strict=True)
+    grades |= zip(cases, Grader(options.verifier, ChatClient()).grade_all([*cases.values()]), strict=True)
     return [grades[row.line] for row in rows]
 
 

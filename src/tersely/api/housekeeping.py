@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.settings import GB
 from tersely.storage.files import disk_bytes, read_record
 from tersely.storage.run_folder import RunFolder

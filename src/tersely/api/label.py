@@ -15,18 +15,18 @@ from pydantic import field_validator
 
 from tersely.algorithms.process_mining.labeller import Labelling
 from tersely.api.arguments import Data, as_settings, locate_data
-from tersely.chat import Endpoint, NamedChatModel, Question
+from tersely.chat.messages import PromptSettings
+from tersely.chat.models import Endpoint, NamedChatModel, Question
 from tersely.config.layers import flatten, given, merge, nest
 from tersely.config.schema import GradingSettings
+from tersely.core.errors import InputError
+from tersely.core.progress import show_messages
+from tersely.core.values import ExtractMode, Problem
 from tersely.data.loading import fingerprint, load_problems
-from tersely.errors import InputError
-from tersely.progress import show_messages
-from tersely.prompting import PromptSettings
-from tersely.rollout.asker import Asker
+from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
 from tersely.storage.files import check_writable, exclusive, json_line, whole_file
 from tersely.storage.migrations import FORMAT_VERSION
-from tersely.types import ExtractMode, Problem
 from tersely.verifiers.catalogue import VerifierSource
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def label(
     with exclusive(out.with_name(f".{out.name}.lock"), out):
         done = _finished_rows(journal, job, strict=False) | _finished_rows(out, job, strict=True)
         pending = [p for p in problems if p.id not in done and (p.solution or options.teacher)]
-        size, ask = _MODEL_ROUND if options.teacher or options.labeller else _OFFLINE_ROUND, Asker()
+        size, ask = _MODEL_ROUND if options.teacher or options.labeller else _OFFLINE_ROUND, ChatClient()
         for start in range(0, len(pending), size):
             rows = _label_rows(pending[start : start + size], options, ask, job)
             with journal.open("a", encoding="utf-8", newline="\n") as file:
@@ -144,7 +144,7 @@ def label(
     return Labels(out, len(problems), len(done))
 
 
-def _label_rows(problems: Sequence[Problem], options: _Settings, ask: Asker, job: str) -> dict[str, Any]:
+def _label_rows(problems: Sequence[Problem], options: _Settings, ask: ChatClient, job: str) -> dict[str, Any]:
     written: dict[str, str] = {}
     if teacher := options.teacher:
         if "max_tokens" not in teacher.model_fields_set:

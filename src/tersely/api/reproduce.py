@@ -15,8 +15,8 @@ from tersely.config.catalogue import load_paper, load_preset
 from tersely.config.layers import Layer, merge
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import EvalConfig, Pipeline
+from tersely.core.progress import show_messages
 from tersely.evaluation.statistics import Evaluation, Suite
-from tersely.progress import show_messages
 from tersely.storage.files import check_unused, write_record
 from tersely.storage.run_folder import RunFolder
 

@@ -9,10 +9,10 @@ from tersely.algorithms.critique.refiner import Critique, CritiqueKind
 from tersely.api.arguments import Data, as_settings, detect_profile
 from tersely.config.layers import given, merge, nest
 from tersely.config.resolve import resolve_eval
-from tersely.errors import InputError
-from tersely.progress import show_messages
+from tersely.core.errors import InputError
+from tersely.core.progress import show_messages
+from tersely.core.values import ExtractMode
 from tersely.storage.files import check_unused
-from tersely.types import ExtractMode
 from tersely.verifiers.catalogue import VerifierSource
 
 

@@ -8,11 +8,11 @@ from tersely.api.arguments import Data, as_settings, detect_profile, locate
 from tersely.config.layers import Layer, given, merge
 from tersely.config.resolve import RewardSource, resolve_shorten
 from tersely.config.schema import ShortenConfig
-from tersely.evaluation.verdict.proof import Proof
-from tersely.progress import show_messages
-from tersely.shortening.outlook import DryRun
+from tersely.core.progress import show_messages
+from tersely.core.values import ExtractMode
+from tersely.shortening.dry_run_result import DryRun
 from tersely.storage.run_folder import RunFolder
-from tersely.types import ExtractMode
+from tersely.verdict.proof import Proof
 from tersely.verifiers.catalogue import BUILT_IN, VerifierSource, verifier_table
 
 

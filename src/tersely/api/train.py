@@ -7,9 +7,9 @@ from typing import Any
 
 from tersely.api.arguments import Data, as_settings, detect_profile
 from tersely.config.resolve import RewardSource, resolve_train
-from tersely.progress import show_messages
+from tersely.core.progress import show_messages
+from tersely.core.values import ExtractMode
 from tersely.storage.run_folder import RunFolder
-from tersely.types import ExtractMode
 from tersely.verifiers.catalogue import VerifierSource
 
 

@@ -6,8 +6,8 @@ import sys
 import time
 
 from tersely.cli.app import app
-from tersely.errors import InputError
-from tersely.terminal import printable
+from tersely.core.errors import InputError
+from tersely.core.text import printable
 
 
 def main() -> None:

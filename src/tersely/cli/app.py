@@ -7,7 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import tersely
-from tersely.cli import evaluations, files, findings, output, runs, verdicts
+from tersely.cli import files, output, verdicts
+from tersely.cli import results as evaluations
+from tersely.cli import results as findings
+from tersely.cli import results as runs
 from tersely.cli.flags import as_command
 from tersely.cli.serve import serve
 from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE

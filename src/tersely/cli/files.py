@@ -10,11 +10,12 @@ from typer import Argument, Option
 import tersely
 from tersely.api.conformance import conformance_of_file
 from tersely.api.grade import grade_file
-from tersely.cli import output, traces
+from tersely.cli import output
+from tersely.cli import results as traces
 from tersely.cli.documentation import argument_help
 from tersely.cli.flags import Json
 from tersely.config.layers import given, parse_assignments
-from tersely.types import ExtractMode
+from tersely.core.values import ExtractMode
 
 _Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting.")]
 

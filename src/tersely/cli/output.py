@@ -14,7 +14,7 @@ from rich import box
 from rich.table import Table
 
 from tersely import Export, Labels, Memory, Merge, Rescue, Run
-from tersely.terminal import PlainConsole
+from tersely.core.text import PlainConsole
 
 T = TypeVar("T")
 

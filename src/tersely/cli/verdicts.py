@@ -9,8 +9,8 @@ import typer
 from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
-from tersely.reporting.worth import describe_worth
-from tersely.types import describe_agreement, describe_control, describe_left_out
+from tersely.core.values import describe_agreement, describe_control, describe_left_out
+from tersely.verdict.savings import describe_savings
 
 C = TypeVar("C", bound=Comparison)
 
@@ -122,7 +122,7 @@ def show_proof(proof: Proof) -> None:
     console.print(rows)
     show_comparison(proof)
     print()
-    for label, text in describe_worth(proof.worth) if proof.worth else ():
+    for label, text in describe_savings(proof.worth) if proof.worth else ():
         console.print(f"{label}: {text}")
     print(f"\nThe {'model' if proof.verdict == 'pass' else 'best model found'} is in {proof.model}")
     print(f"The report is in {proof.report}")

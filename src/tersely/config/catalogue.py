@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tersely.config.layers import Layer, merge, read_layer
 from tersely.config.schema import SftConfig, TrainConfig
-from tersely.errors import InputError, suggest
+from tersely.core.errors import InputError, suggest
 
 DEFAULT_RECIPE = "dler"
 SHORTEN_RECIPE = "lead"  # of `shorten` and `demo`: the best in docs/study.csv that needs no teacher

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 
 Layer = dict[str, Any]
 

@@ -16,7 +16,7 @@ from tersely.config.layers import Layer, merge, nest
 from tersely.config.schema import EvalConfig, Pipeline, SftConfig, ShortenConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
 from tersely.config.stored import continues, stored_recipe
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

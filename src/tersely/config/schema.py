@@ -20,25 +20,24 @@ from pydantic import (
 )
 
 from tersely.algorithms.advantages import Advantage, Centred
-from tersely.algorithms.distillation import Distill
 from tersely.algorithms.filters import Filter, KeepAll
 from tersely.algorithms.limits import FixedLimit, Limit
-from tersely.algorithms.losses import Clipped, Loss
+from tersely.algorithms.losses import Clipped, Distill, Loss
 from tersely.algorithms.refiners import NoRefiner, Refiner
 from tersely.algorithms.rewards import Correct, Reward
-from tersely.chat import Endpoint
+from tersely.chat.messages import PromptSettings
+from tersely.chat.models import Endpoint
+from tersely.core.options import Names, Options, split_names
+from tersely.core.values import Control, ExtractMode
 from tersely.data.columns import Columns
 from tersely.data.loading import GoldSource
-from tersely.data.selection import Selection
 from tersely.data.sources.lookup import Sources
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.settings import LearnerSettings
 from tersely.models.saved.settings import ExportSettings
-from tersely.options import Names, Options, split_names
-from tersely.prompting import PromptSettings
-from tersely.registry import Part, build_part
-from tersely.types import Control, ExtractMode
+from tersely.plugins.registry import Part, build_part
+from tersely.tasks.selection import Selection
 from tersely.verifiers.catalogue import build_verifier, with_extract
 from tersely.verifiers.python.verifier import PythonVerifier
 from tersely.verifiers.verifier import Verifier

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tersely.config.catalogue import Recipe, load_recipe
 from tersely.config.layers import Layer, merge
 from tersely.config.stored import stored_recipe
-from tersely.errors import InputError, suggest
+from tersely.core.errors import InputError, suggest
 
 
 def split_stages(pipeline: Recipe, flags: Layer, stored: Mapping[str, Layer]) -> dict[str, Recipe]:

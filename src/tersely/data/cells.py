@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from tersely import thinking
-from tersely.rows import UnusableRowError, encodable
+from tersely.chat import thinking
+from tersely.core.rows import UnusableRowError, encodable
 from tersely.verifiers.math.extraction import extract_answer
 from tersely.verifiers.math.latex import closing_brace, is_only_brackets, normalise
 

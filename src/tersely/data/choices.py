@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Literal
 
+from tersely.core.errors import InputError
+from tersely.core.rows import UnusableRowError, cell, encodable, unpack
+from tersely.core.seeds import derive_seed
 from tersely.data.columns import Layout
-from tersely.errors import InputError
-from tersely.rows import UnusableRowError, cell, encodable, unpack
-from tersely.seeds import derive_seed
 from tersely.verifiers.math.choices import listed_choices
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any, Literal
 
+from tersely.core.errors import InputError, suggest
+from tersely.core.options import Options
+from tersely.core.rows import cell, column_key
 from tersely.data.conversations import as_turns, completion_message
-from tersely.errors import InputError, suggest
-from tersely.options import Options
-from tersely.rows import cell, column_key
 from tersely.verifiers.verifier import Verifier
 
 

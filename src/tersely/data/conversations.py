@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tersely.chat.messages import THINKING_FIELDS, with_system
+from tersely.core.rows import UnusableRowError, encodable, parse_literal, unpack
+from tersely.core.values import Message
 from tersely.data.cells import INVISIBLE
-from tersely.prompting import THINKING_FIELDS, with_system
-from tersely.rows import UnusableRowError, encodable, parse_literal, unpack
-from tersely.types import Message
 from tersely.verifiers.structured import json_values
 from tersely.verifiers.structured.tool_calls import read_calls
 

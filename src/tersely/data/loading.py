@@ -10,11 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from tersely.core.errors import InputError
+from tersely.core.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, first_cell
+from tersely.core.values import Problem, with_inline_thinking
 from tersely.data import choices
 from tersely.data.columns import Columns, Layout, NoGoldsError, find_layout
 from tersely.data.conversations import is_rendered
-from tersely.data.formats.row import Dialect, File, Row
-from tersely.data.limits import within_limits
+from tersely.data.formats.row import Dialect, File, Row, within_limits
+from tersely.data.formats.spreadsheets import damaged_golds
 from tersely.data.problems import (
     AmbiguousGoldError,
     GoldRules,
@@ -24,11 +27,7 @@ from tersely.data.problems import (
     refuse_label_beside_solution,
 )
 from tersely.data.sources.lookup import Purpose, Sources, describe, read_sources
-from tersely.data.spreadsheet_damage import damaged_golds
 from tersely.data.suggestion import Suggestion, WrongVerifierError, suggest_verifier
-from tersely.errors import InputError
-from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, first_cell
-from tersely.types import Problem, with_inline_thinking
 from tersely.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)

@@ -6,14 +6,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tersely import thinking
+from tersely.chat import thinking
+from tersely.chat.messages import reply_text, with_instruction
+from tersely.core.errors import InputError, first_line
+from tersely.core.rows import (
+    LoggedReplyError,
+    NoGoldError,
+    UnusableRowError,
+    cell,
+    column_key,
+    encodable,
+    unpack,
+)
+from tersely.core.values import Message, Problem, with_inline_thinking
 from tersely.data import cells, choices, conversations
 from tersely.data.columns import Layout
-from tersely.data.limits import check_prompt_size
-from tersely.errors import InputError, first_line
-from tersely.prompting import reply_text, with_instruction
-from tersely.rows import LoggedReplyError, NoGoldError, UnusableRowError, cell, column_key, encodable, unpack
-from tersely.types import Message, Problem, with_inline_thinking
+from tersely.data.formats.row import check_prompt_size
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import commits_to_short_answer, extract_answer
 from tersely.verifiers.verifier import Verifier

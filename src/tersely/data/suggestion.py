@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tersely import thinking
+from tersely.chat import thinking
+from tersely.core.errors import InputError
+from tersely.core.rows import cell, first_cell, unpack
 from tersely.data.columns import Columns, find_layout
 from tersely.data.conversations import as_turns, completion_message
-from tersely.errors import InputError
-from tersely.rows import cell, first_cell, unpack
 from tersely.verifiers.exact import ExactVerifier
 
 _ROWS, _MOST = 200, 0.8

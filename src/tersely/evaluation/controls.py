@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+from tersely.chat.messages import with_instruction
 from tersely.config.schema import EvalSettings
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Problem
 from tersely.inference.sampler import Completion, Request
-from tersely.prompting import with_instruction
 from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
 from tersely.rollout.policy import Policy, Task, TokenPolicy
-from tersely.seeds import derive_seed
-from tersely.types import Group, Problem
 
 _ANSWER_TOKENS = 24
 _FORCED_AT_ONCE = 256

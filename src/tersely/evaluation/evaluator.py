@@ -12,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import EvalConfig
+from tersely.core.errors import InputError
+from tersely.core.progress import progress_bar
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Problem, Rollout, measure_of, solve_rate
 from tersely.data.loading import fingerprint
-from tersely.data.wording import Wording, marks_of
-from tersely.errors import InputError
-from tersely.evaluation.agreement.vote import Golds
-from tersely.evaluation.breakdowns import Table
 from tersely.evaluation.controls import sample_under_control
 from tersely.evaluation.journal import Journal, open_journal, plan_of
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.readiness import advice_on_answers
-from tersely.evaluation.statistics import Evaluation, majority_at_k, summarise
+from tersely.evaluation.statistics import Evaluation, Table, majority_at_k, summarise
 from tersely.evaluation.stored import StoredEvaluation, group_of, write_evaluation
+from tersely.evaluation.votes import Golds
 from tersely.hardware.device import Hardware
+from tersely.inference.paths import open_saved_model
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.vllm.managed import ManagedServer
 from tersely.inference.vllm.sampler import VllmSampler
@@ -32,16 +34,13 @@ from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
 from tersely.models.saved.identity import downloaded
 from tersely.models.template import without_thinking
-from tersely.progress import progress_bar
 from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
 from tersely.rollout.policy import NO_SWITCH, Policy, Task, TokenPolicy
 from tersely.rollout.prompt_length import fitting_problems
 from tersely.rollout.served_policy import ServedPolicy
-from tersely.seeds import derive_seed
-from tersely.startup.paths import open_saved_model
 from tersely.storage.files import versions, whole_folder
 from tersely.storage.provenance import Provenance
-from tersely.types import Group, Problem, Rollout, measure_of, solve_rate
+from tersely.tasks.keys import ProblemKey, marks_of
 
 log = logging.getLogger(__name__)
 
@@ -238,7 +237,9 @@ class Evaluator:
         name = self.config.model  # a server may know a model by its folder too
         local = Path(name).is_dir() or self.config.endpoint.url or self.config.sampler.servers
         marks = Provenance.read(Path(name) if local else downloaded(name)).trained_on
-        return [one.id for one in self.problems if marks and not marks.isdisjoint(marks_of(Wording.of(one)))]
+        return [
+            one.id for one in self.problems if marks and not marks.isdisjoint(marks_of(ProblemKey.of(one)))
+        ]
 
     def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
         tasks = [Task(self.problems[i], self.seed_of(i), samples, self.max_tokens) for i in places]

@@ -12,12 +12,12 @@ from typing import Any
 from tersely.config.layers import flatten
 from tersely.config.schema import EvalConfig
 from tersely.config.stored import with_defaults
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Problem
 from tersely.evaluation.stored import SUMMARY, group_of, sample_rows
 from tersely.models.saved.identity import identify
-from tersely.seeds import derive_seed
 from tersely.storage.files import exclusive, read_record, write_record
-from tersely.types import Group, Problem
 
 log = logging.getLogger(__name__)
 

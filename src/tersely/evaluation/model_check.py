@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tersely.config.schema import LONGEST_RESPONSE, EvalSettings, TrainConfig
-from tersely.errors import first_few
-from tersely.evaluation.agreement.vote import Vote
+from tersely.core.errors import first_few
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Problem
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.readiness import Readiness, lengths_of, measure_readiness, measured_limit
+from tersely.evaluation.votes import Vote
 from tersely.models.chat_format import ChatFormat
 from tersely.models.template import replaced_instructions
 from tersely.rollout.prompt_length import prompt_room, split_by_room
-from tersely.seeds import derive_seed
-from tersely.types import Problem
 
 
 @dataclass(frozen=True)

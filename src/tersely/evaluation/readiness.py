@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tersely.types import Group, Measure, Rollout, measure_of, thinking_share
+from tersely.core.values import Group, Measure, Rollout, measure_of, thinking_share
 
 # Below this share of rewarded responses, training has shortened a model and ruined it.
 SCARCE = 0.02

@@ -8,7 +8,8 @@ from typing import Any
 
 from tersely.algorithms.critique.refiner import Critique, Refinement
 from tersely.config.schema import EvalConfig
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Group
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.problem_sets import load_set
 from tersely.hardware.device import Hardware
@@ -16,7 +17,6 @@ from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels, check_chat_model
 from tersely.rollout.workbench import StepWorkbench
 from tersely.storage.files import filled_folder, json_line, versions, whole_file, write_record
-from tersely.types import Group
 
 log = logging.getLogger(__name__)
 

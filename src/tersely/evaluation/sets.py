@@ -7,15 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tersely.chat.messages import PromptSettings
 from tersely.config.schema import EvalConfig
-from tersely.evaluation.agreement.vote import EarlierGolds, Vote
 from tersely.evaluation.evaluator import Evaluator, open_policy
 from tersely.evaluation.journal import VOTES, begun_config, check_same_plan, is_unfinished
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.evaluation.votes import EarlierGolds, Vote
 from tersely.models.chat_format import ChatFormat
-from tersely.prompting import PromptSettings
 from tersely.rollout.chat_models import check_chat_model
 from tersely.storage.files import check_unused, check_writable
 

@@ -13,14 +13,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tersely import thinking
-from tersely.data.near_duplicates import cluster
-from tersely.data.wording import Wording
-from tersely.errors import InputError, first_few
+from tersely.chat import thinking
+from tersely.core.errors import InputError, first_few
+from tersely.core.rows import short_columns
+from tersely.core.values import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
 from tersely.evaluation.statistics import Evaluation, summarise
-from tersely.rows import short_columns
 from tersely.storage.files import json_line, read_record, whole_file, write_record
-from tersely.types import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
+from tersely.tasks.duplicates import cluster
+from tersely.tasks.keys import ProblemKey
 from tersely.verifiers.exact import ExactVerifier
 from tersely.verifiers.verifier import Verifier
 
@@ -54,7 +54,7 @@ class Measured(NamedTuple):
 
 def sample_rows(group: Group) -> list[Row]:
     problem, columns = group.problem, short_columns(group.problem.columns)
-    wording = Wording.of(problem).to_store()
+    wording = ProblemKey.of(problem).to_store()
     return [
         response_row(problem, rollout) | wording | {"gold": problem.gold, "sample": i, "columns": columns}
         for i, rollout in enumerate(group.rollouts)
@@ -178,7 +178,7 @@ class StoredEvaluation:
         return {key: fmean(one.correct for one in own) for key, own in self.responses.items()}
 
     @cached_property
-    def wordings(self) -> dict[Key, Wording]:
+    def wordings(self) -> dict[Key, ProblemKey]:
         return {key: self._wording(rows[0]) for key, rows in self.keyed_groups()}
 
     @property
@@ -207,8 +207,8 @@ class StoredEvaluation:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
 
-    def _wording(self, row: Row) -> Wording:
-        return Wording.stored_in(row | {"gold": ""} if self.result.measure == "agreement" else row)
+    def _wording(self, row: Row) -> ProblemKey:
+        return ProblemKey.stored_in(row | {"gold": ""} if self.result.measure == "agreement" else row)
 
     def _measured(self, row: Row) -> Measured:
         status, text = row.get("status"), row["response"]

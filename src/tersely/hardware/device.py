@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tersely.errors import InputError, first_line
+from tersely.core.errors import InputError, first_line
 from tersely.hardware.settings import Engine, HardwareSettings
 
 

@@ -1,13 +1,20 @@
 """Measuring a device's memory, giving it back, and recognising that it has run out."""
 
 import ctypes
+import logging
 import math
+import os
 import platform
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Lock
+from time import monotonic
 
 import psutil
 import torch
 
+from tersely.core.progress import console, progress_task
 from tersely.hardware.device import rank_counts
 from tersely.hardware.settings import GB
 
@@ -17,6 +24,12 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough mem
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _WORTH_RELEASING = 0.3  # of main memory; a smaller process would only pay to fault its pages in again
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from its malloc.h
+
+log = logging.getLogger(__name__)
+
+Count = Callable[[int, int], None]
+
+_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.5, 30.0
 
 
 def available_gb(device: torch.device) -> float:
@@ -70,3 +83,31 @@ def in_use_gb() -> float:
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise running out of memory, which cuBLAS, Triton and the CPU report only in words."""
     return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextmanager
+def metered(phase: str, responses: int) -> Iterator[Count]:
+    """Yield the function that counts more finished responses and more tokens, from any thread.
+
+    A terminal shows a bar, and a log gets a line now and then. Under torchrun, rank 0 shows its own share.
+    """
+    if os.environ.get("RANK", "0") != "0":
+        yield lambda *_: None
+        return
+    pause = _SECONDS_BETWEEN_FRAMES if console.is_terminal else _SECONDS_BETWEEN_LINES
+    lock, finished, tokens = Lock(), 0, 0
+    start = shown = monotonic()
+
+    def count(more_responses: int, more_tokens: int) -> None:
+        nonlocal finished, tokens, shown
+        with lock:
+            finished, tokens = finished + more_responses, tokens + more_tokens
+            if (now := monotonic()) - shown < pause:
+                return
+            shown, figures = now, f"responses, {tokens / (now - start):,.0f} tokens/s, {in_use_gb():.1f} GB"
+            update(completed=finished, figures=figures)
+            if not console.is_terminal:
+                log.info(f"{phase}: {finished:,}/{responses:,} {figures}")
+
+    with progress_task(phase, responses) as update:
+        yield count

@@ -6,6 +6,9 @@ import logging
 import os
 import re
 import signal
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +18,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store
 
-from tersely.errors import InputError, ServiceError, first_line
+from tersely.core.errors import InputError, ServiceError, first_line
 from tersely.hardware.device import Hardware, rank_counts
-from tersely.hardware.heartbeat import heartbeat
 from tersely.hardware.settings import HardwareSettings
 
 log = logging.getLogger(__name__)
@@ -171,3 +174,41 @@ def _ignoring_signals() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def heartbeat(store: Store, rank: int, watched: Sequence[int], timeout: float) -> Iterator[None]:
+    stopped = threading.Event()
+    heard = dict.fromkeys(watched, (0, time.monotonic()))
+
+    def listen() -> None:
+        while not stopped.wait(min(timeout / 10, 2)):
+            try:
+                store.add(f"beat/{rank}", 1)
+                for other, (count, _) in heard.items():
+                    if (now := store.add(f"beat/{other}", 0)) != count:
+                        heard[other] = now, time.monotonic()
+            except RuntimeError:  # the store's node is gone, which the silence will show
+                continue
+
+    def judge() -> None:  # apart from listening, which blocks if the store's node freezes
+        while not stopped.wait(min(timeout / 10, 2)):
+            for other, (_, last) in heard.items():
+                if time.monotonic() - last > timeout:
+                    print(
+                        f"Error: rank {rank} has not heard from rank {other} for {timeout:g} s. Check that "
+                        "rank's node, then go on with --resume.",
+                        file=sys.stderr,
+                        flush=True,
+                    )
+                    os._exit(1)  # the main thread is stuck where no exception can reach it
+
+    threads = [threading.Thread(target=work, daemon=True) for work in (listen, judge)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        for thread in threads:
+            thread.join(5)

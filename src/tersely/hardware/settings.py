@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
-from tersely.options import Options
+from tersely.core.options import Options
 
 Engine = Literal["auto", "cuda", "plain"]
 

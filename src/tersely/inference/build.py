@@ -1,17 +1,21 @@
-"""Building the sampler for a local model."""
+"""Building the sampler that suits a model, on one rank or divided among several."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import keep_freed_memory
+from tersely.hardware.ranks import Ranks, RankState, in_order
 from tersely.inference.builtin.cpu.decoder import Decoder
 from tersely.inference.builtin.cpu.runner import PlainRunner
 from tersely.inference.builtin.runner import ModelRunner
 from tersely.inference.builtin.sampler import BuiltinSampler
-from tersely.inference.sampler import Sampler
-from tersely.inference.settings import SamplerSettings
+from tersely.inference.sampler import Completion, OnDone, Request, Sampler
+from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.inference.transformers_sampler import TransformersSampler
 from tersely.models.chat_format import ChatFormat
 from tersely.models.families import has_fast_path
@@ -55,3 +59,44 @@ def _runner(
     from tersely.inference.builtin.cuda.runner import CudaRunner  # a CPU's torch brings no Triton
 
     return CudaRunner(model, chat.vocab_size, chat.stop_ids, settings.rows, hardware)
+
+
+class MultiRankSampler:
+    """Runs a built-in sampler on every rank. A response depends on its seed, and not on its rank."""
+
+    def __init__(self, ranks: Ranks, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
+        self._ranks = ranks
+        ranks.all(_open_sampler, chat, settings, cuda_path)
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = lambda _: None
+    ) -> list[list[Completion]]:
+        shares = [range(rank, len(requests), self._ranks.count) for rank in range(self._ranks.count)]
+        found = self._ranks.each(_generate, [([requests[i] for i in share], sampling) for share in shares])
+        completions = in_order(shares, found)
+        for request, sequences in zip(requests, completions, strict=True):
+            for sequence in sequences:
+                sequence.request = request  # it came back from its rank as a copy
+            on_done(sequences)
+        return completions
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Have each rank gather the weights from the learner's shards."""
+        self._ranks.all(_refresh_sampler)
+
+
+# The rest runs on every rank.
+
+
+def _open_sampler(state: RankState, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
+    model, hardware = state.learner.model, state.hardware
+    state.sampler = build_sampler(model, chat, settings, hardware, sharded=True, cuda_path=cuda_path)
+
+
+def _refresh_sampler(state: RankState) -> None:
+    state.sampler.load_weights(state.learner.weights())
+
+
+def _generate(state: RankState, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+    completions: list[list[Completion]] = state.sampler.generate(requests, sampling)
+    return completions

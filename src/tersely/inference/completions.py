@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 from httpx_sse import EventSource
 
+from tersely.chat.messages import reply_text, thinking_text
 from tersely.inference.http import RequestError
-from tersely.prompting import reply_text, thinking_text
 
 _FINISHED = {"", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "function_call"}
 _ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repetition"}

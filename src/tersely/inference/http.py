@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
-from tersely.chat import Endpoint
-from tersely.errors import InputError
+from tersely.chat.models import Endpoint
+from tersely.core.errors import InputError
 
 Parse = Callable[[httpx.Response], Any]
 

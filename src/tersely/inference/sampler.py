@@ -7,8 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tersely.core.seeds import derive_seed
 from tersely.inference.settings import Sampling
-from tersely.seeds import derive_seed
 
 
 @dataclass(frozen=True, eq=False)

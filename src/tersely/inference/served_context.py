@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tersely.chat import Endpoint
+from tersely.chat.models import Endpoint
 from tersely.inference.http import JsonClient, RequestError
 
 # The fields of vLLM and SGLang, OpenRouter, Groq, Mistral and llama.cpp. Some bound only the response.

@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tersely.chat import Endpoint, Question, Reply
-from tersely.errors import InputError
+from tersely.chat.messages import PromptSettings, reply_text, thinking_text, with_system_roles
+from tersely.chat.models import Endpoint, Question, Reply
+from tersely.chat.thinking import THINK, THINKING_SWITCHES, format_in
+from tersely.core.errors import InputError
+from tersely.core.values import Message
 from tersely.inference.completions import ended_early, read_completion
 from tersely.inference.http import JsonClient, RequestError
 from tersely.inference.served_context import listed_bound, named_bound, ollamas_context, refuses_the_length
 from tersely.inference.settings import Sampling
-from tersely.prompting import PromptSettings, reply_text, thinking_text, with_system_roles
-from tersely.thinking import THINK, THINKING_SWITCHES, format_in
-from tersely.types import Message
 
 log = logging.getLogger(__name__)
 

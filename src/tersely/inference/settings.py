@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from tersely.chat import checked_url
-from tersely.options import Options
+from tersely.chat.models import checked_url
+from tersely.core.options import Options
 
 
 class Sampling(Options):

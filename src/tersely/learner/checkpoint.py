@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tersely.errors import InputError, first_line
+from tersely.core.errors import InputError, first_line
 from tersely.models.saved.entries import Entry, list_entries, write_entries
 from tersely.models.shards import own_rows, read_own_rows
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Example, TokenScores
 from tersely.hardware.device import Hardware, upload
-from tersely.hardware.memory import is_out_of_memory, keep_freed_memory, release_memory
-from tersely.hardware.meter import metered
+from tersely.hardware.memory import is_out_of_memory, keep_freed_memory, metered, release_memory
 from tersely.hardware.settings import CPU_MICRO_BATCH_TOKENS
 from tersely.learner.checkpoint import restore_state, save_state
 from tersely.learner.divergence import Predictions
@@ -27,7 +27,6 @@ from tersely.models.chat_format import ChatFormat
 from tersely.models.lora import Adapter, PlainWeights, add_adapters, gather_adapters, without_adapters
 from tersely.models.precision import narrow_frozen_weights, rounding_once
 from tersely.models.shards import whole
-from tersely.types import Example, TokenScores
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,20 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tersely.core.values import Example, TokenScores
 from tersely.hardware.device import Hardware, upload
-from tersely.learner.common_start import CommonStart
 from tersely.learner.divergence import Predictions, reverse_kl
 from tersely.learner.layers import run_layer
 from tersely.learner.log_probs import chunked_log_probs
 from tersely.models.families import has_fast_path, layer_kinds, rotation_at
 from tersely.models.precision import rounded_weight, set_up_matmuls
 from tersely.models.prefix_tree import Ids, PrefixTree, pack
-from tersely.types import Example, TokenScores
 
 Indices = NDArray[np.int64]
 
 _START_SHARE = 4  # a common start is checkpointed if it has more than a micro-batch's tokens over this
+
+_FEWEST_TOKENS = 64  # fewer are not worth a pass
 
 
 @dataclass
@@ -227,3 +229,37 @@ def _has_plain_head(model: PreTrainedModel, vocab_size: int, hardware: Hardware)
         hidden = model.base_model(input_ids=probe, use_cache=False)[0]
         logits = model(input_ids=probe, use_cache=False).logits
         return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())
+
+
+class CommonStart:
+    """Holds each layer's keys and values of the common tokens, `ids`."""
+
+    def __init__(self, ids: Ids) -> None:
+        self.ids = ids
+        self._computed: dict[int, Tensor] = {}
+        self._shared: dict[int, Tensor] = {}
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "CommonStart | None":
+        # A prompt's last token predicts its response's first, so each micro-batch runs that itself.
+        ids = tuple(commonprefix([example.prompt_ids[:-1] for example in examples]))  # noqa: RUF071 - no paths
+        return cls(ids) if len(ids) >= _FEWEST_TOKENS else None
+
+    def record(self, tree: PrefixTree, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend within the common tokens, and keep their keys and values."""
+        if layer not in self._computed:  # gradient checkpointing runs a layer again
+            both = self._computed[layer] = torch.stack([keys, values])
+            self._shared[layer] = both.detach().float().requires_grad_(both.requires_grad)
+        return tree.attend(queries, keys, values)
+
+    def attend(self, tree: PrefixTree, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend over a tree whose cached nodes are the common tokens."""
+        common_keys, common_values = self._shared[layer].to(keys.dtype)
+        return tree.attend(queries, torch.cat([keys, common_keys]), torch.cat([values, common_values]))
+
+    def backward(self) -> None:
+        """Pass on the gradient that the micro-batches have left, if they have left any."""
+        grads = {layer: own.grad for layer, own in self._shared.items() if own.grad is not None}
+        if grads:
+            computed = [self._computed[layer] for layer in grads]
+            torch.autograd.backward(computed, [grad.to(computed[0].dtype) for grad in grads.values()])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tersely.options import Options
+from tersely.core.options import Options
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tersely.core.values import Example
 from tersely.learner.divergence import Predictions
 from tersely.learner.scorer import Scorer
 from tersely.models.rounding import round_matrix
 from tersely.models.shards import own_rows, whole
-from tersely.types import Example
 
 
 class Teacher:

@@ -14,13 +14,13 @@ from typing import Any, cast
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
-from tersely.errors import InputError
+from tersely.chat.messages import THINKING_FIELDS, PromptSettings, Tools, reply_text, with_tools_as_text
+from tersely.chat.thinking import THINK, ThinkingFormat
+from tersely.core.errors import InputError
+from tersely.core.values import Message
 from tersely.models.conversation import Arrangement, Conversation, TurnShape, find_arrangement
 from tersely.models.loading import loading
 from tersely.models.tokenizer import end_of_turn, load_tokenizer, render, thinking_format
-from tersely.prompting import THINKING_FIELDS, PromptSettings, Tools, reply_text, with_tools_as_text
-from tersely.thinking import THINK, ThinkingFormat
-from tersely.types import Message
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ from contextlib import suppress
 from itertools import product, starmap
 from typing import NamedTuple
 
-from tersely.errors import InputError
-from tersely.prompting import (
+from tersely.chat.messages import (
     Tools,
     with_calls_as_text,
     with_joined_turns,
@@ -20,7 +19,8 @@ from tersely.prompting import (
     with_system_roles,
     with_tools_as_text,
 )
-from tersely.types import Message
+from tersely.core.errors import InputError
+from tersely.core.values import Message
 
 Conversation = tuple[Sequence[Message], Tools]
 

@@ -23,7 +23,7 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from tersely.errors import InputError, first_line
+from tersely.core.errors import InputError, first_line
 
 # gpt-oss is published only in MXFP4, and several Mistral and Qwen models in FP8.
 DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tersely.core.seeds import derive_seed
 from tersely.models.loading import text_decoder
 from tersely.models.shards import whole
-from tersely.seeds import derive_seed
 
 _ADAPTER = "default"
 _EXACT = "_tersely_exact"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tersely.core.seeds import derive_seed
 from tersely.hardware.device import upload
-from tersely.seeds import derive_seed
 
 _DROPPED_BITS = 16
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from tersely.errors import InputError
+from tersely.chat.messages import Tools
+from tersely.chat.thinking import THINKING_SWITCHES, ThinkingSwitch
+from tersely.core.errors import InputError
+from tersely.core.values import Message
 from tersely.models.chat_format import ChatFormat
-from tersely.prompting import Tools
-from tersely.thinking import THINKING_SWITCHES, ThinkingSwitch
-from tersely.types import Message
 
 _ABOUT_THINKING = re.compile(r"think|reason|thought", re.IGNORECASE)
 _FEWEST_WORDS = 4  # of an instruction, as against a tag or a mode's name

@@ -10,9 +10,9 @@ from typing import Any, cast
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast, ProcessorMixin
 
-from tersely.errors import InputError, first_line
-from tersely.prompting import THINKING_FIELDS
-from tersely.thinking import KNOWN_FORMATS, THINK, ThinkingFormat
+from tersely.chat.messages import THINKING_FIELDS
+from tersely.chat.thinking import KNOWN_FORMATS, THINK, ThinkingFormat
+from tersely.core.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tersely.algorithms.process_mining.alignment import Move, align
 from tersely.algorithms.process_mining.conformance import bounded, compare_traces
 from tersely.evaluation.stored import Row, StoredEvaluation
-from tersely.evaluation.verdict.slices import name_of, worst_keys
+from tersely.verdict.slices import name_of, worst_keys
 
 _EACH_KIND = 2
 _WORST = 5

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
 
-from tersely import thinking
+from tersely.chat import thinking
 
 _LONGEST_TEXT = 20_000
 # Prices are no maths: as in pandoc, a single $ hugs its formula, and no digit follows the closing one.

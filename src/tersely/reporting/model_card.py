@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tersely.markdown import code
+from tersely.chat.thinking import THINKING_SWITCHES
+from tersely.core.text import code
+from tersely.core.values import describe_agreement
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
-from tersely.thinking import THINKING_SWITCHES
-from tersely.types import describe_agreement
 
 _PRIVATE_PROMPTS = {"system": "a system message", "instruction": "an instruction after the last user message"}
 _UNTESTED = "This model has no verdict. `tersely eval` and `tersely compare` test it beside its original."

@@ -8,15 +8,15 @@ import jinja2
 
 from tersely.config.layers import flatten
 from tersely.config.schema import Goal, Price
+from tersely.core.text import printable
+from tersely.core.values import describe_agreement, describe_control, describe_left_out
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.reporting import charts, excerpts, markup
 from tersely.reporting.charts import Chart, Line
 from tersely.reporting.subjects import Subject, read_subjects, side_by_side
-from tersely.reporting.worth import describe_worth
 from tersely.storage.files import whole_file
 from tersely.storage.run_folder import ROLLOUTS
-from tersely.terminal import printable
-from tersely.types import describe_agreement, describe_control, describe_left_out
+from tersely.verdict.savings import describe_savings
 
 # By title: the axis, and the metrics that are drawn on it.
 _CURVES = {
@@ -93,7 +93,7 @@ def _templates() -> jinja2.Environment:
         "settings": _settings,
     }
     templates.globals |= {
-        "describe_worth": describe_worth,
+        "describe_savings": describe_savings,
         "regressions": excerpts.regressions,
         "changes": excerpts.changes,
         "first_responses": excerpts.first_responses,

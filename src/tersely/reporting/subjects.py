@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import Goal, Price
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Measure, describe_control
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
-from tersely.evaluation.verdict.earlier_releases import in_equal_detail
-from tersely.evaluation.verdict.pairing import on_equal_terms
-from tersely.evaluation.verdict.runs import Tested, short_names, tabulate
-from tersely.evaluation.verdict.worth import Worth, worth_of
 from tersely.storage.files import read_record
 from tersely.storage.run_folder import RunFolder
-from tersely.types import Measure, describe_control
+from tersely.verdict.pairing import in_equal_detail, on_equal_terms
+from tersely.verdict.runs import EvaluatedModel, short_names, tabulate
+from tersely.verdict.savings import Savings, savings_of
 
 Record = dict[str, Any]
 
@@ -36,7 +35,7 @@ class Subject:
     record: Record = field(default_factory=dict)
     metrics: list[Record] = field(default_factory=list)
     search: Record | None = None
-    tested: Tested | None = None
+    tested: EvaluatedModel | None = None
 
     @property
     def verifier(self) -> str:
@@ -50,16 +49,16 @@ class Subject:
         voted: set[Measure] = {"agreement"} if "vote" in self.record else set()
         return {one.result.measure for one in self.measured.values()} | voted
 
-    def worth(self, price: Price) -> Worth | None:
+    def worth(self, price: Price) -> Savings | None:
         """Work out its worth, at the given price or else at the run's own."""
         if not (self.before and self.after and self.verdict and self.tested):
             return None
         price = Price.parse(self.tested.config.get("price", {}) | price.model_dump(exclude_none=True))
         saved = self.verdict["tokens_before"] - self.verdict["tokens_after"]
-        return worth_of(self.before, self.after, saved, price, self.run)
+        return savings_of(self.before, self.after, saved, price, self.run)
 
     def judge(
-        self, before: StoredEvaluation, tested: Tested, goal: Goal, intended: Sequence[str] = ()
+        self, before: StoredEvaluation, tested: EvaluatedModel, goal: Goal, intended: Sequence[str] = ()
     ) -> None:
         after = tested.evaluation
         try:
@@ -87,7 +86,7 @@ def read_subjects(folders: Sequence[Path], goal: Goal, intended: Sequence[str] =
             subjects.append(subject := Subject(label, {label: evaluation}))
             if original := next((o for o in originals if _same_problems(o, evaluation)), None):
                 subject.judge(
-                    original, Tested(label, evaluation, evaluation.record["config"]), goal, intended
+                    original, EvaluatedModel(label, evaluation, evaluation.record["config"]), goal, intended
                 )
             else:
                 originals.append(evaluation)
@@ -100,7 +99,7 @@ def side_by_side(subjects: Sequence[Subject]) -> list[Record]:
     A row repeats its subject's own verdict. The first baseline stands for the others in the charts.
     """
     baseline = next((subject.before for subject in subjects if subject.before), None)
-    tested: list[Tested] = []
+    tested: list[EvaluatedModel] = []
     verdicts: list[Record] = []
     for subject in subjects:
         if not (baseline and subject.before and subject.tested and subject.verdict):
@@ -122,7 +121,7 @@ def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:
     subject = Subject(name, run=run, record=record, metrics=run.metrics())
     subject.search = read_record(run.search) if run.search.exists() else None
     try:
-        tested = Tested.open(run.path, name)
+        tested = EvaluatedModel.open(run.path, name)
     except InputError as error:
         subject.remark = str(error)
         return subject

@@ -1,22 +1,71 @@
-"""A chat model whose replies are checked, asked for again, cached and watched for failure."""
+"""Asking a chat model, whose replies are checked, asked for again, cached and watched for failure."""
 
+import hashlib
+import json
+import logging
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.errors import InputError, ServiceError
+from tersely.chat.messages import PromptSettings
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Message
 from tersely.hardware.device import Hardware
-from tersely.inference.chat_backends import Backend, LocalBackend
+from tersely.inference.paths import open_saved_model
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.prompting import PromptSettings
-from tersely.rollout.chooser import Chooser
+from tersely.rollout.chat_backends import Backend, LikelihoodRanker, LocalBackend
 from tersely.rollout.policy import TokenPolicy
-from tersely.rollout.reply_cache import ReplyCache
-from tersely.seeds import derive_seed
-from tersely.startup.paths import open_saved_model
-from tersely.types import Message
+from tersely.storage.files import cache_folder
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+
+class ReplyCache:
+    """Keeps each reply in a file that is named by all that decides it. A damaged file is a miss."""
+
+    def __init__(self, settings: ChatModelSettings) -> None:
+        own = settings.cache
+        self._folder = Path(own).expanduser() if isinstance(own, str) else cache_folder("replies")
+        local = Path(settings.model or "")
+        # A folder can be trained over under the same name.
+        stamps = (
+            [] if settings.url else sorted(file.stat().st_mtime_ns for file in local.glob("*.safetensors"))
+        )
+        self._source = [_VERSION, settings.url, settings.model, stamps, settings.temperature]
+        self._writable = True
+
+    def get(self, question: Question, max_tokens: int) -> Reply | None:
+        try:
+            saved = json.loads(self._path(question, max_tokens).read_bytes())
+            return Reply(str(saved["text"]), int(saved["tokens"]), bool(saved["finished"]))
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def put(self, question: Question, max_tokens: int, reply: Reply) -> None:
+        path = self._path(question, max_tokens)
+        draft = path.with_name(f".{uuid.uuid4()}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(
+                json.dumps({"text": reply.text, "tokens": reply.tokens, "finished": reply.finished})
+            )
+            draft.replace(path)
+        except OSError as error:
+            if self._writable:
+                log.warning("Replies are not being cached in '%s': %s.", self._folder, error.strerror)
+            self._writable = False
+
+    def _path(self, question: Question, max_tokens: int) -> Path:
+        key = json.dumps([*self._source, max_tokens, list(question.messages), question.seed])
+        digest = hashlib.sha256(key.encode()).hexdigest()
+        return self._folder / digest[:2] / f"{digest[2:]}.json"
 
 
 class ChatModel:
@@ -94,7 +143,7 @@ class ChatModels:
         if settings.url or not settings.model or not all(question.choices for question in questions):
             return self[settings].ask(questions, on_done)
         if settings not in self._choosers:
-            self._choosers[settings] = ChatModel(settings, Chooser(settings.model, self._hardware))
+            self._choosers[settings] = ChatModel(settings, LikelihoodRanker(settings.model, self._hardware))
         return self._choosers[settings].ask(questions, on_done)
 
     def __getitem__(self, settings: ChatModelSettings) -> ChatModel:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.errors import ServiceError
-from tersely.prompting import PromptSettings
-from tersely.types import Grade, Group, Problem
+from tersely.chat.messages import PromptSettings
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.errors import ServiceError
+from tersely.core.values import Grade, Group, Problem
 from tersely.verifiers import workers
 from tersely.verifiers.judge import JudgeVerifier
 from tersely.verifiers.verifier import Verifier

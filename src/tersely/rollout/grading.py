@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from tersely.chat.thinking import ThinkingFormat, prompt_opens
+from tersely.core.values import Grade, Group, Problem, Rollout, solve_rate
 from tersely.rollout.grader import Case, Grader
-from tersely.thinking import ThinkingFormat, prompt_opens
-from tersely.types import Grade, Group, Problem, Rollout, solve_rate
 
 HandOver = Callable[[int, "UngradedGroup"], None]
 OnGraded = Callable[[Group], object]

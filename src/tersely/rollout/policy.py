@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Grade, Group, Problem, Rollout
 from tersely.inference.sampler import Completion, Request, Sampler
 from tersely.inference.settings import Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.models.template import without_thinking
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready, grade_groups
-from tersely.types import Grade, Group, Problem, Rollout
 
 _TASKS_BETWEEN_JUDGINGS = 256
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tersely.errors import InputError, first_few
+from tersely.core.errors import InputError, first_few
+from tersely.core.values import Problem, left_out
 from tersely.models.chat_format import ChatFormat
-from tersely.types import Problem, left_out
 
 log = logging.getLogger(__name__)
 

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tersely.chat import Question, Reply
-from tersely.errors import InputError, ServiceError
+from tersely.chat.messages import PromptSettings
+from tersely.chat.models import Question, Reply
+from tersely.chat.thinking import THINK, THINKING_SWITCHES, ThinkingFormat, format_in
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import UNKNOWN_TOKEN, Problem
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import Sampling
-from tersely.prompting import PromptSettings
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import HandOver, Response, UngradedGroup
 from tersely.rollout.policy import Policy, Task
-from tersely.seeds import derive_seed
-from tersely.thinking import THINK, THINKING_SWITCHES, ThinkingFormat, format_in
-from tersely.types import UNKNOWN_TOKEN, Problem
 
 _REPLIES_TO_TELL = 8
 _MOST_STILL_THINKING = 0.25  # of the replies, since a model may disobey a switch that works

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from tersely.chat import ChatModelSettings, Question, Reply
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Message, Rollout
 from tersely.inference.sampler import Request
 from tersely.inference.settings import Sampling
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.grading import UngradedGroup, grade_groups
 from tersely.rollout.policy import Task, TokenPolicy
-from tersely.seeds import derive_seed
-from tersely.types import Group, Message, Rollout
 
 Attempts = Sequence[tuple[Group, Sequence[Message]]]
 

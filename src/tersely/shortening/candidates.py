@@ -8,7 +8,7 @@ from dataclasses import asdict
 from tersely.algorithms.merging.merge import merge_models
 from tersely.algorithms.merging.settings import MergeSettings
 from tersely.config.schema import ShortenConfig
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.models.saved.model import SavedModel

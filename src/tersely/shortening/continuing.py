@@ -7,7 +7,7 @@ from typing import Any
 
 from tersely.config.layers import Layer
 from tersely.config.schema import ShortenConfig
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.storage.files import link_folder
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.setup.run_record import settings_to_compare

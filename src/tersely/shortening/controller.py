@@ -13,7 +13,7 @@ from tersely.evaluation.stored import StoredEvaluation
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.forecast import Forecaster
 from tersely.storage.files import link_files, whole_folder
-from tersely.trainer.monitoring.metrics import StepResult
+from tersely.trainer.metrics import StepResult
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import OpenRun
 from tersely.trainer.saving import publish, save_unrounded

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from tersely.chat.messages import with_instruction
 from tersely.config.schema import ShortenConfig
+from tersely.core.values import Group
 from tersely.evaluation.evaluator import Evaluator, load_policy
-from tersely.evaluation.verdict.power import power_of
 from tersely.hardware.memory import in_use_gb
 from tersely.hardware.ranks import Ranks
-from tersely.prompting import with_instruction
 from tersely.rollout.policy import Task, TokenPolicy
 from tersely.shortening.controller_state import ControllerState
-from tersely.shortening.outlook import DryRun
+from tersely.shortening.dry_run_result import DryRun
 from tersely.shortening.setup import Shortening, set_up
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.reinforcement import ReinforcementStep
@@ -25,7 +25,7 @@ from tersely.trainer.setup.golds import problems_to_vote_on
 from tersely.trainer.setup.memory import plan_on_this_machine
 from tersely.trainer.setup.preparation import PreparedRun
 from tersely.trainer.setup.token_limit import check_limit
-from tersely.types import Group
+from tersely.verdict.power import power_of
 
 _TRIAL_SAMPLES = 2
 _STEADY_SHARE = 0.75  # of the trial's problems; after them the batch is too empty to tell its speed

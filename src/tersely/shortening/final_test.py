@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import Goal, Price
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Control
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.stored import LATENCY, SUMMARY, StoredEvaluation
-from tersely.evaluation.verdict.judging import compare_stored
-from tersely.evaluation.verdict.proof import Proof
-from tersely.evaluation.verdict.runs import Tested
-from tersely.evaluation.verdict.worth import worth_of
 from tersely.reporting.page import write_report
 from tersely.shortening.latency import measure_latency
 from tersely.storage.files import write_record
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.saving import write_run_card
-from tersely.types import Control
+from tersely.verdict.judging import compare_stored
+from tersely.verdict.proof import Proof
+from tersely.verdict.runs import EvaluatedModel
+from tersely.verdict.savings import savings_of
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def final_test(
         others = {folder.guard(number, side): guard.variant(model) for number, guard in enumerate(guards)}
         _evaluate({folder.tests / side: test.variant(model)} | ({} if model else controls) | others, model)
 
-    tested = Tested.open(folder.path)
+    tested = EvaluatedModel.open(folder.path)
     assert tested.original
     verdict = tested.against(tested.original, goal)
     noted = [f"Noted before training: {doubt}" for doubt in early_doubts if verdict.verdict != "pass"]
@@ -80,7 +80,7 @@ def final_test(
             if (out / SUMMARY).exists()
         },
         control_limit=token_limit,
-        worth=worth_of(tested.original, tested.evaluation, saved, price, folder),
+        worth=savings_of(tested.original, tested.evaluation, saved, price, folder),
         folder=folder.path,
         model=folder.model,
         report=folder.report,

@@ -8,14 +8,13 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 
 from tersely.config.schema import Goal
-from tersely.evaluation.comparison import Requirement, requirements
+from tersely.core.values import Measure
 from tersely.evaluation.intervals import Z, unseen_share
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
 from tersely.evaluation.stored import Row, StoredEvaluation
-from tersely.evaluation.verdict.earlier_releases import in_equal_detail
-from tersely.evaluation.verdict.pairing import pair
-from tersely.evaluation.verdict.power import power_of
-from tersely.types import Measure
+from tersely.verdict.comparison import Requirement, requirements
+from tersely.verdict.pairing import in_equal_detail, pair
+from tersely.verdict.power import power_of
 
 _NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tersely.config.schema import EvalConfig, GuardSettings, ShortenConfig
+from tersely.core.errors import InputError
 from tersely.data.loading import fitting_verifier
-from tersely.errors import InputError
-from tersely.evaluation.agreement.vote import Vote
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.votes import Vote
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import check_chat_model
 

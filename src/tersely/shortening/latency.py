@@ -4,10 +4,10 @@ import time
 
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.stored import LATENCY, StoredEvaluation
-from tersely.evaluation.verdict.worth import percentiles
 from tersely.inference.sampler import Request
 from tersely.rollout.policy import TokenPolicy
 from tersely.storage.files import write_record
+from tersely.verdict.savings import percentiles
 
 
 def measure_latency(evaluator: Evaluator, policy: TokenPolicy, stored: StoredEvaluation) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from tersely.config.schema import ShortenConfig
 from tersely.evaluation.evaluator import load_policy
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.evaluation.verdict.proof import Proof
 from tersely.hardware.ranks import Ranks
 from tersely.shortening.candidates import choose_model
 from tersely.shortening.continuing import take_baseline
@@ -25,6 +24,7 @@ from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.run import open_run, reinforcement_loop
 from tersely.trainer.setup.disk import check_disk
 from tersely.trainer.setup.run_record import check_folder, check_same_run
+from tersely.verdict.proof import Proof
 
 log = logging.getLogger(__name__)
 

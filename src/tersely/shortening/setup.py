@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import ShortenConfig
+from tersely.core.rows import short_columns
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import load_set
 from tersely.evaluation.readiness import Lengths
-from tersely.evaluation.verdict.slices import check_column
 from tersely.models.template import check_mode_is_chosen
-from tersely.rows import short_columns
 from tersely.shortening.continuing import check_same_baseline, finished_run
 from tersely.shortening.guards import open_guard
 from tersely.shortening.split import DataSplit, split_data, stored_split
 from tersely.storage.run_folder import RunFolder
 from tersely.trainer.setup.preparation import PreparedRun, RunData, prepare_run, read_data
 from tersely.trainer.setup.token_limit import choose_limit
+from tersely.verdict.slices import check_column
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import ShortenConfig
-from tersely.data import splitting
+from tersely.core.errors import InputError
+from tersely.core.values import Problem
 from tersely.data.loading import fingerprint
-from tersely.errors import InputError
 from tersely.storage.files import read_record, whole_folder, write_record
 from tersely.storage.run_folder import RunFolder
-from tersely.types import Problem
+from tersely.tasks import splitting
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.storage.migrations import FORMAT_VERSION, migrate
 
 _DRAFT = ".tersely-draft"

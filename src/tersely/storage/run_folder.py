@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.storage.files import (
     check_writable,
     exclusive,

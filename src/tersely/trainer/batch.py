@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tersely.types import Group
+from tersely.core.values import Group
 
 
 @dataclass

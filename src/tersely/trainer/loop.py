@@ -10,15 +10,15 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from tersely.config.schema import RunConfig
-from tersely.errors import InputError, ServiceError
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.progress import report_step
+from tersely.core.values import Measure
 from tersely.evaluation.statistics import Evaluation
 from tersely.learner.learner import Trainable
-from tersely.progress import report_step
+from tersely.plugins.user_code import InterruptedInUserCode
 from tersely.storage.run_folder import METRICS, ROLLOUTS, Checkpoint, RunFolder
-from tersely.time_limit import InterruptedInUserCode
 from tersely.trainer.interrupts import deferred_interrupts
-from tersely.trainer.monitoring.trackers import tracking
-from tersely.types import Measure
+from tersely.trainer.trackers import tracking
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tersely.config.schema import Pipeline, TrainConfig
 from tersely.config.stages import about_stage
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.ranks import Ranks
 from tersely.storage.files import json_line, link_folder, versions, whole_file
 from tersely.storage.run_folder import METRICS, ROLLOUTS, RunFolder

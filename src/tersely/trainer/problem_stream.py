@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tersely.config.schema import TrainConfig
-from tersely.data.epochs import ShuffledEpochs
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Problem
 from tersely.rollout.policy import Task
-from tersely.seeds import derive_seed
-from tersely.types import Group, Problem
+from tersely.tasks.selection import ShuffledEpochs
 
 
 class ProblemStream:

@@ -6,15 +6,15 @@ from copy import deepcopy
 from typing import Any
 
 from tersely.config.schema import TrainConfig
+from tersely.core.values import Problem
 from tersely.learner.learner import Trainable
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
 from tersely.trainer.batch import Batch
-from tersely.trainer.monitoring.metrics import StepResult
+from tersely.trainer.metrics import StepResult
 from tersely.trainer.problem_stream import ProblemStream
 from tersely.trainer.step import collect_batch, learn_from
-from tersely.types import Problem
 
 
 class ReinforcementStep:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tersely.config.schema import SftConfig, TrainConfig
-from tersely.data.wording import Wording, digest
+from tersely.core.values import measure_of
 from tersely.evaluation.problem_sets import open_grader
 from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
@@ -19,18 +19,18 @@ from tersely.learner.learner import Trainable
 from tersely.rollout.policy import TokenPolicy
 from tersely.storage.files import scratch_folder
 from tersely.storage.run_folder import Checkpoint, RunFolder
+from tersely.tasks.keys import ProblemKey, digest
+from tersely.trainer.diagnosis import diagnose
+from tersely.trainer.engines import Engines
 from tersely.trainer.loop import Loop
-from tersely.trainer.monitoring.diagnosis import diagnose
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.saving import publish, save_unrounded
-from tersely.trainer.setup.engines import Engines
 from tersely.trainer.setup.golds import with_own_golds
 from tersely.trainer.setup.preparation import PreparedRun
 from tersely.trainer.setup.run_record import check_same_run
 from tersely.trainer.setup.token_limit import check_limit
 from tersely.trainer.solve_rates import select_by_solve_rate
 from tersely.trainer.supervised import SupervisedStep
-from tersely.types import measure_of
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def open_run(
         if checkpoint := folder.begin(prepared.record | {"engine": engines.record}):
             learner.restore(checkpoint.folder)
             log.info("Resuming after step %d.", checkpoint.step)
-        folder.write_trained_on(Wording.of(problem).to_store() for problem in prepared.problems)
+        folder.write_trained_on(ProblemKey.of(problem).to_store() for problem in prepared.problems)
 
         def open_policy() -> TokenPolicy:
             sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tersely.data.wording import Wording, marks_left_by
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
 from tersely.models.saved.adapter import export_adapter
@@ -19,6 +18,7 @@ from tersely.reporting.model_card import describe_model
 from tersely.storage.files import filled_folder, link_folder, read_record, whole_folder
 from tersely.storage.provenance import Provenance
 from tersely.storage.run_folder import RunFolder
+from tersely.tasks.keys import ProblemKey, marks_left_by
 
 
 def save_unrounded(learner: Trainable, original: SavedModel, chat: ChatFormat, path: Path) -> None:
@@ -43,7 +43,7 @@ def publish(unrounded: Path, original: SavedModel, dtype: Dtype, run: RunFolder)
 def write_run_card(run: RunFolder, folder: Path, original: Path, relation: str = "finetune") -> None:
     """Write a model's card and its provenance."""
     write_card(folder, run.configs()[0]["model"], original, relation, describe_model(run))
-    marks = marks_left_by([*dict.fromkeys(map(Wording.stored_in, run.trained_on()))])
+    marks = marks_left_by([*dict.fromkeys(map(ProblemKey.stored_in, run.trained_on()))])
     provenance = Provenance(_base_weights(run), frozenset(marks)).after(Provenance.read(original))
     for model in (folder, run.unrounded) if folder == run.model else (folder,):
         provenance.write(model)

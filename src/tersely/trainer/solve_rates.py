@@ -6,15 +6,15 @@ from pathlib import Path
 
 from tersely.algorithms.filters import KeepAll
 from tersely.config.schema import TrainConfig
-from tersely.data.epochs import ShuffledEpochs
+from tersely.core.errors import InputError
+from tersely.core.progress import progress_bar
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Problem
 from tersely.data.loading import fingerprint
-from tersely.errors import InputError
 from tersely.models.saved.identity import identify
-from tersely.progress import progress_bar
 from tersely.rollout.policy import Policy, Task
-from tersely.seeds import derive_seed
 from tersely.storage.files import read_record, write_record
-from tersely.types import Problem
+from tersely.tasks.selection import ShuffledEpochs
 
 log = logging.getLogger(__name__)
 

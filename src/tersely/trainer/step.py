@@ -7,7 +7,7 @@ from tersely.models.chat_format import ChatFormat
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
 from tersely.trainer.batch import Batch
-from tersely.trainer.monitoring.metrics import StepResult
+from tersely.trainer.metrics import StepResult
 from tersely.trainer.problem_stream import ProblemStream
 from tersely.trainer.updates import run_updates
 

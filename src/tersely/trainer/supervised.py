@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from tersely.config.schema import SftConfig
-from tersely.data.epochs import ShuffledEpochs
-from tersely.errors import InputError, first_few
+from tersely.core.errors import InputError, first_few
+from tersely.core.values import Example, Problem, TokenScores
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
-from tersely.trainer.monitoring.metrics import update_metrics
+from tersely.tasks.selection import ShuffledEpochs
+from tersely.trainer.metrics import update_metrics
 from tersely.trainer.updates import MiniBatch
-from tersely.types import Example, Problem, TokenScores
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from itertools import chain
 
 import torch
 
-from tersely.algorithms.distillation import Distill
+from tersely.algorithms.losses import Distill
+from tersely.chat.messages import with_instruction
 from tersely.config.schema import TrainConfig
+from tersely.core.values import Example, Group, Problem
 from tersely.learner.learner import Trainable, Update
 from tersely.models.chat_format import ChatFormat
-from tersely.prompting import with_instruction
-from tersely.types import Example, Group, Problem
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tersely.errors import suggest
-from tersely.registry import build_part, is_built_in
-from tersely.types import ExtractMode
-from tersely.user_code import load_object, reference_to
+from tersely.core.errors import suggest
+from tersely.core.values import ExtractMode
+from tersely.plugins.registry import build_part, is_built_in
+from tersely.plugins.user_code import load_object, reference_to
 from tersely.verifiers.exact import ExactVerifier
 from tersely.verifiers.function import FunctionVerifier
 from tersely.verifiers.judge import JudgeVerifier

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from typing import ClassVar
 
-from tersely.rows import UnusableRowError
-from tersely.types import Grade, Problem
+from tersely.core.rows import UnusableRowError
+from tersely.core.values import Grade, Problem
 from tersely.verifiers.verifier import Isolation, Verifier
 
 _WRAPPERS = [

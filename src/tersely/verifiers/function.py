@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from tersely.types import Grade, Problem
-from tersely.user_code import finish, reference_to
+from tersely.core.values import Grade, Problem
+from tersely.plugins.user_code import finish, reference_to
 from tersely.verifiers.verifier import Verifier
 
 

@@ -9,11 +9,11 @@ from typing import ClassVar, NoReturn, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from tersely import thinking
-from tersely.chat import ChatModelSettings, Question, Reply
-from tersely.prompting import reply_text
-from tersely.rows import NoGoldError, first_cell, unpack
-from tersely.types import Grade, Message, Problem
+from tersely.chat import thinking
+from tersely.chat.messages import reply_text
+from tersely.chat.models import ChatModelSettings, Question, Reply
+from tersely.core.rows import NoGoldError, first_cell, unpack
+from tersely.core.values import Grade, Message, Problem
 from tersely.verifiers.verifier import Isolation, Verifier
 
 _PASSES, _FAILS = "correct|yes|true|pass", "incorrect|not correct|wrong|no|false|fail"

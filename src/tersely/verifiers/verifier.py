@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from tersely.registry import Part, is_built_in
-from tersely.rows import UnusableRowError, encodable
-from tersely.thinking import OTHER_TAGS, ThinkingFormat, format_in
-from tersely.types import Grade, Problem
-from tersely.user_code import short_name, source_digest
+from tersely.chat.thinking import OTHER_TAGS, ThinkingFormat, format_in
+from tersely.core.rows import UnusableRowError, encodable
+from tersely.core.values import Grade, Problem
+from tersely.plugins.registry import Part, is_built_in
+from tersely.plugins.user_code import short_name, source_digest
 
 Isolation = Literal["process", "thread", "none"]
 

@@ -6,8 +6,8 @@ import pickle
 import sys
 from typing import Any
 
-from tersely.errors import first_line
-from tersely.user_code import import_source
+from tersely.core.errors import first_line
+from tersely.plugins.user_code import import_source
 from tersely.verifiers.workers import verify_here
 
 _GRACE_SECONDS = 5.0

@@ -14,9 +14,9 @@ from typing import IO, Any, get_args
 
 import cloudpickle
 
-from tersely.errors import first_line
-from tersely.types import Grade, Problem, Status
-from tersely.user_code import files_behind, finish
+from tersely.core.errors import first_line
+from tersely.core.values import Grade, Problem, Status
+from tersely.plugins.user_code import files_behind, finish
 from tersely.verifiers.verifier import Verifier
 
 _START_SECONDS = 300.0  # a user's file may load a model

@@ -9,7 +9,7 @@ from support import make_group, write_jsonl
 
 import tersely
 from tersely import InputError
-from tersely.data.formats.rows import number_records
+from tersely.data.formats.row import number_records
 from tersely.data.sources import lookup
 from tersely.evaluation.readiness import measure_readiness
 

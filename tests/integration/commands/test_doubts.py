@@ -9,10 +9,10 @@ from support import make_group, read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError
+from tersely.core.values import Problem
 from tersely.evaluation.statistics import summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.storage.run_folder import RunFolder
-from tersely.types import Problem
 from tersely.verifiers.math.verifier import MathVerifier
 
 GOAL = {"cut": 50, "max_loss": 3}

@@ -14,14 +14,14 @@ from support import make_group, read_jsonl, write_jsonl
 import tersely
 from tersely import InputError
 from tersely.config.schema import Goal
-from tersely.data import splitting
+from tersely.core.values import Problem
 from tersely.evaluation import intervals
-from tersely.evaluation.comparison import judge
 from tersely.evaluation.statistics import summarise
 from tersely.evaluation.stored import StoredEvaluation, write_evaluation
-from tersely.evaluation.verdict.pairing import pair
 from tersely.learner.learner import Learner
-from tersely.types import Problem
+from tersely.tasks import splitting
+from tersely.verdict.comparison import judge
+from tersely.verdict.pairing import pair
 from tersely.verifiers.math.verifier import MathVerifier
 
 GOAL = {"cut": 50, "max_loss": 3}

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tersely
 from tersely import InputError
 from tersely.algorithms.merging import merge
-from tersely.algorithms.merging.selective import Cutoff
+from tersely.algorithms.merging.merge import Cutoff
 from tersely.models.saved import entries
 
 

@@ -8,14 +8,15 @@ from support import build_model, write_jsonl
 
 import tersely
 from tersely.inference.builtin.cpu.runner import PlainRunner
-from tersely.inference.builtin.cuda import decoder, drawing, runner
+from tersely.inference.builtin.cuda import drawing, runner
+from tersely.inference.builtin.cuda import runner as decoder
+from tersely.inference.paths import Paths, choose_paths
 from tersely.learner import layers
 from tersely.learner.cuda import fused_log_probs
 from tersely.learner.scorer import Scorer
 from tersely.models import flash_tree
 from tersely.models.chat_format import ChatFormat
 from tersely.models.families import LayerKind
-from tersely.startup.paths import Paths, choose_paths
 
 pytestmark = pytest.mark.kernels
 

@@ -10,7 +10,7 @@ import tersely
 from tersely.algorithms.filters import Filter, Informative
 from tersely.algorithms.process_rewards import Conformance
 from tersely.algorithms.refiners import Refiner
-from tersely.registry import built_in
+from tersely.plugins.registry import built_in
 
 SLOTS = {
     "refiner": [{"kind": "none"}, {"kind": "critique", "responses": 2, "trigger": "always", "guard": False}],

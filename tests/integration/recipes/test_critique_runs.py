@@ -13,7 +13,7 @@ from support import (
 
 import tersely
 from tersely import InputError
-from tersely.errors import ServiceError
+from tersely.core.errors import ServiceError
 from tersely.learner.learner import Learner
 from tersely.models.chat_format import ChatFormat
 

@@ -14,10 +14,10 @@ from tersely import InputError
 from tersely.algorithms.process_mining.labeller import Labelling
 from tersely.algorithms.process_rewards import Format
 from tersely.api import label
-from tersely.errors import ServiceError
+from tersely.core.errors import ServiceError
 from tersely.hardware.settings import HardwareSettings
 from tersely.models.chat_format import ChatFormat
-from tersely.rollout.asker import Asker
+from tersely.rollout.chat_client import ChatClient
 
 SOLUTION = """<think>
 To find the hypotenuse, we need both legs.
@@ -99,7 +99,7 @@ def test_a_constant_format_term_is_reported(train, worked, caplog):
 def test_data_with_no_teacher_is_refused_before_a_model_loads(train, monkeypatch, caplog):
     train("optional", recipe="pm4grpo", settings={"rewards.conformance.optional": True})
     assert "conformance is left out" in caplog.text
-    monkeypatch.setattr("tersely.trainer.setup.engines.load_model", None)
+    monkeypatch.setattr("tersely.trainer.engines.load_model", None)
     with pytest.raises(InputError, match="tersely label --teacher"):
         train(recipe="pm4grpo")
 
@@ -186,7 +186,7 @@ def test_a_labeller_by_choice_takes_the_likeliest_activity(tmp_path, architectur
     chat, model = ChatFormat.load(folder), AutoModelForCausalLM.from_pretrained(folder)
     names = ["ab", "ba", "zq", "7x", "k9"]
     labelling = Labelling.parse({"labeller": folder, "by_choice": True, "activities": names})
-    asker, questions = Asker(HardwareSettings(precision="fp32")), []
+    asker, questions = ChatClient(HardwareSettings(precision="fp32")), []
 
     def likeliest(question):
         prompt = chat.prompt(question.messages).token_ids

@@ -12,8 +12,8 @@ from support import read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError
+from tersely.plugins.user_code import Overdue, call_within
 from tersely.storage.run_folder import METRICS, RunFolder
-from tersely.time_limit import Overdue, call_within
 
 
 @pytest.mark.parametrize(

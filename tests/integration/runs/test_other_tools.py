@@ -128,7 +128,7 @@ def test_a_tracker_that_fails_costs_no_run_and_a_missing_one_is_named(train, mon
     monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", None)
     assert len(train(settings={"track": "tensorboard"}).metrics) == 2
     assert caplog.text.count("goes on without tensorboard") == 1
-    monkeypatch.setattr("tersely.trainer.monitoring.trackers.find_spec", lambda _: None)
+    monkeypatch.setattr("tersely.trainer.trackers.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install 'tersely\[wandb\]'"):
         train("other", settings={"track": "wandb"})
 

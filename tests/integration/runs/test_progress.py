@@ -5,8 +5,8 @@ import re
 import pytest
 from rich.console import Console
 
-from tersely import progress
-from tersely.hardware import meter
+from tersely.core import progress
+from tersely.hardware import memory as meter
 
 
 @pytest.fixture

@@ -26,10 +26,10 @@ from support import LOOPBACK, free_port, load_learner, read_jsonl, run_on_two_ra
 import tersely
 from tersely import InputError
 from tersely.algorithms.losses import Clipped
+from tersely.core.values import Example
 from tersely.hardware.device import detect_profile
-from tersely.learner.fsdp.collectives import CAN_CATCH_UP
 from tersely.learner.fsdp.driver import divide
-from tersely.types import Example
+from tersely.learner.fsdp.shard import CAN_CATCH_UP
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -193,6 +193,6 @@ def test_the_estimate_counts_a_model_that_it_never_loads(tmp_path):
 
 def test_a_run_that_cannot_fit_is_refused_before_it_loads(train, monkeypatch):
     monkeypatch.setattr("tersely.trainer.setup.memory.available_gb", lambda _: 1e-5)
-    monkeypatch.setattr("tersely.trainer.setup.engines.load_model", None)
+    monkeypatch.setattr("tersely.trainer.engines.load_model", None)
     with pytest.raises(InputError, match="GB a rank"):
         train()

@@ -19,8 +19,8 @@ import tersely
 from tersely.algorithms.length_rewards import L1Max
 from tersely.algorithms.losses import Clipped
 from tersely.algorithms.process_mining.labeller import Labelling
-from tersely.chat import Reply
-from tersely.errors import ServiceError
+from tersely.chat.models import Reply
+from tersely.core.errors import ServiceError
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.models.chat_format import ChatFormat
 

@@ -9,7 +9,7 @@ from vllm_server import VllmServer
 
 import tersely
 from tersely import InputError
-from tersely.errors import ServiceError
+from tersely.core.errors import ServiceError
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.inference.vllm.launch import server_command
 

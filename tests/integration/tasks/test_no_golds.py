@@ -10,7 +10,7 @@ from support import build_literate_model, outcome, read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError, ServiceError
-from tersely.evaluation.agreement import vote
+from tersely.evaluation import votes as vote
 
 SMALL = {"hardware.precision": "fp32", "eval.max_tokens": 12, "eval.samples": 2, "eval_every": 2}
 

@@ -292,8 +292,8 @@ def test_the_controls_suit_a_reply_that_is_all_answer(served, server, tmp_path):
 
 
 def test_a_local_judge_grades_between_samplings(tiny, tmp_path, monkeypatch):
-    from tersely.chat import Reply
-    from tersely.inference.chat_backends import LocalBackend
+    from tersely.chat.models import Reply
+    from tersely.rollout.chat_backends import LocalBackend
 
     batches, complete = [], LocalBackend.complete
 

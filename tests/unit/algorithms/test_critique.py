@@ -11,18 +11,18 @@ from support import (
 )
 
 from tersely import InputError
+from tersely.algorithms.critique.prompts import fill, shorten_to_fit
 from tersely.algorithms.critique.refiner import Critique
-from tersely.algorithms.critique.templates import fill, shorten_to_fit
 from tersely.algorithms.losses import Clipped
-from tersely.chat import Reply
+from tersely.chat.models import Reply
 from tersely.config.resolve import resolve_train
+from tersely.core.values import Example, Grade, Rollout, TokenScores
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.grader import Grader
 from tersely.rollout.policy import Task, TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
-from tersely.types import Example, Grade, Rollout, TokenScores
 from tersely.verifiers.math.verifier import MathVerifier
 
 GOOD, WRONG, BARE = ("1 + 1 = 2", "correct"), ("1 + 2 = 3", "wrong"), ("The answer is 2.", "correct")

@@ -1,9 +1,9 @@
 import pytest
 from support import make_group
 
-from tersely.algorithms.critique.calculations import calculations
-from tersely.algorithms.critique.guard import find_leaks
-from tersely.types import Grade, Problem, Rollout
+from tersely.algorithms.critique.leakage import find_leaks
+from tersely.algorithms.critique.working import calculations
+from tersely.core.values import Grade, Problem, Rollout
 
 SHELLS = "Joan found 70 seashells and gave Sam 27 of them. How many seashells does she have left?"
 

@@ -9,11 +9,17 @@ from hypothesis import strategies as st
 from support import make_group, score_group
 
 from tersely import InputError
-from tersely.algorithms.adaptive_length import AdaptiveLength
 from tersely.algorithms.advantages import DifficultyWeights
-from tersely.algorithms.length_rewards import Cosine, L1Max, Laser, RelativeLength, RescaledByLength
+from tersely.algorithms.length_rewards import (
+    AdaptiveLength,
+    Cosine,
+    L1Max,
+    Laser,
+    RelativeLength,
+    RescaledByLength,
+    repeats_itself,
+)
 from tersely.algorithms.limits import LimitBySolveRate
-from tersely.algorithms.repetition import repeats_itself
 from tersely.config.resolve import resolve_train
 
 LENGTHS = [5000, 6000, 7000, 8000]

@@ -16,8 +16,8 @@ from tersely.algorithms.function_reward import FunctionReward
 from tersely.algorithms.losses import Clipped, Loss
 from tersely.algorithms.rewards import Correct, Overlong
 from tersely.config.resolve import resolve_train
-from tersely.registry import Part, built_in
-from tersely.types import Example, TokenScores
+from tersely.core.values import Example, TokenScores
+from tersely.plugins.registry import Part, built_in
 
 SCALES = ["none", "group", "batch"]
 

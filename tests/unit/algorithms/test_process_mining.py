@@ -10,9 +10,9 @@ from support import ROOT, read_jsonl
 import tersely
 from tersely.algorithms.process_mining import conformance
 from tersely.algorithms.process_mining.alignment import align, deviations
+from tersely.algorithms.process_mining.conformance import precision
 from tersely.algorithms.process_mining.discovery import discover
 from tersely.algorithms.process_mining.labeller import Labelling
-from tersely.algorithms.process_mining.precision import precision
 from tersely.algorithms.process_mining.tree import TAU, Operator, Tree
 
 CASES = read_jsonl(ROOT / "tests/cases" / "conformance.jsonl")

@@ -7,7 +7,7 @@ import pytest
 from tersely import grade
 from tersely.data.columns import Columns
 from tersely.data.loading import load_problems
-from tersely.data.sources.demo.problems import EDITIONS, SIZES, generate
+from tersely.data.sources.demo import EDITIONS, SIZES, generate
 
 
 def load(source):

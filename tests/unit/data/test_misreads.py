@@ -10,7 +10,7 @@ from support import ROOT, write_jsonl
 import tersely
 from tersely import InputError
 from tersely.data.columns import Columns
-from tersely.data.formats.workbook import read_sheets
+from tersely.data.formats.tables import read_sheets
 from tersely.data.loading import read_problems
 
 CASES = ROOT / "tests/cases"

@@ -1,8 +1,8 @@
 import pytest
 
-from tersely.data.near_duplicates import cluster, shared_with
-from tersely.data.sources.demo.problems import generate
-from tersely.data.wording import Wording
+from tersely.data.sources.demo import generate
+from tersely.tasks.duplicates import cluster, shared_with
+from tersely.tasks.keys import ProblemKey
 
 APPLES = "Tom has 3 apples and buys 14 more. How many apples does he have?"
 INSTRUCTION = (
@@ -11,7 +11,7 @@ INSTRUCTION = (
 
 
 def count(*problems):
-    return len({*cluster([Wording(question, gold, "") for question, gold in problems])})
+    return len({*cluster([ProblemKey(question, gold, "") for question, gold in problems])})
 
 
 @pytest.mark.parametrize("gold", ["17", ""])
@@ -82,7 +82,8 @@ def test_without_golds_the_operators_tell_sums_apart():
 @pytest.mark.parametrize("name", ["demo", "demo2"])
 def test_the_demos_test_shares_no_problem_with_its_training(name):
     test, train = (
-        [Wording(r["question"], str(r["answer"]), "") for r in generate(name, s)] for s in ("test", "train")
+        [ProblemKey(r["question"], str(r["answer"]), "") for r in generate(name, s)]
+        for s in ("test", "train")
     )
     assert not any(shared_with(test, train))
     assert all(shared_with(train[:50], train))

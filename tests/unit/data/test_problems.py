@@ -10,8 +10,8 @@ from support import write_jsonl
 
 from tersely import InputError
 from tersely.data.columns import Columns
-from tersely.data.epochs import ShuffledEpochs
 from tersely.data.loading import fingerprint, load_problems
+from tersely.tasks.selection import ShuffledEpochs
 
 ROWS = [{"question": "Café: 1, then 2?", "answer": "3"}, {"question": "Half\nof 5?", "answer": "2.5"}]
 EXPECTED = [("Café: 1, then 2?", "3"), ("Half\nof 5?", "2.5")]

@@ -8,7 +8,7 @@ from scipy.stats import binom
 
 from tersely.config.schema import Goal
 from tersely.evaluation import intervals
-from tersely.evaluation.comparison import Outcomes, judge, requirements
+from tersely.verdict.comparison import Outcomes, judge, requirements
 
 TRIALS = 1500
 POPULATION = 100_000

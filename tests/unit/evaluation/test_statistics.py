@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 from support import make_group
 
+from tersely.core.values import Grade
 from tersely.evaluation.statistics import majority_at_k, majority_credit, pass_at_k, summarise
-from tersely.types import Grade
 from tersely.verifiers.math.verifier import MathVerifier
 
 MATH = MathVerifier()

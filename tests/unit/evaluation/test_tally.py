@@ -2,10 +2,10 @@
 
 import pytest
 
-from tersely.evaluation.agreement.tally import Tally, count_votes
+from tersely.core.values import Problem
+from tersely.evaluation.votes import Tally, count_votes
 from tersely.rollout.grader import Grader
 from tersely.rollout.grading import Response, UngradedGroup, grade_group
-from tersely.types import Problem
 from tersely.verifiers.catalogue import build_verifier
 
 TABLE = "CREATE TABLE t (n INT); INSERT INTO t VALUES (1), (2);"

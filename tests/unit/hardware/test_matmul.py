@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from tersely.hardware import matmul, matmul_kernel
+from tersely.hardware import matmul
+from tersely.hardware import matmul as matmul_kernel
 from tersely.hardware.matmul import adapted_linear, fastest_linear, matmul_fp32
 
 BF16, FP32 = torch.bfloat16, torch.float32

@@ -17,20 +17,19 @@ from support import (
 )
 
 from tersely.algorithms.losses import Clipped
+from tersely.core.values import Example
 from tersely.inference.build import build_sampler
 from tersely.inference.builtin.block_manager import CachedPrompt, Running
-from tersely.inference.builtin.cuda import attention, batch, kv_cache, layer_kernels
-from tersely.inference.builtin.cuda.batch import DeviceBatch
-from tersely.inference.builtin.cuda.drawing import draw_and_advance
-from tersely.inference.builtin.cuda.graphs import padded_rows
+from tersely.inference.builtin.cuda import attention, kv_cache, layer_kernels
+from tersely.inference.builtin.cuda import drawing as batch
+from tersely.inference.builtin.cuda.drawing import DeviceBatch, draw_and_advance
 from tersely.inference.builtin.cuda.kv_cache import KVCache
-from tersely.inference.builtin.cuda.runner import CudaRunner
+from tersely.inference.builtin.cuda.runner import CudaRunner, padded_rows
 from tersely.inference.builtin.scheduler import Scheduler
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.sampler import Completion, Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.types import Example
 
 pytestmark = pytest.mark.kernels
 

@@ -35,11 +35,10 @@ from tersely.algorithms.losses import Clipped
 from tersely.hardware.device import Hardware
 from tersely.inference.build import build_sampler
 from tersely.inference.builtin.block_manager import CachedPrompt, Running
-from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
+from tersely.inference.builtin.cpu.attention import KernelAttention, PlainAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Decoder
-from tersely.inference.builtin.cpu.drafting import draft_tokens
 from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
-from tersely.inference.builtin.cpu.plain_attention import PlainAttention
+from tersely.inference.builtin.cpu.runner import draft_tokens
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.sampler import Completion, Request

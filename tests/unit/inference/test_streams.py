@@ -8,7 +8,7 @@ from support import read_jsonl
 
 import tersely
 from tersely import InputError, ServiceError
-from tersely.chat import Endpoint
+from tersely.chat.models import Endpoint
 from tersely.storage.files import read_record
 
 KEY = "sk-made-up-0123456789"

@@ -16,8 +16,7 @@ from support import (
 )
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tersely.algorithms.distillation import Distill
-from tersely.algorithms.losses import Clipped
+from tersely.algorithms.losses import Clipped, Distill
 from tersely.learner import layers
 from tersely.learner.cuda import fused_log_probs
 from tersely.models import flash_tree

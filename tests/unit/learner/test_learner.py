@@ -20,12 +20,12 @@ from support import (
 from transformers import AutoModelForCausalLM
 
 from tersely.algorithms.losses import Clipped
+from tersely.core.values import Example
 from tersely.hardware.device import Hardware
 from tersely.learner import log_probs
 from tersely.models import prefix_tree
 from tersely.models.chat_format import ChatFormat
 from tersely.models.prefix_tree import PrefixTree, pack
-from tersely.types import Example
 
 
 def our_gradients(learner, examples):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import CPU, gradients, load_learner, taught_examples
 
-from tersely.algorithms.distillation import Distill
+from tersely.algorithms.losses import Distill
 from tersely.hardware.device import Hardware
 from tersely.learner import divergence
 from tersely.models.chat_format import ChatFormat

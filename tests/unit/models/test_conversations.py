@@ -10,10 +10,10 @@ from support import ROOT, build_literate_model, read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError
+from tersely.chat.messages import PromptSettings
 from tersely.data.columns import Columns
 from tersely.data.loading import read_problems
 from tersely.models.chat_format import ChatFormat
-from tersely.prompting import PromptSettings
 
 CASES = ROOT / "tests/cases/prompts"
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"

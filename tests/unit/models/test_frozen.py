@@ -8,14 +8,14 @@ from tersely.algorithms.losses import Clipped
 from tersely.hardware import matmul
 from tersely.hardware.device import Hardware
 from tersely.inference.build import build_sampler
+from tersely.inference.paths import open_saved_model
 from tersely.inference.sampler import Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.learner.learner import Learner
 from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
-from tersely.models.saved.frozen import load_frozen
-from tersely.startup.paths import open_saved_model
+from tersely.models.saved.original import load_frozen
 
 REQUESTS = [Request((BOS, 6, 7, 8 + seed), 2, 9, seed) for seed in range(2)]
 

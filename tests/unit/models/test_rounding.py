@@ -6,13 +6,13 @@ from safetensors.torch import load_file
 from support import BOS, CPU, export, load_learner, store_in_bf16, uneven_examples
 
 from tersely.algorithms.losses import Clipped
+from tersely.core.values import Example
 from tersely.hardware.device import Hardware
 from tersely.inference.build import build_sampler
 from tersely.inference.sampler import Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.models.rounding import round_matrix
-from tersely.types import Example
 
 BF16 = Hardware(CPU.device, torch.bfloat16)
 

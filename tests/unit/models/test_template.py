@@ -6,9 +6,9 @@ import pytest
 import trl
 from support import build_literate_model
 
+from tersely.chat.messages import PromptSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.template import replaced_instructions, without_thinking
-from tersely.prompting import PromptSettings
 
 QUESTION = [{"role": "user", "content": "1+1?"}]
 OWN_INSTRUCTIONS = (

@@ -9,13 +9,13 @@ from support import TEMPLATE, build_literate_model, make_group
 
 import tersely
 from tersely import InputError
-from tersely.algorithms.process_mining.lines import reasoning_lines
+from tersely.algorithms.process_mining.labeller import reasoning_lines
 from tersely.algorithms.process_rewards import Format
+from tersely.chat.messages import PromptSettings
+from tersely.chat.thinking import KNOWN_FORMATS, THINK
+from tersely.core.values import Grade, Rollout
 from tersely.models.chat_format import ChatFormat
 from tersely.models.tokenizer import render
-from tersely.prompting import PromptSettings
-from tersely.thinking import KNOWN_FORMATS, THINK
-from tersely.types import Grade, Rollout
 
 HARMONY, GEMMA, MISTRAL, _ = KNOWN_FORMATS
 TEMPLATES = ["gptoss", "gemma4_v10", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "inkling", "muse_spark"]

@@ -8,8 +8,8 @@ from support import CPU, read_jsonl
 
 import tersely
 from tersely import InputError
-from tersely.chat import ChatModelSettings, Question
-from tersely.errors import ServiceError
+from tersely.chat.models import ChatModelSettings, Question
+from tersely.core.errors import ServiceError
 from tersely.inference.settings import SamplerSettings
 from tersely.rollout.chat_models import ChatModels
 

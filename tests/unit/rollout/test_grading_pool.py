@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from support import CPU, load_sampler, make_group
 
-from tersely.errors import ServiceError
+from tersely.core.errors import ServiceError
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels

@@ -10,7 +10,7 @@ from tersely.config.schema import Goal, TrainConfig
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.forecast import Forecast, Forecaster
-from tersely.trainer.monitoring.diagnosis import diagnose
+from tersely.trainer.diagnosis import diagnose
 
 HOLDS = Forecast(0.0, 0.3, 0.6, 0.0, fell=False, short_enough=False)
 MEETS = Forecast(0.1, 0.8, 0.99, 0.99, fell=False, short_enough=True)

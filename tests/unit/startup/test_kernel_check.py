@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tersely.inference.drawing import draw_tokens
+from tersely.inference.kernel_check import MismatchError, _check_draws
 from tersely.inference.settings import Sampling
-from tersely.startup.kernel_check import MismatchError, _check_draws
 
 VOCABULARY, DRAWS = 152_000, 48
 

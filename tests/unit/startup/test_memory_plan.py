@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tersely.inference.memory_plan import Device, MemoryPlan, Workload, cannot_fit, plan_memory, remedies
 from tersely.inference.settings import SamplerSettings
 from tersely.learner.settings import LearnerSettings
 from tersely.models.shape import ModelShape
-from tersely.startup.memory_plan import Device, MemoryPlan, Workload, cannot_fit, plan_memory, remedies
 
 QWEN_1_5B = ModelShape(1_543_714_304, 28, 1536, 12, 2, 128, 8960, 151_936, True, 1_154_048, True, True)
 QWEN3_4B = ModelShape(4_022_468_096, 36, 2560, 32, 8, 128, 9728, 151_936, True, 2_064_384, True, True)

@@ -6,9 +6,8 @@ import pytest
 from support import make_group
 
 from tersely.config.resolve import resolve_shorten, resolve_train
-from tersely.trainer.monitoring.collapse import find_collapse
-from tersely.trainer.monitoring.diagnosis import diagnose
-from tersely.trainer.monitoring.metrics import _advantage_shares
+from tersely.trainer.diagnosis import diagnose, find_collapse
+from tersely.trainer.metrics import _advantage_shares
 
 FLAGS = {"model": "", "data": "", "prompts": 16}
 

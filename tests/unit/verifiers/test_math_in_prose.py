@@ -7,8 +7,8 @@ from support import ROOT, read_jsonl, write_jsonl
 
 from tersely import grade
 from tersely.api.grade import grade_file
+from tersely.core.rows import UnusableRowError
 from tersely.data.cells import read_gold
-from tersely.rows import UnusableRowError
 
 CASES = read_jsonl(ROOT / "tests/cases/grading_more.jsonl")
 

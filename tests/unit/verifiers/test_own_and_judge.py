@@ -50,7 +50,7 @@ def test_a_function_that_hangs_raises_or_exits_is_never_wrong(own, cli, tmp_path
     file = write_jsonl(tmp_path / "rows.jsonl", [{"wanted": "yes", "response": reply} for reply in expected])
     options = ["--set", "verifier.timeout=1", "--set", "verifier.concurrency=1"]
     status, out, _ = cli("grade", file, "--verifier", f"{own}:moody", *options)
-    rows = [tersely.rows.parse_literal(line) for line in out.splitlines()]
+    rows = [tersely.core.rows.parse_literal(line) for line in out.splitlines()]
     assert (status, [row["status"] for row in rows]) == (0, [*expected.values()])
     assert "ZeroDivisionError" in rows[1]["reason"]
 
@@ -105,7 +105,7 @@ def test_a_function_that_cannot_be_pickled_runs_on_a_thread_with_the_same_limit(
 def test_a_class_has_options(own):
     found = tersely.grade("abc", verifier=f"{own}:Longer", settings={"verifier.than": 3})
     assert found == Grade("wrong", "abc", "Write more than 3.")
-    made = tersely.user_code.load_object(f"{own}:Longer")(than=2)
+    made = tersely.plugins.user_code.load_object(f"{own}:Longer")(than=2)
     assert tersely.grade("abc", verifier=made, settings={"verifier.isolation": "thread"}).correct
 
 

@@ -8,16 +8,15 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from tersely import thinking
-from tersely.algorithms.critique.guard import Leak, find_leaks, find_mention
-from tersely.algorithms.critique.prompts import ANSWER_AGAIN, Prompts, stated_verdict
-from tersely.algorithms.critique.templates import fill, shorten_to_fit
+from tersely.algorithms.critique.leakage import Leak, find_leaks, find_mention
+from tersely.algorithms.critique.prompts import ANSWER_AGAIN, Prompts, fill, shorten_to_fit, stated_verdict
 from tersely.algorithms.refiners import Refiner
 from tersely.algorithms.workbench import Workbench
-from tersely.chat import ChatModelSettings, NamedChatModel, Question
-from tersely.errors import InputError
-from tersely.seeds import derive_seed
-from tersely.types import Group, Message, Plan, Rollout
+from tersely.chat import thinking
+from tersely.chat.models import ChatModelSettings, NamedChatModel, Question
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Group, Message, Plan, Rollout
 from tersely.verifiers.verifier import Verifier
 
 CritiqueKind = Literal["indicative", "ground-truth", "cot", "verifier"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.models.lora import Adapter
 from tersely.models.saved.adapter import CONFIG, PREFIX, WEIGHTS
 from tersely.models.saved.entries import Entry, LazyTensor, list_entries

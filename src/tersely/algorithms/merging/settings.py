@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tersely.core.options import Options
 from tersely.models.saved.settings import Dtype
-from tersely.options import Options
 
 KEEP, SCALE = 0.25, 0.7
 

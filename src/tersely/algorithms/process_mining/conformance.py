@@ -1,11 +1,11 @@
 """How well a student's reasoning conforms to a teacher's."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from tersely.algorithms.process_mining.alignment import deviations
 from tersely.algorithms.process_mining.discovery import discover
-from tersely.algorithms.process_mining.precision import precision
-from tersely.algorithms.process_mining.tree import Trace, Tree
+from tersely.algorithms.process_mining.tree import Operator, Trace, Tree
 
 # Alignment is cubic at worst. This allows a line for every 8 tokens of a 16k-token response.
 MOST_EVENTS = 2048
@@ -66,3 +66,78 @@ def _shared_steps(first: Trace, second: Trace) -> int:
         matches = unmatched & places.get(activity, 0)
         unmatched = ((unmatched + matches) | (unmatched - matches)) & every
     return len(first) - unmatched.bit_count()
+
+
+@dataclass(frozen=True)
+class _Again:
+    """The rest of a loop: redo and do, any number of times."""
+
+    loop: Tree
+
+
+# A way to go on is a tuple of what remains to run, in order. A state is all the ways that the events so far
+# leave open, and a parallel node that has begun is a tuple of states, one a child.
+_Remainder = tuple["Tree | _Again | tuple[_State, ...]", ...]
+_State = frozenset[_Remainder]
+
+
+def precision(tree: Tree, trace: Trace) -> float:
+    """Compute the share of the allowed next steps that the trace takes, along the prefixes that replay."""
+    replay = _Replay()
+    state: _State = frozenset({(tree,)})
+    taken = allowed = 0
+    for event in trace:
+        successors = replay.successors(state)
+        allowed += len(successors)
+        if event not in successors:
+            break
+        taken += 1
+        state = successors[event]
+    return taken / allowed if allowed else 1.0
+
+
+class _Replay:
+    """Steps through a tree by derivatives. A silent step is never a state of its own."""
+
+    def __init__(self) -> None:
+        self.successors = cache(self._successors)
+        self._openings = cache(self._first_steps)
+
+    def _successors(self, state: _State) -> dict[str, _State]:
+        found: dict[str, set[_Remainder]] = {}
+        for remainder in state:
+            for activity, rest in self._steps(remainder):
+                found.setdefault(activity, set()).add(rest)
+        return {activity: frozenset(rests) for activity, rests in found.items()}
+
+    def _steps(self, remainder: _Remainder) -> list[tuple[str, _Remainder]]:
+        steps = []
+        for index, item in enumerate(remainder):
+            steps += [(activity, rest + remainder[index + 1 :]) for activity, rest in self._openings(item)]
+            if not _may_be_skipped(item):
+                break
+        return steps
+
+    def _first_steps(self, item: Tree | _Again | tuple[_State, ...]) -> list[tuple[str, _Remainder]]:
+        if isinstance(item, _Again):
+            return [(activity, (*rest, item)) for activity, rest in self._steps(item.loop.children[::-1])]
+        if isinstance(item, tuple):
+            return [
+                (activity, ((*item[:index], state, *item[index + 1 :]),))
+                for index, child in enumerate(item)
+                for activity, state in self.successors(child).items()
+            ]
+        if item.operator is Operator.SEQUENCE:
+            return self._steps(item.children)
+        if item.operator is Operator.LOOP:
+            return self._steps((item.children[0], _Again(item)))
+        if item.operator is Operator.PARALLEL:
+            return self._openings(tuple(frozenset({(child,)}) for child in item.children))
+        own: list[tuple[str, _Remainder]] = [] if item.activity is None else [(item.activity, ())]
+        return own + [step for child in item.children for step in self._openings(child)]
+
+
+def _may_be_skipped(item: Tree | _Again | tuple[_State, ...]) -> bool:
+    if isinstance(item, tuple):
+        return all(any(all(map(_may_be_skipped, rest)) for rest in state) for state in item)
+    return isinstance(item, _Again) or item.shortest_run == 0

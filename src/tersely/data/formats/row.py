@@ -1,9 +1,18 @@
-"""A row of a file, and what a reader must be told to find it."""
+"""A row of a file, what a reader must be told to find it, and how large it may be."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from tersely.core.rows import MOST_LEVELS, UnusableRowError, column_key, size_of
+from tersely.core.values import Problem
+
+MOST_COLUMNS = 1000  # of a workbook
+MOST_EXPANSION = 100
+_ALWAYS_UNPACKED = 100_000_000  # bytes
+_MOST_CHARACTERS = 10_000_000
+_LONGEST_PROMPT = 1_000_000  # characters, which are about a quarter of a million tokens
 
 
 @dataclass(frozen=True)
@@ -48,3 +57,24 @@ def as_row(line: int, record: Any) -> Row:
 
 def number_records(records: Iterable[Any]) -> Iterator[Row]:
     return (as_row(line, record) for line, record in enumerate(records, 1))
+
+
+def most_unpacked(packed: int) -> int:
+    """Give the most bytes that a compressed file of this size may unpack to."""
+    return max(MOST_EXPANSION * packed, _ALWAYS_UNPACKED)
+
+
+def within_limits(row: Row, any_length: Collection[str] = ()) -> Row:
+    """Return the row, or a faulty one in its place. Some columns, such as tests, may have `any_length`."""
+    for name, value in row.values.items():
+        characters, levels = size_of(value)
+        if levels > MOST_LEVELS:
+            return Row(row.line, {}, f"its {name!r:.40} is nested more than {MOST_LEVELS} levels deep")
+        if characters > _MOST_CHARACTERS and column_key(name) not in any_length:
+            return Row(row.line, {}, f"its {name!r:.40} is longer than {_MOST_CHARACTERS:,} characters")
+    return row
+
+
+def check_prompt_size(problem: Problem) -> None:
+    if size_of([problem.messages, problem.tools])[0] > _LONGEST_PROMPT:
+        raise UnusableRowError(f"its prompt is longer than {_LONGEST_PROMPT:,} characters; shorten it")

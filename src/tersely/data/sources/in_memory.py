@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 
 _PREFIX = "<rows from Python "
 _held: WeakValueDictionary[str, "HeldRows"] = WeakValueDictionary()

@@ -8,11 +8,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from tersely.core.errors import InputError, first_line, suggest
+from tersely.data.formats.files import format_of, read_file
 from tersely.data.formats.row import Dialect, File, Row, number_records
-from tersely.data.formats.rows import format_of, read_file
-from tersely.data.sources.demo import problems as demo
+from tersely.data.sources import demo
 from tersely.data.sources.in_memory import held_rows
-from tersely.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.device import upload
-from tersely.hardware.memory import is_out_of_memory, release_memory, room_for_cache
-from tersely.hardware.meter import Count, metered
+from tersely.hardware.memory import Count, is_out_of_memory, metered, release_memory, room_for_cache
 from tersely.hardware.settings import CPU_CACHE_GB, GB
 from tersely.inference.builtin.block_manager import BlockManager, CachedPrompt, Running
 from tersely.inference.builtin.runner import ModelRunner, Slots

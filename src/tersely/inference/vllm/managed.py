@@ -17,7 +17,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from tersely.errors import ServiceError
+from tersely.core.errors import ServiceError
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import available_gb, release_memory
 from tersely.hardware.settings import CPU_CACHE_GB, GB

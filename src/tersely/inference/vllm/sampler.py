@@ -1,31 +1,97 @@
-"""A sampler over one or several vLLM servers."""
+"""Sampling from vLLM servers, with proof that they hold the learner's present weights."""
 
 import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tersely.errors import InputError, ServiceError
-from tersely.hardware.meter import metered
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.values import Example
+from tersely.hardware.memory import metered
 from tersely.inference.http import RequestError
 from tersely.inference.sampler import Completion, OnDone, Request
 from tersely.inference.settings import SamplerSettings, Sampling
-from tersely.inference.vllm import probe
 from tersely.inference.vllm.server import Server
 from tersely.inference.vllm.weight_sync import TAG, WeightSync
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
+
+# Long enough to fill a block of the prefix cache, so that a stale cache shows too.
+PROMPT = "Tom has 12 apples and buys 30 more. Then he gives a third of them away. How many are left? " * 6
+TOKENS = 24
+
+_NOTICEABLE = 1e-3
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _RECOVERIES = 3
+
+
+@dataclass(frozen=True)
+class _Reading:
+    sample: Completion
+    learner: list[float]
+
+
+class Probe:
+    """Checks a server's weights: it samples with a fixed seed, and the learner scores the same tokens.
+
+    They must agree within the tolerance. A small update hides below that, so the server's log-probs must also
+    move from one sync to the next if the learner's did.
+    """
+
+    def __init__(self, url: str, learner: Trainable, tolerance: float) -> None:
+        self.gap = 0.0
+        self._url = url
+        self._learner = learner
+        self._tolerance = tolerance
+        self._last: _Reading | None = None
+
+    def check_new(self, sample: Completion) -> None:
+        samples = [sample, *([self._last.sample] if self._last else [])]
+        scores = self._learner.log_probs([Example(s.request.prompt_ids, tuple(s.token_ids)) for s in samples])
+        self._require_close(sample.log_probs, scores[0].tolist())
+        if (last := self._last) and last.sample.token_ids == sample.token_ids:
+            moved = _distance(scores[1].tolist(), last.learner)
+            if moved > _NOTICEABLE and _distance(sample.log_probs, last.sample.log_probs) < moved / 10:
+                raise ServiceError(
+                    f"The server at {self._url} still samples from the old weights after a sync. Restart it "
+                    "with `tersely serve`, then go on with --resume."
+                )
+        self._last = _Reading(sample, scores[0].tolist())
+
+    def check_again(self, sample: Completion) -> None:
+        """Check a restarted server against the learner's last scores, since it may be in an update now."""
+        assert self._last
+        pairs = enumerate(zip(sample.token_ids, self._last.sample.token_ids, strict=False))
+        shared = next((index for index, (one, other) in pairs if one != other), TOKENS)
+        self._require_close(sample.log_probs[:shared], self._last.learner[:shared])
+
+    def _require_close(self, served: list[float], learnt: list[float]) -> None:
+        self.gap = _distance(served, learnt) if served else float("inf")
+        if not self.gap <= self._tolerance:
+            raise ServiceError(
+                f"The server at {self._url} is {self.gap:.3g} a token from the learner's log-probs, above "
+                "sampler.probe_tolerance. It runs other weights, or reports raw log-probs. Start it with "
+                "`tersely serve` on the same model."
+            )
+
+
+def probe_request(prompt_ids: tuple[int, ...]) -> Request:
+    return Request(prompt_ids, 1, TOKENS, seed=0)
+
+
+def _distance(first: list[float], second: list[float]) -> float:
+    return fmean(abs(one - other) for one, other in zip(first, second, strict=False))
 
 
 class VllmSampler:
@@ -48,9 +114,7 @@ class VllmSampler:
         self._weight_sync = weight_sync
         self._temperature = temperature
         self._servers = servers
-        self._probes = {
-            s: probe.Probe(s.url, learner, settings.probe_tolerance) for s in self._servers if learner
-        }
+        self._probes = {s: Probe(s.url, learner, settings.probe_tolerance) for s in self._servers if learner}
         self._tag = ""
         self.load_weights({})
 
@@ -104,8 +168,8 @@ class VllmSampler:
         server.set_version(self._tag)
         if not self._probes:
             return None
-        room = (self._chat.context_length or math.inf) - probe.TOKENS
-        request = probe.probe_request(self._chat.encode(probe.PROMPT)[: int(min(room, 160))])
+        room = (self._chat.context_length or math.inf) - TOKENS
+        request = probe_request(self._chat.encode(PROMPT)[: int(min(room, 160))])
         return server.complete(request, Sampling(temperature=self._temperature), self._chat)[0]
 
     def _with_recovery(self, server: Server, work: Callable[[], T]) -> T:

@@ -5,13 +5,13 @@ from itertools import chain, islice
 from time import monotonic, sleep
 from typing import Any
 
-from tersely.chat import Endpoint
-from tersely.errors import InputError, ServiceError
+from tersely.chat.models import Endpoint
+from tersely.core.errors import InputError, ServiceError
+from tersely.core.seeds import derive_seed
 from tersely.inference.http import JsonClient, RequestError
 from tersely.inference.sampler import Completion, Request
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.seeds import derive_seed
 
 _POLL_SECONDS = 1.0
 _CACHE_RESETS = 10

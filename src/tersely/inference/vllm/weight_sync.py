@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.inference.http import RequestError
 from tersely.inference.vllm.server import Server
 from tersely.learner.learner import Trainable

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from tersely.core.values import Example, TokenScores
 from tersely.hardware.device import upload
 from tersely.learner.cuda.fused_log_probs import Softmax, fused_log_probs
 from tersely.learner.scorer import Indices, Scorer
 from tersely.learner.settings import logit_rows
 from tersely.models.flash_tree import FlashTree
-from tersely.types import Example, TokenScores
 
 
 class CudaScorer(Scorer):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tersely.core.values import Example
 from tersely.hardware.ranks import Ranks, RankState, in_order, unload
 from tersely.learner.fsdp.shard import ShardLearner
 from tersely.learner.learner import Objective, Update
@@ -15,7 +16,6 @@ from tersely.learner.settings import LearnerSettings
 from tersely.models.chat_format import ChatFormat
 from tersely.models.lora import Adapter
 from tersely.models.saved.original import open_original
-from tersely.types import Example
 
 
 class MultiRankLearner:

@@ -1,4 +1,4 @@
-"""One rank's share of a learner, under FSDP2."""
+"""One rank's shard of the learner, under FSDP2."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.values import Example, TokenScores
 from tersely.hardware.memory import release_memory
 from tersely.learner.divergence import Predictions
-from tersely.learner.fsdp.collectives import CAN_CATCH_UP, Collectives
 from tersely.learner.learner import Learner, Objective, Passes
 from tersely.learner.scorer import Scorer
 from tersely.learner.teacher import Teacher
@@ -26,9 +26,52 @@ from tersely.models.lora import initial_adapter, original_name
 from tersely.models.precision import narrow_frozen_weights
 from tersely.models.saved.model import SavedModel
 from tersely.models.shards import own_rows, read_own_rows
-from tersely.types import Example, TokenScores
+
+# torch 2.11 can neither reset FSDP after an error, nor has it the collectives under these names.
+CAN_CATCH_UP = hasattr(FSDPModule, "reset_iter_state")
 
 _FILLER = Example((0,), (0,), teacher_prompt_ids=(0,))
+
+
+class Collectives:
+    """Counts FSDP's collectives, and can skip as many again."""
+
+    def __init__(self) -> None:
+        self._made = self._to_skip = 0
+
+    def watch(self, module: Any) -> None:
+        if CAN_CATCH_UP:
+            module.set_custom_all_gather(_Counted(self, dist.all_gather_single))
+            module.set_custom_reduce_scatter(_Counted(self, dist.reduce_scatter_single))
+
+    def restart(self) -> None:
+        self._made = self._to_skip = 0
+
+    def rewind(self) -> None:
+        """Have the next collectives skipped, as many as were made since the restart."""
+        self._to_skip = self._made
+
+    def call(self, collective: Callable[..., Any], output: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._to_skip:
+            self._to_skip -= 1
+            output.zero_()
+            return None
+        work = collective(output, *args, **kwargs)
+        self._made += 1
+        return work
+
+
+class _Counted:
+    """Wraps a collective in the form that FSDP asks of a custom all-gather or reduce-scatter."""
+
+    def __init__(self, collectives: Collectives, collective: Callable[..., Any]) -> None:
+        self._collectives, self._collective = collectives, collective
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        return self._collectives.call(self._collective, output_tensor, input_tensor, **options)
 
 
 class _Root(nn.Module):

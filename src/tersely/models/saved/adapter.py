@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.models.lora import Adapter, adaptable_layers
 from tersely.models.saved.entries import write_entries
 from tersely.models.saved.model import SavedModel

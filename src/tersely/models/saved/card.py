@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from tersely.markdown import code
+from tersely.core.text import code
 from tersely.models.saved.folders import CARD
 from tersely.storage.files import whole_file
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tersely.errors import InputError, first_line
+from tersely.core.errors import InputError, first_line
 
 _PIECE_ENTRIES = 1 << 22
 

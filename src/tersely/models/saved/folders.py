@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from tersely.errors import InputError, first_line
+from tersely.core.errors import InputError, first_line
 from tersely.models.loading import without_progress_bars
 from tersely.storage.run_folder import RunFolder
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
 from tersely.models.saved.folders import CONFIG, GENERATION, find_folder, run_of
-from tersely.seeds import derive_seed
 from tersely.storage.files import cache_folder, whole_file
 
 _DECIDING_FILES = (

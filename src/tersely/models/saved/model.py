@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.models.loading import outline_model
 from tersely.models.saved.entries import Entry, LazyTensor, list_entries, pieces
 from tersely.models.saved.folders import CONFIG, INDEX, WEIGHTS, read_json

@@ -1,4 +1,4 @@
-"""The model that a run starts from, as plain safetensors that an export can be written like."""
+"""Opening the model that a run starts from: as files to write an export like, or as frozen weights."""
 
 import json
 import logging
@@ -6,14 +6,23 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils.hub import cached_file
 
-from tersely.errors import InputError
-from tersely.models.loading import DEQUANTISERS, load_model, outline_model, without_progress_bars
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.models.loading import (
+    DEQUANTISERS,
+    load_config,
+    load_model,
+    outline_model,
+    stored_in_bf16,
+    without_progress_bars,
+)
+from tersely.models.saved.entries import Entry
 from tersely.models.saved.folders import CARD, CONFIG, GENERATION, INDEX, WEIGHTS, find_folder, read_json
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import copy_side_files
-from tersely.seeds import derive_seed
 from tersely.storage.files import cache_folder, whole_folder
 
 log = logging.getLogger(__name__)
@@ -58,3 +67,24 @@ def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -
         config = read_json(copy / CONFIG)
         del config["quantization_config"]
         (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def load_frozen(name: str) -> PreTrainedModel:
+    """Load a model with the values that it has in fp32, but leave bf16 weights mapped from their files."""
+    if not stored_in_bf16(load_config(name)):
+        return load_model(name, torch.float32).requires_grad_(False)
+    model = load_model(name, torch.bfloat16).requires_grad_(False)
+    folder = Path(cached_file(name, CONFIG) or name).parent
+    if not any((folder / file).exists() for file in (WEIGHTS, INDEX)):
+        return load_model(name, torch.float32).requires_grad_(False)
+    # Transformers has rounded whatever the files keep in fp32 on purpose, and the constants that it computes.
+    saved = SavedModel(folder)
+    assert saved.outline is not None
+    constants = dict(saved.outline.named_buffers())
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        entry = saved.tensors.get(key)
+        if isinstance(entry, Entry) and entry.floating and entry.dtype != "BF16":
+            tensor.data = entry.read().float()
+        elif key in constants and tensor.is_floating_point():
+            tensor.data = tensor.float() if entry else constants[key]
+    return model

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tersely.options import Options
+from tersely.core.options import Options
 
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.memory import release_memory
 from tersely.models.rounding import round_stochastically
 from tersely.models.saved.entries import Entry, write_entries

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 
 from tersely.config.schema import ShortenConfig
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.settings import GB
 from tersely.models.saved.writer import choose_dtype
 from tersely.storage.files import disk_bytes

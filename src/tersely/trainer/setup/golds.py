@@ -4,13 +4,13 @@ import logging
 from dataclasses import replace
 
 from tersely.config.schema import TrainConfig
-from tersely.data.epochs import ShuffledEpochs
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Problem, left_out, measure_of
 from tersely.evaluation.readiness import advice_on_answers
-from tersely.seeds import derive_seed
 from tersely.storage.run_folder import RunFolder
+from tersely.tasks.selection import ShuffledEpochs
 from tersely.trainer.setup.preparation import PreparedRun
-from tersely.types import Problem, left_out, measure_of
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,10 @@ import logging
 from dataclasses import replace
 
 from tersely.config.schema import RunConfig, SftConfig, TrainConfig
-from tersely.errors import InputError
+from tersely.core.errors import InputError
 from tersely.hardware.device import Hardware, rank_counts
 from tersely.hardware.memory import available_gb
-from tersely.models.shape import ModelShape
-from tersely.startup.memory_plan import (
+from tersely.inference.memory_plan import (
     Device,
     Memory,
     MemoryPlan,
@@ -17,7 +16,8 @@ from tersely.startup.memory_plan import (
     plan_memory,
     remedies,
 )
-from tersely.startup.paths import wants_cuda_path
+from tersely.inference.paths import wants_cuda_path
+from tersely.models.shape import ModelShape
 
 log = logging.getLogger(__name__)
 

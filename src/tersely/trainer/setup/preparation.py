@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import LONGEST_RESPONSE, RunConfig, SftConfig, ShortenConfig, TrainConfig
-from tersely.data.repeats import describe_repeats, find_repeats
-from tersely.data.splitting import without
-from tersely.errors import InputError
-from tersely.evaluation.agreement.vote import Vote
+from tersely.core.errors import InputError
+from tersely.core.progress import without_messages
+from tersely.core.values import Example, Plan, Problem, left_out
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.problem_sets import ProblemSet, load_set
+from tersely.evaluation.votes import Vote
 from tersely.hardware.device import rank_counts
+from tersely.inference.memory_plan import Workload
 from tersely.inference.vllm.launch import find_interpreter
 from tersely.inference.vllm.server import Server
 from tersely.models.chat_format import ChatFormat
@@ -23,15 +24,14 @@ from tersely.models.loading import outline_model
 from tersely.models.saved.identity import identify
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.original import open_original
-from tersely.progress import without_messages
 from tersely.rollout.chat_models import check_chat_model
 from tersely.rollout.prompt_length import fitting_problems, prompt_room
-from tersely.startup.memory_plan import Workload
-from tersely.trainer.monitoring.trackers import check_trackers
+from tersely.tasks.duplicates import describe_repeats, find_repeats
+from tersely.tasks.splitting import without
 from tersely.trainer.setup.memory import check_memory, choose_trained_weights, on_this_machine, workload
 from tersely.trainer.setup.run_record import describe_run
 from tersely.trainer.supervised import worked_examples
-from tersely.types import Example, Plan, Problem, left_out
+from tersely.trainer.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tersely.algorithms.function_reward import FunctionReward
-from tersely.chat import Endpoint
+from tersely.chat.models import Endpoint
 from tersely.config.layers import Layer, flatten
 from tersely.config.schema import RunConfig, SftConfig
 from tersely.config.stored import with_defaults
+from tersely.core.errors import InputError
+from tersely.core.values import Problem
 from tersely.data.loading import fingerprint, teaching_fingerprint
-from tersely.errors import InputError
 from tersely.evaluation.stored import UNRECORDED_VERIFIER
 from tersely.storage.files import versions
 from tersely.storage.run_folder import RunFolder
-from tersely.types import Problem
 
 log = logging.getLogger(__name__)
 

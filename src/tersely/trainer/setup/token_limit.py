@@ -11,15 +11,15 @@ from pathlib import Path
 
 from tersely.algorithms.function_reward import FunctionReward
 from tersely.config.schema import TrainConfig
-from tersely.data.epochs import ShuffledEpochs
-from tersely.errors import InputError
+from tersely.core.errors import InputError
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Problem, Rollout, measure_of
 from tersely.evaluation.evaluator import load_policy
 from tersely.evaluation.readiness import SCARCE, Lengths, lengths_of, measured_limit, tightest_limit
 from tersely.rollout.policy import Task, TokenPolicy
-from tersely.seeds import derive_seed
 from tersely.storage.run_folder import RunFolder
+from tersely.tasks.selection import ShuffledEpochs
 from tersely.trainer.setup.preparation import PreparedRun, with_token_limit
-from tersely.types import Problem, Rollout, measure_of
 
 log = logging.getLogger(__name__)
 

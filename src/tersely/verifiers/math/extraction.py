@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tersely.types import ExtractMode
+from tersely.core.values import ExtractMode
 from tersely.verifiers.math import sentences
 from tersely.verifiers.math.latex import closing_brace
-from tersely.verifiers.math.numbers import NUMBER, last_number, without_markup
+from tersely.verifiers.math.sentences import NUMBER, last_number, without_markup
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _TAG = re.compile(

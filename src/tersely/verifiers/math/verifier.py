@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
-from tersely.thinking import CLOSE, ThinkingFormat
-from tersely.types import ExtractMode, Grade, Problem, Status
+from tersely.chat.thinking import CLOSE, ThinkingFormat
+from tersely.core.values import ExtractMode, Grade, Problem, Status
 from tersely.verifiers.math.choices import bare_choice, letter_of
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import extract_answer

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tersely.rows import UnusableRowError, first_cell, parse_literal
+from tersely.core.rows import UnusableRowError, first_cell, parse_literal
 from tersely.verifiers.replies import code_blocks
 
 COLUMNS = (

@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 import psutil
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from tersely.errors import InputError
-from tersely.prompting import with_instruction
-from tersely.rows import encodable, first_cell
-from tersely.types import Grade, Problem, Status
+from tersely.chat.messages import with_instruction
+from tersely.core.errors import InputError
+from tersely.core.rows import encodable, first_cell
+from tersely.core.values import Grade, Problem, Status
 from tersely.verifiers.python import suite
 from tersely.verifiers.python.sandbox import (
     MOST_THREADS,

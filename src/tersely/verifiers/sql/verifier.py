@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, field_validator
 
-from tersely.prompting import with_instruction
-from tersely.rows import UnusableRowError, first_cell
-from tersely.types import Grade, Problem
+from tersely.chat.messages import with_instruction
+from tersely.core.rows import UnusableRowError, first_cell
+from tersely.core.values import Grade, Problem
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.sql.database import Database, Result, read_schema, run_query
 from tersely.verifiers.verifier import Verifier

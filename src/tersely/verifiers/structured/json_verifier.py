@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator
 
-from tersely.options import Names
-from tersely.rows import UnusableRowError, encodable, unpack
-from tersely.types import Grade, Problem
+from tersely.core.options import Names
+from tersely.core.rows import UnusableRowError, encodable, unpack
+from tersely.core.values import Grade, Problem
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.structured import json_values
 from tersely.verifiers.verifier import Isolation, Verifier

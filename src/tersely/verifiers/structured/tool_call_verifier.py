@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tersely.rows import UnusableRowError, encodable, unpack
-from tersely.types import Grade, Problem
+from tersely.core.rows import UnusableRowError, encodable, unpack
+from tersely.core.values import Grade, Problem
 from tersely.verifiers.structured import json_values
 from tersely.verifiers.structured.tool_calls import Call, calls_in, read_calls
 from tersely.verifiers.verifier import Isolation, Verifier

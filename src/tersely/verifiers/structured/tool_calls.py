@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from tersely.rows import parse_literal
+from tersely.core.rows import parse_literal
 from tersely.verifiers.structured import json_values
 
 _NAME = r"(?P<name>[\w.-]++)"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice, takewhile
 
 import torch
 from torch import Tensor
@@ -11,13 +11,12 @@ from torch import Tensor
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import release_memory
 from tersely.inference.builtin.block_manager import Running
-from tersely.inference.builtin.cpu.attention_kernel import KernelAttention, load_kernel
+from tersely.inference.builtin.cpu.attention import KernelAttention, PlainAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Attend, Decoder
-from tersely.inference.builtin.cpu.drafting import draft_tokens
 from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
-from tersely.inference.builtin.cpu.plain_attention import PlainAttention
 from tersely.inference.builtin.runner import Drawn, Slots
 from tersely.inference.drawing import draw_tokens
+from tersely.inference.sampler import Completion
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.prefix_tree import Ids, PrefixTree
 
@@ -25,6 +24,8 @@ _Attention = Callable[[KVCache, Sequence[Row]], Attend]
 
 # Up to so many rows, a CPU's matmul takes as long as it does for one.
 _FREE_ROWS = {torch.bfloat16: 16, torch.float32: 8}
+
+_MATCHES = (16, 8, 4, 2, 1)  # tokens; a longer match is likelier to go on, and so earns a longer draft
 
 
 class PlainRunner:
@@ -139,3 +140,27 @@ def _draw(
         kept = 1 + next((place for place, guess in enumerate(draft) if guess != tokens[place]), len(draft))
         drawn.append((tokens[:kept], log_probs[:kept]))
     return drawn
+
+
+def draft_tokens(completions: Sequence[Completion], most: int, stop_ids: Collection[int]) -> list[list[int]]:
+    """Guess up to `most` tokens in all, and prefer the guesses that rest on the longest matches."""
+    guesses = [_guess(completion, stop_ids) for completion in completions]
+    # A token is worth less the further it lies into its guess.
+    ranked = sorted(
+        ((place + 1) / len(guess), -len(guess), index)
+        for index, guess in enumerate(guesses)
+        for place in range(len(guess))
+    )
+    chosen = [index for *_, index in ranked[:most]]
+    return [guess[: chosen.count(index)] for index, guess in enumerate(guesses)]
+
+
+def _guess(completion: Completion, stop_ids: Collection[int]) -> list[int]:
+    ids = [*completion.request.prompt_ids, *completion.token_ids]
+    text = "".join(map(chr, ids))  # a string can be searched without a loop in Python
+    for length in _MATCHES:
+        if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+            # What followed may run into the end of the text, and then it is a loop that goes on.
+            following = islice(cycle(ids[start + length :]), min(length, completion.room - 1))
+            return list(takewhile(lambda token: token not in stop_ids, following))
+    return []

@@ -1,26 +1,98 @@
-"""The CUDA path's model runner. Each decoding step is one CUDA graph, and the host visits every `STEPS`."""
+"""The CUDA path's model runner, with its fused layers. Each decoding step is one CUDA graph."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from triton import next_power_of_2
 
 from tersely.hardware.device import Hardware
+from tersely.hardware.matmul import adapted_linear, matmul_fp32
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.cuda.attention import paged_attention
-from tersely.inference.builtin.cuda.batch import STEPS, DeviceBatch
-from tersely.inference.builtin.cuda.decoder import CudaDecoder
-from tersely.inference.builtin.cuda.drawing import draw_and_advance
-from tersely.inference.builtin.cuda.graphs import GraphRecorder, Step, padded_rows
+from tersely.inference.builtin.cuda.drawing import STEPS, DeviceBatch, draw_and_advance
 from tersely.inference.builtin.cuda.kv_cache import BLOCK, KVCache
+from tersely.inference.builtin.cuda.layer_kernels import add_and_norm, rotate_and_cache, silu_and_multiply
 from tersely.inference.builtin.runner import Drawn, Slots
+from tersely.inference.builtin.weights import SamplerWeights, Stacked
 from tersely.inference.settings import Sampling
 from tersely.models.flash_tree import FlashTree
 from tersely.models.prefix_tree import Ids, PrefixTree
 from tersely.models.shape import ModelShape
+
+Step = Callable[[], None]
+
+# (layer, the rotated queries, keys and values as [token, head, head size]) to [token, heads * head size].
+Attend = Callable[[int, Tensor], Tensor]
+
+
+def padded_rows(count: int) -> int:
+    """Round a batch up to a size that has a graph. Beyond 32 rows, at most a fifth of it is idle."""
+    unit = max(8, int(next_power_of_2(count)) // 8)
+    return -(-count // unit) * unit
+
+
+class GraphRecorder:
+    """Captures CUDA graphs in one memory pool, which is safe since none leaves a result there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool: Any = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def capture(self, step: Step) -> Step:
+        """Return what repeats `step` on the same buffers. On a CPU that is `step` itself."""
+        if self._stream is None:
+            return step
+        step()  # kernels cannot be compiled or loaded during a capture
+        graph = torch.cuda.CUDAGraph()
+        # With `overlap`, the learner's thread uses the device meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            step()
+        self._pool = graph.pool()
+        return graph.replay
+
+
+class CudaDecoder:
+    """Runs the model's layers. The residual stream and the logits are fp32, as they are in the learner."""
+
+    def __init__(self, model: PreTrainedModel, shape: ModelShape, cache: KVCache, hardware: Hardware) -> None:
+        rotary: Any = model.get_submodule("model.rotary_emb")
+        self._frequencies = rotary.inv_freq.to(hardware.device).float()
+        self._rotary_scale = rotary.attention_scaling
+        self._epsilon, self._head_size = model.config.rms_norm_eps, shape.head_size
+        self._cache, self._dtype = cache, hardware.dtype
+        self.weights = SamplerWeights(model, shape, hardware, fuse_frozen=True)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, slots: Tensor, attend: Attend) -> Tensor:
+        """Run the layers and the final norm. Keys and values go to `slots` before `attend` is called."""
+        stream = self.weights.embedding.tensor.index_select(0, tokens).float()
+        angles = positions[:, None] * self._frequencies
+        rotation = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
+        # A layer without the rotary embedding turns by no angle, so that every layer runs the same kernel.
+        no_rotation = torch.ones_like(angles), torch.zeros_like(angles)
+
+        def norm(delta: Tensor | None, weight: Stacked) -> Tensor:
+            return add_and_norm(stream, delta, weight.tensor, self._epsilon, self._dtype)
+
+        delta = None
+        for index, layer in enumerate(self.weights.layers):
+            qkv = layer.qkv.apply(adapted_linear, norm(delta, layer.attention_norm))
+            qkv = qkv.unflatten(1, (-1, self._head_size))
+            head_norms = layer.head_norms.tensor if layer.head_norms else None
+            turn = rotation if layer.rotates else no_rotation
+            rotate_and_cache(qkv, head_norms, turn, self._cache, slots, index, self._epsilon)
+            attended = layer.output.apply(adapted_linear, attend(index, qkv))
+            gate_up = layer.gate_up.apply(adapted_linear, norm(attended, layer.mlp_norm))
+            delta = layer.down.apply(adapted_linear, silu_and_multiply(gate_up))
+        return norm(delta, self.weights.final_norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Compute the logits with the head's padding rows, since an odd number slows the matmul badly."""
+        return matmul_fp32(hidden, self.weights.head.tensor.T)
 
 
 class CudaRunner:

@@ -1,0 +1,1 @@
+"""Messages, the formats in which models think, and chat models such as judges and critics."""

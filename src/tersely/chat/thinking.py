@@ -1,0 +1,167 @@
+"""Telling a response's thinking from its reply, in each form that models mark it."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tersely.core.values import Message, with_inline_thinking
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+class ThinkingSwitch(NamedTuple):
+    """A chat template's variable, with its value for thinking and its value for not thinking."""
+
+    name: str
+    on: bool | str
+    off: bool | str
+
+
+THINKING_SWITCHES = (
+    ThinkingSwitch("enable_thinking", True, False),  # Qwen, SmolLM3, GLM, Gemma and Nemotron
+    ThinkingSwitch("thinking", True, False),  # DeepSeek V3.1
+    ThinkingSwitch("thinking_mode", "thinking", "chat"),  # later DeepSeek models
+    ThinkingSwitch("reasoning_effort", "high", "none"),  # Mistral
+)
+
+
+@dataclass(frozen=True)
+class ThinkingFormat:
+    """How a model marks its thinking.
+
+    The markers `open` and `close` are read. To write a response, `begin` goes before the thinking, `end`
+    between it and the reply, and `direct` before a reply that has none.
+    """
+
+    open: str
+    close: str
+    begin: str
+    end: str
+    direct: str = ""
+
+    @classmethod
+    def of_tags(cls, opening: str, closing: str) -> "ThinkingFormat":
+        known = (one for one in KNOWN_FORMATS if (one.open, one.close) == (opening, closing))
+        return next(known, cls(opening, closing, opening, closing))
+
+    def is_thinking(self, text: str) -> bool:
+        """Tell whether the text ends inside the thinking."""
+        return self.reply(text) is None
+
+    def reply(self, response: str, *, opened: bool = False) -> str | None:
+        """Return what follows the thinking, or None if it never ends. `opened`: the prompt began it."""
+        _, closed, after = response.rpartition(self.close)
+        return None if self.open in after or (opened and not closed) else after.removeprefix(self.direct)
+
+    def in_think_tags(self, text: str) -> str:
+        """Rewrite a text of this format with <think> and </think>."""
+        if self == THINK:
+            return text
+        for own, tag in ((self.end, CLOSE), (self.begin, OPEN), (self.close, CLOSE), (self.open, OPEN)):
+            if own != self.direct:
+                text = text.replace(own, tag)
+        return text.removeprefix(self.direct)
+
+    def continuing(self, text: str, *, opened: bool, gold: str = "", is_reply: bool = False) -> str:
+        """Rewrite a whole solution, of any format, as this model would go on from its prompt.
+
+        Where the prompt `opened` the thinking and the text has none, the text becomes the thinking, and the
+        reply states the `gold`, or repeats the text's last line. A text that `is_reply` gets an empty one.
+        """
+        text = format_in(text, self).in_think_tags(text).strip()
+        if not opened:
+            text = f"{OPEN}\n{text}" if CLOSE in text and OPEN not in text else text
+        elif text.startswith(OPEN) or CLOSE in text:
+            text = text.removeprefix(OPEN).lstrip()
+        elif is_reply:
+            text = f"{CLOSE}\n\n{text}"
+        else:
+            last_line = text.rpartition("\n")[2]
+            text = f"{text}\n{CLOSE}\n\n{conclusion(gold) if gold else last_line}"
+        if self == THINK:
+            return text
+        thoughts, closed, reply = text.removeprefix(OPEN).partition(CLOSE)
+        if not (opened or closed or text.startswith(OPEN)):
+            return self.direct + text
+        return ("" if opened else self.begin) + thoughts.strip() + (closed and self.end + reply.strip())
+
+
+class _Channels(ThinkingFormat):
+    """gpt-oss's format, harmony. A response is a series of messages, and each names its channel.
+
+    The reply is the last one, unless that is analysis. A tool call keeps its header, which names the tool.
+    """
+
+    _HEADER = re.compile(
+        r"(?:\bto=[\w.-]++)?<\|channel\|>(\w*+)(?:[^<]|<\|constrain\|>){0,200}+<\|message\|>"
+    )
+
+    def reply(self, response: str, *, opened: bool = False) -> str | None:
+        if not (headers := list(self._HEADER.finditer(response))):
+            return None if opened or "<|channel|>" in response else response
+        last = headers[-1]
+        if "to=functions." in last[0]:
+            return response[last.start() :]
+        body = response[last.end() :]
+        return (
+            body.removesuffix("<|end|>")
+            if last[1] in ("final", "commentary") and "<|channel|>" not in body
+            else None
+        )
+
+
+_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+
+THINK = ThinkingFormat(OPEN, CLOSE, f"{OPEN}\n", f"\n{CLOSE}\n\n")
+KNOWN_FORMATS = (
+    _Channels(_ANALYSIS, _FINAL, _ANALYSIS, f"<|end|><|start|>assistant{_FINAL}", _FINAL),
+    ThinkingFormat("<|channel>", "<channel|>", "<|channel>thought\n", "\n<channel|>"),  # Gemma 4
+    ThinkingFormat("[THINK]", "[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
+    THINK,
+)
+# Tags that a prompt or a data set may choose. No template writes them, so they are only read.
+OTHER_TAGS = tuple(
+    ThinkingFormat.of_tags(*tags)
+    for tags in (
+        ("<thinking>", "</thinking>"),
+        ("<thought>", "</thought>"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+    )
+)
+
+
+def format_in(text: str, *others: ThinkingFormat) -> ThinkingFormat:
+    """Tell the format of a text whose model is not at hand, by the marker that comes first."""
+    places = (
+        (place, one)
+        for one in (*others, *KNOWN_FORMATS)
+        for marker in (("<|channel|>",) if isinstance(one, _Channels) else (one.open, one.close))
+        if (place := text.find(marker)) >= 0
+    )
+    return min(places, key=lambda found: found[0], default=(0, THINK))[1]
+
+
+def prompt_opens(reply_prefix: str, form: ThinkingFormat | None) -> bool:
+    """Tell whether a prompt that ends so leaves the thinking open. Without a `form`, any known one counts."""
+    return (form or format_in(reply_prefix)).is_thinking(reply_prefix)
+
+
+def reply(response: str) -> str | None:
+    """Return what follows the thinking of a text in any known format, or None if that never ends."""
+    return format_in(response).reply(response)
+
+
+def conclusion(gold: str) -> str:
+    """Write a reply for a solution that is all thinking."""
+    return f"The answer is \\boxed{{{gold}}}."
+
+
+def with_thinking(thoughts: object, reply: str) -> str:
+    """Join a thinking and a reply that the data holds apart, unless the reply has thinking of its own."""
+    if not isinstance(thoughts, str) or format_in(reply).close in reply:
+        return reply
+    return with_inline_thinking(Message(role="assistant", content=reply, reasoning_content=thoughts))[
+        "content"
+    ]

@@ -1,0 +1,1 @@
+"""What every other package uses: the values, errors, settings, seeds and progress."""

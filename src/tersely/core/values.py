@@ -1,0 +1,362 @@
+"""The values that pass between the parts of a training step."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tersely.chat.thinking import ThinkingFormat
+
+ExtractMode = Literal["committed", "last-number"]
+Control = Literal["off", "brief", "cut", "forced"]
+Measure = Literal["accuracy", "agreement"]
+Origin = Literal["sampled", "refined"]
+Status = Literal["correct", "wrong", "no_answer", "cut_off", "timeout", "error", "ungraded"]
+
+UNKNOWN_TOKEN = -1  # stands in where only the number of tokens is known
+
+
+class Message(TypedDict):
+    """One turn of a chat.
+
+    Attributes:
+        role: Who speaks: system, user, assistant or tool.
+        content: What is said.
+        reasoning_content: An assistant's thinking, where the data holds it apart from the content.
+        tool_calls: An assistant's calls, if it makes any, in OpenAI's form but with the arguments as objects.
+        tool_call_id: In a tool's turn, the call that it answers.
+        name: In a tool's turn, its function.
+    """
+
+    role: str
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+
+
+def with_inline_thinking(message: Message) -> Message:
+    """Move a message's thinking into its content, so that it is the same however it was logged."""
+    joined = message.copy()
+    thoughts = joined.pop("reasoning_content", "").strip()
+    if thoughts and "</think>" not in message["content"]:
+        thoughts = thoughts.removeprefix("<think>").removesuffix("</think>").strip()
+        joined["content"] = f"<think>\n{thoughts}\n</think>\n\n{message['content']}"
+    return joined
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One usable row of the data.
+
+    Attributes:
+        id: Its line in the data.
+        messages: The conversation that the model answers. If an assistant's message ends it, the response
+            goes on from those opening words.
+        gold: The right answer, which is empty if the row has none. With `choices` it is a letter.
+        solution: A worked solution, if the row has one.
+        columns: The row as it was read.
+        conversational: Whether the row held messages, and not plain text.
+        choices: The texts of a multiple-choice problem's choices.
+        tolerance: A number within this share of the gold is right.
+        teacher_trace: The activities of the teacher's solution, from `tersely label`.
+        tools: The functions that the model may call, in OpenAI's form.
+        spec: What the verifier took from the row beside the gold, such as tests or a database.
+        self_gold: Whether its gold is the original model's own answer, and not the data's. That gold is empty
+            until a vote has found it.
+        gold_column: The column that holds the data's gold, if one does.
+    """
+
+    id: str
+    messages: tuple[Message, ...]
+    gold: str
+    solution: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    conversational: bool = False
+    choices: tuple[str, ...] = ()
+    tolerance: float = 0.0
+    teacher_trace: tuple[str, ...] | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    self_gold: bool = False
+    gold_column: str | None = None
+
+    @property
+    def opening(self) -> str:
+        """The words with which the prompt begins the assistant's turn, if it does."""
+        return "".join(turn["content"] for turn in self.messages[-1:] if turn["role"] == "assistant")
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The columns as a user's function gets them. A voted gold takes the place of the data's own."""
+        row = dict(self.columns)
+        if not self.self_gold:
+            return row
+        outer, _, inner = (column := self.gold_column or "gold").partition(".")
+        if column not in row and isinstance(row.get(outer), Mapping):
+            row[outer] = {**row[outer], inner: self.gold}
+        else:
+            row[column] = self.gold
+        return row | {"gold": self.gold, "answer": self.gold}
+
+    @property
+    def lacks_gold(self) -> bool:
+        """Whether it is to have the original's answer as its gold, and has none."""
+        return self.self_gold and not self.gold
+
+    @property
+    def question(self) -> str:
+        """The text of the last user message."""
+        return [turn["content"] for turn in self.messages if turn["role"] == "user"][-1]
+
+    @property
+    def context(self) -> str:
+        """A hash of its earlier turns, its tools and its `spec`. It is empty if it has none of them."""
+        # A system message cannot change the right answer, but it can change the original's.
+        turns = [
+            with_inline_thinking(turn) for turn in self.messages if self.self_gold or turn["role"] != "system"
+        ]
+        if len(turns) < 2 and not self.tools and not self.spec:
+            return ""
+        # A file counts by its name, since it lies elsewhere on another machine.
+        text = json.dumps([turns, self.tools, self.spec], default=lambda value: getattr(value, "name", ""))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    """A verifier's verdict on one response.
+
+    Attributes:
+        status: `correct`, `wrong`, `no_answer`, `cut_off`, `timeout`, `error` or `ungraded`. `timeout` and
+            `error` are the verifier's own failures, which earn nothing and are counted apart. An `ungraded`
+            answer had no gold to be compared with.
+        answer: The answer that was found in the response.
+        reason: Why it is not correct, in a sentence that can serve as a critique.
+    """
+
+    status: Status
+    answer: str | None = None
+    reason: str = ""
+
+    @property
+    def correct(self) -> bool:
+        return self.status == "correct"
+
+    @property
+    def failed(self) -> bool:
+        """Whether the verifier gave no verdict."""
+        return self.status in ("timeout", "error")
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One graded response.
+
+    Attributes:
+        token_ids: The sampled ids, with the stop token. They are never tokenised again.
+        text: The decoded response.
+        grade: The verifier's verdict.
+        log_probs: The sampler's log-prob of each token. A refinement has none.
+        origin: `sampled`, or `refined` for a refinement.
+        notes: Further fields for its row of rollouts.jsonl.
+        thinking_tokens: The number of its tokens that come before the reply, the markers included. It is None
+            if a server did not say.
+    """
+
+    token_ids: tuple[int, ...]
+    text: str
+    grade: Grade
+    log_probs: tuple[float, ...] | None = None
+    origin: Origin = "sampled"
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    thinking_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notes", dict(self.notes))  # its own, since `Workbench.note` adds to them
+
+    @property
+    def tokens(self) -> int:
+        """The length in tokens, with the stop token."""
+        return len(self.token_ids)
+
+    @property
+    def correct(self) -> bool:
+        return self.grade.correct
+
+    @property
+    def cut_off(self) -> bool:
+        return self.grade.status == "cut_off"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The responses to one problem, whose rewards are compared with each other.
+
+    Attributes:
+        problem: The problem.
+        prompt_ids: Its prompt, after the chat template.
+        rollouts: The responses.
+        limit: Their token limit.
+        solve_rate: The share that was correct as first sampled, before any tighter limit or refinement.
+        seed: The seed that they were sampled with.
+        reply_prefix: What the chat template writes after the last message, such as an opening think tag.
+        terms: Each named reward, times its weight, with one value for each response.
+        thinking: How the model marks its thinking, with the tags as `open` and `close`. It is None where the
+            model is not at hand.
+    """
+
+    problem: Problem
+    prompt_ids: tuple[int, ...]
+    rollouts: tuple[Rollout, ...]
+    limit: int
+    solve_rate: float
+    seed: int = 0
+    reply_prefix: str = ""
+    terms: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    thinking: ThinkingFormat | None = None
+
+    @property
+    def rewards(self) -> list[float]:
+        """Each response's total reward."""
+        return [sum(term[row] for term in self.terms.values()) for row in range(len(self.rollouts))]
+
+    @property
+    def successes(self) -> int:
+        """The number of correct responses."""
+        return sum(rollout.correct for rollout in self.rollouts)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One response as the learner and the loss see it. Its tensors hold one value for each response token.
+
+    Attributes:
+        prompt_ids: The prompt.
+        token_ids: The response.
+        advantage: The response's advantage.
+        weight: The factor on the sum of its token losses. It is set over the whole update, so the split into
+            micro-batches cannot change the gradient.
+        origin: `sampled`, or `refined` for a refinement.
+        sampler_log_probs: The log-probs under the engine that sampled it.
+        old_log_probs: The learner's log-probs before this step's first update. It is None in that update.
+        reference_log_probs: The log-probs under the starting model, if the loss needs them.
+        teacher_prompt_ids: The prompt under which a teacher reads the response, in `distill`.
+    """
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    advantage: float = 1.0
+    weight: float = 1.0
+    origin: Origin = "sampled"
+    sampler_log_probs: Tensor | None = None
+    old_log_probs: Tensor | None = None
+    reference_log_probs: Tensor | None = None
+    teacher_prompt_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScores:
+    """What the policy makes of a response now, with one value for each token, and with gradients.
+
+    Attributes:
+        log_probs: The log-prob of each token.
+        entropy: The entropy at each token, if the loss needs it.
+        teacher_kl: The reverse KL divergence from the teacher at each token, in `distill`.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor | None = None
+    teacher_kl: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What a part can know of a run before any weights load.
+
+    Attributes:
+        problems: The problems to train on.
+        max_tokens: The token limit.
+    """
+
+    problems: Sequence[Problem]
+    max_tokens: int
+
+
+def measure_of(problems: Iterable[Problem]) -> Measure:
+    """Tell what a share of correct responses to these problems means."""
+    return "agreement" if any(problem.self_gold for problem in problems) else "accuracy"
+
+
+def solve_rate(rollouts: Sequence[Rollout]) -> float:
+    return sum(rollout.correct for rollout in rollouts) / len(rollouts)
+
+
+def token_split(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    """Return the mean tokens of the thinking and of the reply, or None unless all were counted."""
+    counts = [rollout.thinking_tokens for rollout in rollouts if rollout.thinking_tokens is not None]
+    thinking = sum(counts) / len(counts) if len(counts) == len(rollouts) else None
+    reply = None if thinking is None else (sum(r.tokens for r in rollouts) - sum(counts)) / len(counts)
+    return {"mean_thinking_tokens": thinking, "mean_reply_tokens": reply}
+
+
+def thinking_share(rollouts: Sequence[Rollout]) -> float | None:
+    """Return the share of all tokens that come before the reply, or None unless all were counted."""
+    thinking, reply = token_split(rollouts).values()
+    return None if thinking is None else thinking / (thinking + reply or 1)
+
+
+def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
+    """Return the fields that rollouts.jsonl and samples.jsonl share."""
+    return {
+        "id": problem.id,
+        "problem": problem.question,
+        "gold": problem.gold,
+        "response": rollout.text,
+        "tokens": rollout.tokens,
+        "thinking_tokens": rollout.thinking_tokens,
+        "correct": rollout.correct,
+        "status": rollout.grade.status,
+        "answer": rollout.grade.answer,
+        **{
+            name: text
+            for name, text in (("reason", rollout.grade.reason), ("context", problem.context))
+            if text
+        },
+    }
+
+
+def left_out(part: str, reason: str, ids: Sequence[str]) -> list[dict[str, Any]]:
+    """Return a verdict's entry for problems that were left out, or none if there were none."""
+    return [{"part": part, "reason": reason, "problems": len(ids), "ids": list(ids[:100])}] if ids else []
+
+
+def describe_left_out(entry: Mapping[str, Any]) -> str:
+    return f"Left out of {entry['part']}, because {entry['reason']}: {entry['problems']:,}."
+
+
+def describe_agreement(no_majority: int | None) -> str:
+    meaning = (
+        "Agreement is the share of responses that give the original's own answer, which may be wrong. The "
+        "original's is measured on fresh samples."
+    )
+    if not no_majority:
+        return meaning
+    return f"{meaning} Problems with no clear majority count too, by their commonest answer: {no_majority:,}."
+
+
+def describe_control(kind: str, limit: int | None) -> str:
+    names = {
+        "off": "asked with thinking off",
+        "brief": "told to be brief",
+        "cut": f"cut at {limit}",
+        "forced": f"forced to answer at {limit}",
+    }
+    return names[kind]

@@ -1,0 +1,142 @@
+"""The word problems of the demo's task.
+
+`demo` fills fixed templates, and `demo2` draws the words, order and layout of scenes. No two splits share a
+template or a scene. A run resumes only on the data that it began with, so the rows behind a name never
+change.
+"""
+
+import random
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tersely.core.seeds import derive_seed
+
+_SOLUTIONS = {
+    "add": (
+        "We need the number of {things} in two amounts together.\n"
+        "The amounts are {a} and {b}, so we add them.\n{a} + {b} = {c}"
+    ),
+    "subtract": (
+        "We need the number of {things} that remain when some are taken away.\n"
+        "We start from {a} and take away {b}, so we subtract.\n{a} - {b} = {c}"
+    ),
+    "multiply": (
+        "We need the number of {things} in several equal groups.\n"
+        "The groups repeat the same amount, so we multiply {a} by {b}.\n{a} * {b} = {c}"
+    ),
+    "divide": (
+        "We need to split the {things} into equal groups.\n"
+        "There are {a} in all and the groups are equal, so we divide by {b}.\n{a} / {b} = {c}"
+    ),
+}
+
+OPERATIONS = list(_SOLUTIONS)
+
+_CHOICE = re.compile(r"\[([^\[\]]*)\]")
+_SENTENCE_START = re.compile(r"(?:^|(?<=[.?] ))[a-z]")
+# A worked solution names what is counted, which in some scenes is not the drawn things.
+_COUNTED = re.compile(r"\{a\} (?:\w+ )?(dollars|miles|feet|\{persons\})")
+
+SIZES = {"train": 2000, "validation": 200, "test": 200}
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A question, the number of the template or scene that it came from, and the values in it."""
+
+    question: str
+    number: int
+    fields: Mapping[str, Any]
+
+
+def draw_numbers(operation: str, draw: random.Random) -> dict[str, Any]:
+    """Draw the operands `a` and `b`, and the result `c`."""
+    if operation in ("add", "subtract"):
+        x, y = draw.randint(2, 12), draw.randint(2, 9)
+        whole = x + y
+    else:
+        x, y = draw.randint(2, 9), draw.randint(2, 6)
+        whole = x * y
+    return {"a": x, "b": y, "c": whole} if operation in ("add", "multiply") else {"a": whole, "b": y, "c": x}
+
+
+def worked_solution(operation: str, fields: Mapping[str, Any]) -> str:
+    return (_SOLUTIONS[operation] + "\nThe answer is {c}.").format(**fields)
+
+
+def _from_template(operation: str, split: str, draw: random.Random) -> _Question:
+    book = _book("templates")
+    templates = book[operation][split]
+    number = draw.randrange(len(templates))
+    fields = draw_numbers(operation, draw)
+    fields["name"], fields["friend"] = draw.sample(book["names"], 2)
+    fields["things"] = draw.choice(book["things"])
+    return _Question(templates[number].format(**fields), number, fields)
+
+
+def _from_scene(operation: str, split: str, draw: random.Random) -> _Question:
+    book = _book("scenes")
+    scenes = book[operation][split]
+    number = draw.randrange(len(scenes))
+    *facts, ask, sought = scenes[number]
+    first, second = draw.sample(facts, 2)
+    question = draw.choice(book["layouts"]).format(
+        first=first,
+        second=second,
+        ask=ask,
+        request=draw.choice(book["requests"]).format(ask=ask, sought=sought),
+        aside=draw.choice(book["asides"]),
+    )
+    fields = draw_numbers(operation, draw) | _draw_words(draw)
+    question = _CHOICE.sub(lambda choice: draw.choice(choice[1].split("|")), question).format(**fields)
+    if counted := _COUNTED.search(" ".join(facts)):
+        fields["things"] = counted[1].format(**fields)
+    return _Question(_SENTENCE_START.sub(lambda letter: letter[0].upper(), question), number, fields)
+
+
+def _draw_words(draw: random.Random) -> dict[str, str]:
+    book, words = _book("scenes"), {}
+    words["name"], words["friend"] = draw.sample(book["names"].split(), 2)
+    for slot, choices in (("things", "things"), ("place", "places"), ("verb", "verbs")):
+        words[slot] = draw.choice(book[choices].split())
+    for slot in ("holder", "person", "period"):
+        words[slot], words[f"{slot}s"] = draw.choice(book[f"{slot}s"].split()).split("/")
+    return words
+
+
+@cache
+def _book(name: str) -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(f"demo_{name}.toml").read_text("utf-8"))
+
+
+@dataclass(frozen=True)
+class _Edition:
+    seed: str
+    word: Callable[[str, str, random.Random], _Question]
+
+
+EDITIONS = {"demo": _Edition("word problems", _from_template), "demo2": _Edition("scenes", _from_scene)}
+
+
+def generate(name: str, split: str) -> list[dict[str, Any]]:
+    """Generate the same distinct rows on every machine, with the operations taking turns."""
+    edition = EDITIONS[name]
+    draw = random.Random(derive_seed(edition.seed, split))
+    rows: dict[str, dict[str, Any]] = {}
+    while len(rows) < SIZES[split]:
+        operation = OPERATIONS[len(rows) % len(OPERATIONS)]
+        wording = edition.word(operation, split, draw)
+        rows[wording.question] = {
+            "question": wording.question,
+            "answer": wording.fields["c"],
+            "solution": worked_solution(operation, wording.fields),
+            "operation": operation,
+            "wording": f"{split}-{operation}-{wording.number}",
+            "difficulty": 1 + OPERATIONS.index(operation),
+        }
+    return list(rows.values())

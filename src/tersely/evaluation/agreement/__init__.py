@@ -1,1 +1,0 @@
-"""Measuring without golds: the original model's own answers take their place."""

@@ -1,1 +1,0 @@
-"""What is decided before the first step: the CUDA path or the plain one, and the memory plan."""

@@ -1,0 +1,1 @@
+"""Judging a changed model against its original, from two stored evaluations."""

@@ -1,0 +1,74 @@
+"""The whole verdict on two stored evaluations: its intervals first, and then what may overrule them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tersely.config.schema import Goal
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.verdict.comparison import Comparison, Guard, Outcomes, Slice, judge
+from tersely.verdict.doubts import find_doubts
+from tersely.verdict.pairing import on_equal_terms, pair
+from tersely.verdict.slices import slice_by, worst_regressions
+
+_NAMED_FALLS = 3
+
+
+def compare_stored(
+    before: StoredEvaluation,
+    after: StoredEvaluation,
+    goal: Goal,
+    *,
+    slices: Sequence[str] = (),
+    guards: Sequence[Guard] = (),
+    worst: int = 0,
+    intended: Sequence[str] = (),
+) -> Comparison:
+    """Judge `after` against `before`. A proven regression fails it, and only a fair test can pass."""
+    before, after = on_equal_terms(before, after)
+    outcomes = pair(before, after)
+    result = judge(*outcomes, goal, before.result.measure)
+    parts = slice_by(before, after, slices, goal)
+    doubts = find_doubts(before, after, result, goal, intended)
+    verdict, reason = result.verdict, result.reason
+    if fallen := [one for one in (*parts, *guards) if one.regressed]:
+        verdict, reason = "fail", f"{_about_falls(fallen)} Over the whole test: {reason}"
+    elif result.runaways_change_ci[0] > 0:
+        shares = f"from {result.runaways_before:.1%} to {result.runaways_after:.1%}"
+        verdict, reason = "fail", f"Responses that run on to the limit have risen, {shares}. {reason}"
+    elif verdict != "fail" and (voiding := [doubt.text for doubt in doubts if doubt.voids]):
+        verdict, reason = "inconclusive", f"This test cannot give a pass. {' '.join(voiding)}"
+    (thinking_before, reply_before), (thinking_after, reply_after) = map(
+        _token_split, (before, after), outcomes
+    )
+    return replace(
+        result,
+        verdict=verdict,
+        reason=reason,
+        problems_needed=result.problems_needed if reason == result.reason else None,
+        thinking_tokens_before=thinking_before,
+        thinking_tokens_after=thinking_after,
+        reply_tokens_before=reply_before,
+        reply_tokens_after=reply_after,
+        left_out=before.record.get("left_out", []),
+        no_majority=before.result.no_majority,
+        doubts=[doubt.text for doubt in doubts],
+        slices=parts,
+        guards=list(guards),
+        worst=worst_regressions(before, after, worst),
+    )
+
+
+def _about_falls(fallen: Sequence[Slice]) -> str:
+    named = [
+        f"{one} falls beyond the goal, from {one.accuracy_before:.1%} to {one.accuracy_after:.1%}."
+        for one in sorted(fallen, key=lambda one: one.accuracy_change)
+    ]
+    more = [f"So do {len(named) - _NAMED_FALLS:,} more."] if len(named) > _NAMED_FALLS else []
+    return " ".join(named[:_NAMED_FALLS] + more)
+
+
+def _token_split(side: StoredEvaluation, outcomes: Outcomes) -> tuple[float | None, float | None]:
+    if side.result.mean_thinking_tokens is None:
+        return None, None
+    thinking = float(outcomes.thinking.mean())
+    return thinking, float(outcomes.tokens.mean()) - thinking

@@ -1,0 +1,113 @@
+"""Judging what a folder holds, be it an evaluation or a run, and several of those against one baseline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tersely.config.layers import flatten
+from tersely.config.schema import Goal
+from tersely.core.errors import InputError
+from tersely.evaluation.stored import SUMMARY, StoredEvaluation
+from tersely.storage.run_folder import RunFolder
+from tersely.verdict.comparison import Comparison, Guard
+from tersely.verdict.judging import compare_stored
+from tersely.verdict.pairing import on_equal_terms, pair
+from tersely.verdict.slices import judge_slice
+
+_ROW_FIELDS = (
+    *("verdict", "accuracy_before", "accuracy_after", "accuracy_change", "accuracy_change_ci"),
+    *("tokens_before", "tokens_after", "token_cut", "token_cut_ci", "doubts"),
+)
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    """A model's `evaluation`, with its `config`. A `run` has the evaluation of its `original` too."""
+
+    name: str
+    evaluation: StoredEvaluation
+    config: Mapping[str, Any] = field(default_factory=dict)
+    original: StoredEvaluation | None = None
+    run: RunFolder | None = None
+
+    @classmethod
+    def open(cls, folder: Path, name: str = "") -> "EvaluatedModel":
+        if not (run := RunFolder(folder)).exists():
+            evaluation = StoredEvaluation(folder)
+            return cls(name, evaluation, evaluation.record["config"])
+        if (run.tests / "after" / SUMMARY).exists():
+            folders = [run.tests / "before", run.tests / "after"]
+        elif run.split.exists():
+            raise InputError(f"The run '{name or folder}' has not reached its test. Go on with --resume.")
+        elif len(folders := list(run.evaluations().values())) < 2:
+            raise InputError(
+                f"The run '{name or folder}' has no evaluation before and after. Train with --eval-data, or "
+                "use `shorten`."
+            )
+        config = run.configs()[-1] | {"recipe": (run.record() or {})["config"]["recipe"]}
+        return cls(name, StoredEvaluation(folders[-1]), config, StoredEvaluation(folders[0]), run)
+
+    def against(
+        self,
+        baseline: StoredEvaluation,
+        goal: Goal,
+        slices: Sequence[str] = (),
+        worst: int = 0,
+        intended: Sequence[str] = (),
+    ) -> Comparison:
+        """Judge the model. A run adds its own slices and guards, and says if its test was seen before."""
+        slices = [*dict.fromkeys([*self.config.get("slices", ()), *slices])]
+        result = compare_stored(
+            baseline,
+            self.evaluation,
+            goal,
+            slices=slices,
+            guards=self._guards(goal),
+            worst=worst,
+            intended=intended,
+        )
+        if earlier := self.config.get("start_from"):
+            seen = (
+                f"This test was seen before, by the run '{Path(earlier).name}' that this one goes on from. "
+                "Each further try makes a pass by luck likelier, so confirm it on new problems."
+            )
+            return replace(result, doubts=[*result.doubts, seen])
+        return result
+
+    def _guards(self, goal: Goal) -> list[Guard]:
+        count, guards = len(self.config.get("guards", ())), []
+        for number in range(count) if self.run else ():
+            assert self.run
+            before, after = (StoredEvaluation(self.run.guard(number, side)) for side in ("before", "after"))
+            name, outcomes = (
+                Path(before.record["config"]["data"]).name,
+                pair(*on_equal_terms(before, after)),
+            )
+            judged = judge_slice("guard", name, outcomes, goal, among=count)
+            guards.append(
+                Guard(**vars(judged), verifier=before.verifier["name"], measure=before.result.measure)
+            )
+        return guards
+
+
+def tabulate(tested: Sequence[EvaluatedModel], results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Give each model a row, with the settings in which they differ and the main fields of its verdict."""
+    settings = [flatten(one.config) for one in tested]
+    shared = [key for key in settings[0] if key != "prompt.date" and all(key in own for own in settings)]
+    differing = [key for key in shared if any(own[key] != settings[0][key] for own in settings)]
+    if "recipe" in differing:
+        differing = ["recipe", *(key for key in differing if not key.endswith("recipe"))]
+    return [
+        {"name": one.name, "settings": {key: own[key] for key in differing}}
+        | {name: value for name, value in result.items() if name in _ROW_FIELDS}
+        for one, own, result in zip(tested, settings, results, strict=True)
+    ]
+
+
+def short_names(folders: Sequence[Path]) -> list[str]:
+    """Name each folder by as little of its path as tells them apart, since a report is passed on."""
+    paths = [folder.resolve().parts for folder in folders]
+    depths = range(1, max(map(len, paths)) + 1)
+    depth = next((depth for depth in depths if len({parts[-depth:] for parts in paths}) == len(paths)), 1)
+    return ["/".join(parts[-depth:]) for parts in paths]

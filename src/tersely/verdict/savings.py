@@ -1,0 +1,142 @@
+"""What a shorter model saves, what training it cost, and after how many requests that has paid."""
+
+import datetime
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tersely.config.schema import Price
+from tersely.core.progress import duration
+from tersely.evaluation.stored import LATENCY, SUMMARY, StoredEvaluation
+from tersely.storage.files import read_record
+from tersely.storage.run_folder import RunFolder
+
+PERCENTILES = (50, 95)
+_PASSES_OF_AN_UPDATE = 3  # a backward pass does twice the arithmetic of a forward one
+
+
+@dataclass(frozen=True)
+class Savings:
+    """What a shortened model is worth. A figure is None where what it needs was not measured or given.
+
+    Attributes:
+        model: The name of the original model.
+        date: The day of the test.
+        lengths_before: The median and the 95th percentile of the original's lengths.
+        lengths_after: The same of the changed model's.
+        seconds_before: The measured time of one request alone, at each of those lengths.
+        seconds_after: The same for the changed model.
+        tokens_saved: The mean tokens that a request saves.
+        price_per_mtok: The price of a million generated tokens, as it was given.
+        requests_per_day: The requests in a day, as they were given.
+        training_tokens: What the run cost in tokens: all that it sampled, its tests and votes included, and
+            three for each that it trained on.
+        training_seconds: The time that its steps took.
+        payback_requests: The number of requests that save as many tokens as that.
+    """
+
+    model: str
+    date: str
+    lengths_before: tuple[int, ...]
+    lengths_after: tuple[int, ...]
+    seconds_before: tuple[float, ...] | None
+    seconds_after: tuple[float, ...] | None
+    tokens_saved: float
+    price_per_mtok: float | None
+    requests_per_day: float | None
+    training_tokens: int | None
+    training_seconds: float | None
+    payback_requests: int | None
+
+
+def savings_of(
+    before: StoredEvaluation, after: StoredEvaluation, saved: float, price: Price, run: RunFolder | None
+) -> Savings:
+    """Work out the worth of a model that has `saved` so many tokens a request."""
+    tokens, seconds = _cost(run) if run else (None, None)
+    written = datetime.date.fromtimestamp((after.folder / SUMMARY).stat().st_mtime)
+    model = Path(before.record["config"].get("model", ""))
+    together = before.folder.resolve().parent == after.folder.resolve().parent  # so one machine timed both
+    return Savings(
+        model=model.name if model.is_absolute() else before.record["config"].get("model", ""),
+        date=after.record.get("date", written.isoformat()),
+        lengths_before=percentiles(before),
+        lengths_after=percentiles(after),
+        seconds_before=_latency(before) if together else None,
+        seconds_after=_latency(after) if together else None,
+        tokens_saved=saved,
+        price_per_mtok=price.per_mtok,
+        requests_per_day=price.requests_per_day,
+        training_tokens=tokens,
+        training_seconds=seconds,
+        payback_requests=math.ceil(tokens / saved) if tokens and saved > 0 else None,
+    )
+
+
+def percentiles(evaluation: StoredEvaluation) -> tuple[int, ...]:
+    lengths = [tokens for tokens, _ in evaluation.lengths]
+    return tuple(np.percentile(lengths, PERCENTILES, method="nearest").tolist())
+
+
+def _latency(evaluation: StoredEvaluation) -> tuple[float, ...] | None:
+    file = evaluation.folder / LATENCY
+    return tuple(read_record(file)["seconds"]) if file.exists() else None
+
+
+def _cost(run: RunFolder) -> tuple[int, float]:
+    """Add up a run's tokens and seconds, with those of the run that it goes on from, if that is left."""
+    steps, earlier = run.metrics(), run.configs()[0].get("start_from")
+    parent = RunFolder(Path(earlier)) if earlier else None
+    tokens, seconds = _cost(parent) if parent and parent.exists() else (run.vote_tokens(), 0.0)
+    tokens += sum(row["sampled_tokens"] + _PASSES_OF_AN_UPDATE * row["trained_tokens"] for row in steps)
+    inherited = [run.tests / name for name in ("before", "off", "brief")]
+    reused = {run.original_validation, *inherited} if parent else set()
+    for file in (*run.path.glob(f"eval/*/{SUMMARY}"), *run.tests.glob(f"*/{SUMMARY}")):
+        if file.parent not in reused:
+            summary = read_record(file)
+            tokens += round(summary["problems"] * summary["samples"] * summary["mean_tokens"])
+    return tokens, seconds + sum(row["seconds"] for row in steps)
+
+
+def describe_savings(worth: Savings) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for each figure that is known."""
+    price, requests = worth.price_per_mtok, worth.requests_per_day
+
+    def amount(tokens: float) -> str:
+        return f"{tokens:,.0f} tokens" + (f", or {_money(tokens * price / 1e6)}" if price else "")
+
+    for index, name in enumerate(("Median response", "95th percentile")):
+        text = f"{worth.lengths_before[index]:,} → {worth.lengths_after[index]:,} tokens"
+        if worth.seconds_before and worth.seconds_after:
+            text += f", in {worth.seconds_before[index]:.2f} → {worth.seconds_after[index]:.2f} s"
+        yield name, text
+    change = "Saved" if worth.tokens_saved >= 0 else "Added"
+    yield f"{change} in 1,000 requests", amount(1000 * abs(worth.tokens_saved))
+    if requests:
+        yield (
+            f"{change} in a day",
+            f"{amount(requests * abs(worth.tokens_saved))}, at {requests:,.0f} requests",
+        )
+    if worth.training_tokens:
+        yield (
+            "Cost of the run",
+            f"{amount(worth.training_tokens)}; {duration(worth.training_seconds or 0)} of training",
+        )
+    if payback := worth.payback_requests:
+        yield (
+            "Paid back after",
+            f"{payback:,} requests" + (f", or {_days(payback / requests)}" if requests else ""),
+        )
+
+
+def _money(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}" if amount >= 1e-4 else "under $0.0001"
+
+
+def _days(days: float) -> str:
+    return (
+        f"{days:,.1f} days" if days >= 1 else f"{24 * days:.2g} hours" if days >= 1 / 24 else "under an hour"
+    )

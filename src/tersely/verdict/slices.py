@@ -1,0 +1,117 @@
+"""The change on parts of a test: each value of a column, and the single problems that fell most."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import quantiles
+from typing import Any
+
+from tersely.config.schema import Goal
+from tersely.core.errors import InputError, suggest
+from tersely.core.rows import cell
+from tersely.evaluation import intervals
+from tersely.evaluation.stored import Key, StoredEvaluation
+from tersely.verdict.comparison import Outcomes, Regression, Slice
+from tersely.verdict.pairing import pair
+
+_MOST_NUMBERS = 10  # of one column; more are put into fifths
+
+
+def slice_by(
+    before: StoredEvaluation, after: StoredEvaluation, columns: Sequence[str], goal: Goal
+) -> list[Slice]:
+    """Judge each value of these columns, and of the first difficulty column that the data has."""
+    rows = {key: after.columns[key] | own for key, own in before.columns.items()}
+    for column in columns:
+        check_column(column, [*rows.values()], f"'{before.folder}'")
+    usual = (name for name in before.settings.get("difficulty_columns", ()) if _has(name, [*rows.values()]))
+    members: dict[tuple[str, Any], list[Key]] = {}
+    sliced: list[list[Any]] = []
+    for column in filter(None, [*columns, next(usual, None)]):
+        if (values := [cell(row, column) for row in rows.values()]) not in sliced:
+            sliced.append(values)
+            members |= {
+                (column, value): keys for value, keys in _by_value(dict(zip(rows, values, strict=True)))
+            }
+    return [
+        judge_slice(*name, pair(before, after, keys), goal, among=len(members))
+        for name, keys in members.items()
+    ]
+
+
+def judge_slice(
+    column: str, value: Any, outcomes: tuple[Outcomes, Outcomes], goal: Goal, *, among: int
+) -> Slice:
+    """Judge one of so many slices. All their intervals hold together 95% of the time."""
+    first, second = outcomes
+    change = intervals.one_of_several_changes(first.accuracy, second.accuracy, among)
+    least = intervals.one_of_several_changes(first.best_accuracy, second.accuracy, among).low
+    allowed = -max(goal.max_loss, 0) / 100
+    return Slice(
+        column=column,
+        value=value,
+        problems=len(first.accuracy),
+        accuracy_before=float(first.accuracy.mean()),
+        accuracy_after=float(second.accuracy.mean()),
+        accuracy_change=change.value,
+        accuracy_change_ci=(least, change.high),
+        token_cut=1 - float(second.tokens.sum() / (first.tokens.sum() or 1)),
+        regressed=change.high < allowed,
+        status="regressed" if change.high < allowed else "held" if least >= allowed else "unproven",
+    )
+
+
+def check_column(column: str, rows: Sequence[dict[str, Any]], source: str) -> None:
+    if not _has(column, rows):
+        known = dict.fromkeys(name for row in rows for name in row)
+        advice = suggest(column, known) if known else "It keeps none: evaluate again, on data that has some."
+        raise InputError(f"{source} has no short column '{column}' to slice by. {advice}")
+
+
+def worst_keys(before: StoredEvaluation, after: StoredEvaluation, count: int) -> list[Key]:
+    """Rank the problems by the drop in their solve rate, with one for each set of copies."""
+    drops = {key: rate - after.solve_rates[key] for key, rate in before.solve_rates.items()}
+    ranked: dict[int, Key] = {}
+    for key in sorted((key for key in drops if drops[key] > 0), key=lambda key: -drops[key]):
+        ranked.setdefault(before.clusters[key], key)
+    return [*ranked.values()][:count]
+
+
+def worst_regressions(before: StoredEvaluation, after: StoredEvaluation, count: int) -> list[Regression]:
+    keys = worst_keys(before, after, count)
+    rows = {key: rows[0] for key, rows in before.keyed_groups() if key in keys} if keys else {}
+    return [
+        Regression(
+            name_of(rows[key]), key[0], rows[key]["gold"], before.solve_rates[key], after.solve_rates[key]
+        )
+        for key in keys
+    ]
+
+
+def name_of(row: dict[str, Any]) -> str:
+    """Name a row's problem by the data's own id, or else by its line."""
+    own = cell(row.get("columns", {}), "id")
+    return f"line {row.get('id', '?')}" if own is None else str(own)
+
+
+def _has(column: str, rows: Sequence[dict[str, Any]]) -> bool:
+    return any(cell(row, column) is not None for row in rows)
+
+
+def _by_value(values: dict[Key, Any]) -> list[tuple[Any, list[Key]]]:
+    """Group keys by value, in order. Many distinct numbers are put into fifths, and None comes last."""
+    numbers = [value for value in values.values() if type(value) in (int, float)]
+    edges = []
+    if len(set(numbers)) > _MOST_NUMBERS:
+        edges = [min(numbers), *quantiles(numbers, n=5, method="inclusive"), max(numbers)]
+    groups: dict[tuple[int, float, Any], list[Key]] = defaultdict(list)
+    for key, value in values.items():
+        if type(value) not in (int, float):
+            groups[1 + (value is None), 0, value].append(key)
+        elif edges:
+            band = sum(value > edge for edge in edges[1:-1])
+            groups[0, band, f"{edges[band]:g} to {edges[band + 1]:g}"].append(key)
+        else:
+            groups[0, value, value].append(key)
+    return [
+        (place[2], groups[place]) for place in sorted(groups, key=lambda place: (*place[:2], str(place[2])))
+    ]
