@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, PlainSerializer, PositiveFloat
 from tersely.algorithms.rewards import Reward
 from tersely.core.errors import InputError, first_line
 from tersely.core.values import Group, Message
-from tersely.plugins.user_code import Overdue, call_within, finish, load_object, reference_to
+from tersely.plugins.user_code import Overdue, await_result, call_within, load_object, reference_to
 
 Function = Annotated[
     Callable[..., Any],
@@ -39,7 +39,7 @@ class FunctionReward(Reward):
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         arguments = {name: value for name, value in offered.items() if takes_all or name in parameters}
         try:
-            values = call_within(self.timeout, lambda: finish(self.function(**arguments)))
+            values = call_within(self.timeout, lambda: await_result(self.function(**arguments)))
         except Overdue:
             raise InputError(
                 f"The reward function {reference_to(self.function)} gave no result for problem "

@@ -75,7 +75,7 @@ def files_behind(thing: Any) -> dict[Path, bytes]:
     return dict([_sources[module]]) if module in _sources else {}
 
 
-def finish(returned: Any) -> Any:
+def await_result(returned: Any) -> Any:
     """Return what a function returned, or for an async one what it comes to."""
     if not inspect.iscoroutine(returned):
         return returned

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from tersely.core.values import Grade, Problem
-from tersely.plugins.user_code import finish, reference_to
+from tersely.plugins.user_code import await_result, reference_to
 from tersely.verifiers.verifier import Verifier
 
 
@@ -25,7 +25,7 @@ class FunctionVerifier(Verifier):
     threshold: float = 1.0
 
     def verify(self, reply: str, problem: Problem) -> Grade:
-        returned = finish(self.function(reply.strip(), deepcopy(problem.row)))
+        returned = await_result(self.function(reply.strip(), deepcopy(problem.row)))
         if isinstance(returned, Grade):
             return returned
         score, reason = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")

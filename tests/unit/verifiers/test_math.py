@@ -11,7 +11,7 @@ from tersely.verifiers.math import verifier
 from tersely.verifiers.math.arithmetic import exact_value
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import extract_answer
-from tersely.verifiers.math.symbolic import SymbolicPool, SymbolicWorker
+from tersely.verifiers.workers import WorkerPool
 
 CASES = read_jsonl(ROOT / "tests/cases" / "grading.jsonl")
 
@@ -129,31 +129,30 @@ def test_grading_works_from_many_threads():
     assert list(verdicts) == [n == 8 for n in range(4, 12)]
 
 
-@pytest.mark.parametrize(("failure", "status"), [("time.sleep(60)", "timeout"), ("sys.exit()", "error")])
-def test_a_worker_that_hangs_or_dies_is_counted_apart_and_replaced(tmp_path, monkeypatch, failure, status):
-    (tmp_path / "flaky.py").write_text(f"""
-import sys, time
-print('"ready"', flush=True)
-for line in sys.stdin:
-    if "z" in line:
-        {failure}
-    print("[true, 0]", flush=True)
-""")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(verifier, "_workers", SymbolicPool("flaky"))
+@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize(
+    ("failure", "status"),
+    [("time.sleep(60)", "timeout"), ("sys.exit()", "error"), ("os._exit(1)", "error"), ("1 / 0", "error")],
+)
+def test_a_worker_that_hangs_or_dies_is_counted_apart_and_replaced(
+    tmp_path, monkeypatch, failure, status, forks
+):
+    (tmp_path / "flaky.py").write_text(
+        f"import os, sys, time\ndef load():\n    return lambda gold, answer: answer != 'z' or {failure}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(verifier, "_algebra", WorkerPool("flaky:load", forks=forks))
     failed = grade("\\boxed{z}", "x")
     assert (failed.status, failed.correct) == (status, False)
     assert grade("\\boxed{y}", "x").correct
 
 
 def test_the_real_worker_survives_its_own_time_out():
-    worker = SymbolicWorker("tersely.verifiers.math.symbolic_process")
     with pytest.raises(TimeoutError):
-        worker.ask("(x+y+z+1)^{60}", "(x+y+z+2)^{60}", 0.001)
-    process = worker._process
-    assert worker.ask("x+x", "2x", 30)[0]
-    assert worker._process is process
-    worker.stop()
+        verifier._algebra.call(0.001, "(x+y+z+1)^{60}", "(x+y+z+2)^{60}")
+    worker = verifier._algebra._idle[-1]
+    assert verifier._algebra.call(30, "x+x", "2x")[0]
+    assert verifier._algebra._idle[-1] is worker
 
 
 def test_a_comparison_of_long_lists_gives_up_in_time():

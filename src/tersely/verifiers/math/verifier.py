@@ -1,5 +1,6 @@
 """Grading a maths response against its gold."""
 
+import os
 import re
 from time import thread_time
 from typing import ClassVar
@@ -11,10 +12,11 @@ from tersely.core.values import ExtractMode, Grade, Problem, Status
 from tersely.verifiers.math.choices import bare_choice, letter_of
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import extract_answer
-from tersely.verifiers.math.symbolic import SymbolicError, SymbolicPool
 from tersely.verifiers.verifier import Isolation, Verifier
+from tersely.verifiers.workers import WorkerError, WorkerPool
 
-_workers = SymbolicPool()
+_MOST_WORKERS = min(4, max(1, (os.cpu_count() or 1) // 4))
+_algebra = WorkerPool(f"{__package__}.algebra:load", most=_MOST_WORKERS, forks=True, quiet=True)
 
 
 class MathVerifier(Verifier):
@@ -72,13 +74,13 @@ def _compare(gold: str, answer: str, seconds: float, tolerance: float = 0.0) -> 
 
     def symbolic(gold: str, answer: str) -> bool:
         nonlocal deadline
-        verdict, spent = _workers.ask(gold, answer, seconds_left())
+        verdict, spent = _algebra.call(seconds_left(), gold, answer)
         deadline -= spent
-        return verdict
+        return bool(verdict)
 
     try:
         return "correct" if equivalent(gold, answer, symbolic, tolerance, seconds_left) else "wrong"
     except TimeoutError:
         return "timeout"
-    except SymbolicError:
+    except WorkerError:
         return "error"
