@@ -7,14 +7,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    StringConstraints,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from tersely.core.values import Example, TokenScores
 from tersely.plugins.registry import Part
@@ -163,15 +156,6 @@ class Clipped(Loss):
         return (-difference).expm1() + difference
 
 
-def _old_log_probs(example: Example, scores: TokenScores) -> Tensor:
-    return scores.log_probs.detach() if example.old_log_probs is None else example.old_log_probs
-
-
-def _bounded(log_ratio: Tensor) -> Tensor:
-    """Clamp a log-ratio, since an overflow would make the gradient NaN even where the loss is clipped."""
-    return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
-
-
 class Distill(Loss):
     """CRISP's loss (arXiv 2603.05433) is the reverse KL divergence from a teacher, at each sampled token.
 
@@ -186,7 +170,7 @@ class Distill(Loss):
     """
 
     kind: ClassVar[str] = "distill"
-    instruction: Annotated[str, StringConstraints(pattern=r"\S")] = (
+    instruction: Annotated[str, Field(pattern=r"\S")] = (
         "Be concise and correct. Give only the steps that the answer needs, and do not restate the question."
     )
     refresh_every: NonNegativeInt = 50
@@ -200,3 +184,12 @@ class Distill(Loss):
     def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
         assert scores.teacher_kl is not None
         return scores.teacher_kl
+
+
+def _old_log_probs(example: Example, scores: TokenScores) -> Tensor:
+    return scores.log_probs.detach() if example.old_log_probs is None else example.old_log_probs
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    """Clamp a log-ratio, since an overflow would make the gradient NaN even where the loss is clipped."""
+    return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)

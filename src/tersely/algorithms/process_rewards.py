@@ -10,7 +10,7 @@ from tersely.algorithms.rewards import Reward
 from tersely.algorithms.workbench import Workbench
 from tersely.chat.thinking import CLOSE, OPEN, ThinkingFormat, format_in, prompt_opens
 from tersely.core.errors import InputError
-from tersely.core.values import Group, Plan, Rollout
+from tersely.core.values import Group, Plan, Problem, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Conformance(Reward, Labelling):
     correct_only: bool = False
 
     def check(self, plan: Plan) -> None:
-        taught = [problem for problem in plan.problems if problem.teacher_trace or problem.solution]
+        taught = [problem for problem in plan.problems if _has_teacher(problem)]
         if not taught and not self.optional:
             raise InputError(
                 "The conformance reward needs a teacher's solutions, and the data has none. Name their "
@@ -85,7 +85,7 @@ class Conformance(Reward, Labelling):
     def score(self, group: Group) -> list[float | None]:
         if self.labeller:
             raise InputError("A chat labeller works only inside a run. Use the offline one here.")
-        return self._scores([group], lambda *_: [], None)[0]
+        return self._scores([group], None)[0]
 
     def score_all(self, groups: Sequence[Group], workbench: Workbench) -> list[list[float | None]]:
         """Score all groups with one round of labelling.
@@ -97,42 +97,32 @@ class Conformance(Reward, Labelling):
         """
         for metric in ("conformance_failures", "conformance_zeros", "conformance_shortened"):
             workbench.count(metric, 0)
-        return self._scores(groups, workbench.ask, workbench)
+        return self._scores(groups, workbench)
 
-    def _scores(
-        self, groups: Sequence[Group], ask: Ask, workbench: Workbench | None
-    ) -> list[list[float | None]]:
-        taught = [group for group in groups if group.problem.teacher_trace or group.problem.solution]
-        texts = [
-            self._text(group, r)
-            for group in taught
-            for r in group.rollouts
-            if r.correct or not self.correct_only
-        ]
+    def _scores(self, groups: Sequence[Group], workbench: Workbench | None) -> list[list[float | None]]:
+        taught = [group for group in groups if _has_teacher(group.problem)]
+        texts = [self._text(g, r) for g in taught for r in g.rollouts if r.correct or not self.correct_only]
         texts += [group.problem.solution or "" for group in taught if not group.problem.teacher_trace]
+        ask: Ask = workbench.ask if workbench else lambda *_: []
         traces = dict(zip(texts, self.traces(texts, ask), strict=True))
 
-        def count(metric: str, happened: bool) -> None:
-            if workbench:
-                workbench.count(f"conformance_{metric}", happened)
-
         def score(group: Group, rollout: Rollout) -> float | None:
-            problem = group.problem
-            if not (problem.teacher_trace or problem.solution):
+            if not _has_teacher(group.problem):
                 return None
             if self.correct_only and not rollout.correct:
                 return 0.0
             student = traces[self._text(group, rollout)]
-            teacher = problem.teacher_trace or traces[problem.solution or ""]
+            teacher = group.problem.teacher_trace or traces[group.problem.solution or ""]
             if student is None or teacher is None:
-                count("failures", True)
+                if workbench:
+                    workbench.count("conformance_failures")
                 return None
-            if workbench:
-                workbench.note(rollout, trace=student, teacher_trace=teacher)
             scores = compare_traces(student, teacher)
             value = scores.score(guarded=self.guarded)
-            count("shortened", scores.shortened)
-            count("zeros", value == 0)
+            if workbench:
+                workbench.note(rollout, trace=student, teacher_trace=teacher)
+                workbench.count("conformance_shortened", scores.shortened)
+                workbench.count("conformance_zeros", value == 0)
             return value
 
         return [[score(group, rollout) for rollout in group.rollouts] for group in groups]
@@ -140,3 +130,7 @@ class Conformance(Reward, Labelling):
     def _text(self, group: Group, rollout: Rollout) -> str:
         own = group.thinking if self.tags == (OPEN, CLOSE) else None
         return own.in_think_tags(rollout.text) if own else rollout.text
+
+
+def _has_teacher(problem: Problem) -> bool:
+    return bool(problem.teacher_trace or problem.solution)

@@ -24,9 +24,8 @@ def read_gold(value: Any) -> tuple[str, str | None]:
     if isinstance(value, list):
         return ", ".join(read_gold(item)[0] for item in value or [None]), None
     if isinstance(value, float) and math.isfinite(value):
-        return str(int(Decimal(repr(value)))) if value.is_integer() and abs(value) < 1e16 else repr(
-            value
-        ), None
+        is_whole = value.is_integer() and abs(value) < 1e16
+        return str(int(Decimal(repr(value)))) if is_whole else repr(value), None
     if isinstance(value, datetime.date):
         raise UnusableRowError(
             "its gold is a date, which a spreadsheet makes of 1/2; format the column as text"
@@ -35,9 +34,8 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         missing = value is None or isinstance(value, float)
         raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
     text = encodable(str(value).strip())
-    if re.fullmatch(r"-?\d{1,99}(?:\.\d{1,99})?", text) or (
-        is_only_brackets(text[:_LONGEST_GOLD]) and len(text) <= _LONGEST_GOLD
-    ):
+    is_number = re.fullmatch(r"-?\d{1,99}(?:\.\d{1,99})?", text)
+    if is_number or (len(text) <= _LONGEST_GOLD and is_only_brackets(text)):
         return text, None
     if re.fullmatch(r"\(\d+(?:\.\d+)?\)", text):
         raise UnusableRowError(
@@ -45,10 +43,10 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         )
     text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", INVISIBLE.sub("", text))
     reply = thinking.reply(text) or ""
-    # In a gold, a last line such as "A: 18" names no choice.
-    stated = extract_answer(reply) or (
-        extract_answer(f"Answer: {last[1]}") if (last := re.search(r"\nA: ?(.+)\Z", reply)) else None
-    )
+    stated = extract_answer(reply) or None
+    # In a gold, a last line such as "A: 18" states the answer, and names no choice.
+    if not stated and (last := re.search(r"\nA: ?(.+)\Z", reply)):
+        stated = extract_answer(f"Answer: {last[1]}")
     gold = stated or text
     if len(gold) > _LONGEST_GOLD:
         raise UnusableRowError(f"its gold is longer than {_LONGEST_GOLD:,} characters; box its final answer")
@@ -86,9 +84,6 @@ def answer_form(kind: Any, gold: str) -> tuple[str, str, float]:
     kind = kind.strip().lower() if isinstance(kind, str) else ""
     tolerance = _FLOAT_TOLERANCE if kind in ("float", "list of float") else 0.0
     if kind.startswith("list of"):
-        return (
-            gold if gold.startswith("[") else f"[{gold}]",
-            "Give the answer as a list, such as [1, 2].",
-            tolerance,
-        )
+        gold = gold if gold.startswith("[") else f"[{gold}]"
+        return gold, "Give the answer as a list, such as [1, 2].", tolerance
     return gold, "Give the answer as True or False." if kind == "bool" else "", tolerance

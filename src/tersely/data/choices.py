@@ -36,10 +36,8 @@ def read_choices(
     """Read the choices' texts and the gold's letter, or None if the row has no choices."""
     answer = cell(row, layout.answer)
     if layout.distractors:
-        texts = [
-            _text(answer),
-            *(_text(value) for name in layout.distractors if _text(value := cell(row, name))),
-        ]
+        wrong = [text for name in layout.distractors if (text := _text(cell(row, name)))]
+        texts = [_text(answer), *wrong]
         if not texts[0] or not 2 <= len(texts) <= len(_LETTERS):
             raise UnusableRowError("it lacks its right choice or its wrong ones")
         # The same order on every machine, and no letter more often right than another.
@@ -66,11 +64,10 @@ def find_style(
     for row in rows if layout.choices else ():
         with suppress(UnusableRowError):
             labels, texts = _listed(row, layout) or ([], [])
-            golds = [_text(gold).removesuffix(".0") for gold in _golds(cell(row, layout.answer), texts)]
-            several |= len(golds) > 1 and bool(texts)
-            numbered += [
-                (g, texts) for g in golds if texts and g not in labels and re.fullmatch("[0-9]{1,9}", g)
-            ]
+            if texts:
+                golds = [_text(gold).removesuffix(".0") for gold in _golds(cell(row, layout.answer), texts)]
+                several |= len(golds) > 1
+                numbered += [(g, texts) for g in golds if g not in labels and re.fullmatch("[0-9]{1,9}", g)]
     are_texts = all(gold in texts for gold, texts in numbered)
     if are_texts and (chosen == "text" or any(int(gold) > len(texts) for gold, texts in numbered)):
         return ChoiceStyle(None, several)
@@ -121,22 +118,18 @@ def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str
     if len(values) > 1:
         while values and not _text(values[-1]):
             values.pop()
-    value = values[0] if len(layout.choices) == 1 else values
+    value: Any = values[0] if len(layout.choices) == 1 else values
     if not value:
         return None
     labels: Any = []
     if isinstance(value, str):
         value = _split_at_labels(value)
-    if (
-        isinstance(value, list)
-        and all(isinstance(one, Mapping) and {"label", "text"} <= {*one} for one in value)
-        and value
-    ):
-        value = {key: [one[key] for one in value] for key in ("label", "text")}
-    if isinstance(value, Mapping):
-        labels, value = (
-            (value["label"], value["text"]) if {"label", "text"} <= {*value} else (value, [*value.values()])
-        )
+    elif _has_label_and_text(value):
+        labels, value = value["label"], value["text"]
+    elif isinstance(value, list) and all(map(_has_label_and_text, value)):
+        labels, value = [one["label"] for one in value], [one["text"] for one in value]
+    elif isinstance(value, Mapping):
+        labels, value = value, [*value.values()]
     if not isinstance(value, list) or not 2 <= len(value) <= len(_LETTERS):
         raise UnusableRowError(f"its choices are not a list of 2 to {len(_LETTERS)} entries")
     texts = [_text(text) for text in value]
@@ -144,6 +137,10 @@ def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str
     if "".join(mark[1].upper() for mark in marks) == _LETTERS[: len(texts)]:
         texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True)]
     return [str(label).upper() for label in labels], texts
+
+
+def _has_label_and_text(value: Any) -> bool:
+    return isinstance(value, Mapping) and "label" in value and "text" in value
 
 
 def _letter(gold: Any, labels: Sequence[str], texts: Sequence[str], first_index: int | None) -> str:

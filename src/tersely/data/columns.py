@@ -19,8 +19,13 @@ def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
     return tuple(f"{first}{name}{last}" for first, name, last in triples if first or last)
 
 
+def _in_order(names: str) -> tuple[tuple[str], ...]:
+    """Give each name a tier of its own, so that an earlier one always wins."""
+    return tuple((name,) for name in names.split())
+
+
 # Earlier tiers win. Two names of one tier with different contents are ambiguous.
-_USUAL_NAMES = {
+_USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (
         ("question.stem",),
         ("question", "problem"),
@@ -38,19 +43,11 @@ _USUAL_NAMES = {
         ),
         ("solution", "output", "response", "completion", "a"),
     ),
-    "solution": (
-        ("teachersolution",),
-        ("r1solution1",),
-        ("solution",),
-        ("rationale",),
-        ("completion",),
-        ("output",),
-        ("response",),
-    ),
-    "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
+    "solution": _in_order("teachersolution r1solution1 solution rationale completion output response"),
+    "thinking": _in_order("thinking reasoningcontent reasoning thought cot"),
     "system": (("system", "systemprompt", "systemmessage"), ("request.system", "body.system")),
     "history": (("history", "chathistory", "conversationhistory"),),
-    "choices": (("choices",), ("options",), ("question.choices",)),
+    "choices": _in_order("choices options question.choices"),
 }
 # Other tasks than maths have these too, as a last tier.
 _MORE_NAMES = {
@@ -102,9 +99,8 @@ class Columns(Options):
     def recognises(self, cells: Sequence[str]) -> bool:
         """Tell whether a line of a table is its header."""
         usual = {name for tier in (*_USUAL_NAMES["question"], _MORE_NAMES["question"]) for name in tier}
-        return any(
-            column_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells
-        )
+        chosen = (self.question, self.answer)
+        return any(column_key(text) in usual or text.strip() in chosen for text in cells)
 
 
 @dataclass(frozen=True)
@@ -162,36 +158,19 @@ def find_layout(
     """
     names = _names(rows)
     taken = {column_key(name) for name in verifier.own_columns} if verifier else set()
-    tiers = {
-        role: [*usual, _MORE_NAMES.get(role, ()) if verifier else ()] for role, usual in _USUAL_NAMES.items()
-    }
-    if verifier:
-        tiers["answer"][:0] = [(name,) for name in verifier.gold_columns]
-        if "query" in verifier.gold_columns:  # it is the question only where nothing else is
-            tiers["question"] = [
-                *(tuple(key for key in tier if key != "query") for tier in tiers["question"]),
-                ("query",) * asked,
-            ]
+    tiers = _name_tiers(verifier, asked=asked)
     questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
-    for name in (
-        *questions,
-        chosen.answer,
-        chosen.solution,
-        chosen.thinking,
-        chosen.choices,
-        chosen.system,
-        chosen.history,
-    ):
+    named = chosen.answer, chosen.solution, chosen.thinking, chosen.choices, chosen.system, chosen.history
+    for name in (*questions, *named):
         if name and all(cell(row, name) is None for row in rows):
             raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
 
+    def free_columns(keys: Sequence[str]) -> list[str]:
+        return [names[key] for key in keys if key in names and key not in taken]
+
     def guess(role: str) -> str | None:
         for tier in tiers[role]:
-            found = [
-                names[key]
-                for key in tier
-                if key in names and key not in taken and names[key] not in questions
-            ]
+            found = [name for name in free_columns(tier) if name not in questions]
             if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
                 if (role == "question" and not asked) or (role == "answer" and self_gold):
                     return None
@@ -207,18 +186,13 @@ def find_layout(
 
     others: tuple[str, ...] = ()
     if not questions and (question := guess("question")):
-        usual = (
-            names[key]
-            for tier in _USUAL_NAMES["question"][:3]
-            for key in tier
-            if key in names and key not in taken
-        )
+        usual = [name for tier in _USUAL_NAMES["question"][:3] for name in free_columns(tier)]
         others = tuple(n for n in usual if not any(cell(row, n) and cell(row, question) for row in rows))
         before = [names[key] for key in _BEFORE_QUESTION if key in names and names[key] != question]
         after = [names["input"]] if column_key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
     if not verifier and (chosen.choices or guess("choices") or _one_column_each(names, questions)):
-        tiers["answer"].insert(-1, _RIGHT_CHOICE)
+        tiers["answer"].append(_RIGHT_CHOICE)
     answer = chosen.answer or guess("answer") or chosen.solution
     reply = answer if answer and not chosen.answer and column_key(answer) in _LOGGED_REPLIES else None
     if reply and any(completion_message(cell(row, reply)) for row in rows):
@@ -254,6 +228,19 @@ def find_layout(
         history=None if chosen.history is False else chosen.history or guess("history"),
         last_assistant=chosen.last_assistant,
     )
+
+
+def _name_tiers(verifier: Verifier | None, *, asked: bool) -> dict[str, list[tuple[str, ...]]]:
+    """List the names to try for each role, best first. Verifiers other than that for maths add some."""
+    tiers = {role: list(usual) for role, usual in _USUAL_NAMES.items()}
+    if verifier:
+        for role, more in _MORE_NAMES.items():
+            tiers[role].append(more)
+        tiers["answer"][:0] = [(name,) for name in verifier.gold_columns]
+        if "query" in verifier.gold_columns:  # then it is the question only if no other column is
+            without_query = [tuple(key for key in tier if key != "query") for tier in tiers["question"]]
+            tiers["question"] = [*without_query, ("query",) if asked else ()]
+    return tiers
 
 
 def _one_column_each(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:

@@ -25,10 +25,7 @@ _RENDERED = re.compile(
 def as_turns(value: Any) -> Any:
     """Parse a conversation that a CSV file holds as text. A prompt that is other JSON stays text."""
     turns = unpack(value)
-    spoken = isinstance(turns, list) and any(
-        isinstance(t, Mapping) and {"role", "from"} & {*t} for t in turns
-    )
-    return turns if spoken else value
+    return turns if isinstance(turns, list) and any(map(_is_turn, turns)) else value
 
 
 def read_messages(pieces: Sequence[Any]) -> list[Message]:
@@ -92,20 +89,19 @@ def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     if not isinstance(tools, list) or not any(isinstance(tool, Mapping) for tool in tools):
         return ()
     functions = [tool.get("function") or tool if isinstance(tool, Mapping) else None for tool in tools]
-    if not all(
-        isinstance(function, Mapping) and isinstance(function.get("name"), str) for function in functions
-    ):
+    if not all(isinstance(one, Mapping) and isinstance(one.get("name"), str) for one in functions):
         raise UnusableRowError("one of its tools is not a function with a name")
     text = encodable(json.dumps(functions, ensure_ascii=False, default=str))
-    return tuple(
-        {
-            "type": "function",
-            "function": {
-                k: unpack(v) if k == "parameters" else v for k, v in function.items() if k != "type"
-            },
-        }
-        for function in json_values.without_nulls(json.loads(text))
-    )
+    return tuple(map(_as_tool, json_values.without_nulls(json.loads(text))))
+
+
+def _as_tool(function: dict[str, Any]) -> dict[str, Any]:
+    fields = {k: unpack(v) if k == "parameters" else v for k, v in function.items() if k != "type"}
+    return {"type": "function", "function": fields}
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "from" in value)
 
 
 def _cleaned(text: str) -> str:

@@ -100,9 +100,8 @@ def for_maths(
                 raise
             gold, worked = "", answer
         gold, request, tolerance = cells.answer_form(cell(row, layout.answer_type), gold)
-    solution = cells.read_solution(
-        (_solution(problem, layout), reply, worked), cell(row, layout.thinking), gold
-    )
+    candidates = (_solution(problem, layout), reply, worked)
+    solution = cells.read_solution(candidates, cell(row, layout.thinking), gold)
     messages = with_instruction(problem.messages, request)
     gold = "" if problem.self_gold else gold
     return replace(

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -41,51 +41,44 @@ class WrongVerifierError(InputError):
 
 
 def suggest_verifier(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Suggestion | None:
+    """Suggest the built-in verifier that fits a file's first rows, or return None if they look like maths."""
     rows = rows[:_ROWS]
-    golds: list[Any] = []
+    golds: list[Any] = [None] * len(rows)
     with suppress(InputError):
         layout = find_layout(rows, columns, "", ExactVerifier())
         if layout.choices or layout.distractors:
             return None
         golds = [unpack(cell(row, layout.answer)) or _last_reply(row).get("content") for row in rows]
         golds = [unpack(thinking.reply(gold)) if isinstance(gold, str) else gold for gold in golds]
-    queries = [first_cell(row, "sql", "gold_sql", "query") for row in rows]
-    texts = [gold.strip() for gold in golds if isinstance(gold, str) and gold.strip()]
-
-    def most(matches: Any, among: Sequence[Any] = rows) -> bool:
-        return sum(map(bool, matches)) >= _MOST * len(among) > 0
-
-    def is_object(gold: Any) -> bool:
-        return isinstance(gold[0] if isinstance(gold, list) and gold else gold, Mapping) or str(
-            gold
-        ).startswith("```json")
-
     given = [gold for gold in golds if gold not in (None, "")]
-    tested = (
-        first_cell(row, "test_list", "entry_point") or "assert" in str(first_cell(row, "test", "tests"))
-        for row in rows
-    )
+    texts = [gold.strip() for gold in golds if isinstance(gold, str) and gold.strip()]
+    queries = [str(first_cell(row, "sql", "gold_sql", "query")) for row in rows]
+    look_like_sql = _most(map(_SQL.match, texts), given) or _most(map(_SQL.match, queries), rows)
     checks = [
-        ("python", "The rows hold tests for code", most(tested)),
-        ("python", "The rows hold a program's inputs and outputs", most(_has_cases(row) for row in rows)),
-        (
-            "tool-call",
-            "The rows hold tool calls",
-            any(
-                _calls_a_tool(row, gold) for row, gold in zip(rows, golds or [None] * len(rows), strict=True)
-            ),
-        ),
-        (
-            "sql",
-            "The golds look like SQL",
-            most(map(_SQL.match, texts), given) or most(_SQL.match(str(q)) for q in queries),
-        ),
-        ("json", "The golds look like JSON", most(map(is_object, given), given)),
-        ("python", "The golds look like code", most(map(_CODE.match, texts), given)),
-        ("judge", "The rows hold rubrics", most(cell(row, "rubric") for row in rows)),
-        ("exact", "The golds look like labels", most(map(_is_label, texts), given)),
+        ("python", "The rows hold tests for code", _most(map(_has_tests, rows), rows)),
+        ("python", "The rows hold a program's inputs and outputs", _most(map(_has_cases, rows), rows)),
+        ("tool-call", "The rows hold tool calls", any(map(_calls_a_tool, rows, golds))),
+        ("sql", "The golds look like SQL", look_like_sql),
+        ("json", "The golds look like JSON", _most(map(_is_object, given), given)),
+        ("python", "The golds look like code", _most(map(_CODE.match, texts), given)),
+        ("judge", "The rows hold rubrics", _most((cell(row, "rubric") for row in rows), rows)),
+        ("exact", "The golds look like labels", _most(map(_is_label, texts), given)),
     ]
     return next((Suggestion(kind, evidence) for kind, evidence, fits in checks if fits), None)
+
+
+def _most(matches: Iterable[object], among: Sequence[Any]) -> bool:
+    return sum(map(bool, matches)) >= _MOST * len(among) > 0
+
+
+def _is_object(gold: Any) -> bool:
+    first = gold[0] if isinstance(gold, list) and gold else gold
+    return isinstance(first, Mapping) or str(gold).startswith("```json")
+
+
+def _has_tests(row: Mapping[str, Any]) -> bool:
+    has_suite = first_cell(row, "test_list", "entry_point")
+    return bool(has_suite) or "assert" in str(first_cell(row, "test", "tests"))
 
 
 def _is_label(gold: str) -> bool:
@@ -94,8 +87,7 @@ def _is_label(gold: str) -> bool:
 
 
 def _has_cases(row: Mapping[str, Any]) -> bool:
-    sides = [cell(row, "inputs"), cell(row, "outputs")]
-    return all(isinstance(unpack(side), list) for side in sides)
+    return all(isinstance(unpack(cell(row, side)), list) for side in ("inputs", "outputs"))
 
 
 def _calls_a_tool(row: Mapping[str, Any], gold: Any) -> bool:

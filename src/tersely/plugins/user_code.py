@@ -60,11 +60,8 @@ def source_digest(thing: Any) -> str:
     named = _named(thing)
     content = named.__code__.co_code if hasattr(named, "__code__") else b""
     with suppress(OSError, TypeError):
-        content = (
-            _sources[named.__module__][1]
-            if named.__module__ in _sources
-            else inspect.getsource(named).encode()
-        )
+        loaded = _sources.get(named.__module__)
+        content = loaded[1] if loaded else inspect.getsource(named).encode()
     bound = repr((thing.args, thing.keywords)) if isinstance(thing, partial) else ""
     return hashlib.sha256(content + bound.encode()).hexdigest()[:12]
 

@@ -39,11 +39,9 @@ def verifier_table(source: VerifierSource | None) -> dict[str, Any] | None:
         return None
     if isinstance(source, str):
         file, colon, name = source.rpartition(":")
-        return {
-            "kind": f"{Path(file).expanduser().resolve()}:{name}"
-            if colon and Path(file).is_file()
-            else source
-        }
+        if colon and Path(file).is_file():
+            return {"kind": f"{Path(file).expanduser().resolve()}:{name}"}
+        return {"kind": source}
     if isinstance(source, Verifier):
         options = {name: getattr(source, name) for name in source.model_fields_set}
         return {"kind": reference_to(source), "source": type(source), **options}
@@ -73,9 +71,9 @@ def build_verifier(spec: object) -> Verifier:
 
 
 def with_extract(verifier: Verifier, extract: ExtractMode) -> Verifier:
-    return (
-        verifier.model_copy(update={"extract": extract}) if isinstance(verifier, MathVerifier) else verifier
-    )
+    if isinstance(verifier, MathVerifier):
+        return verifier.model_copy(update={"extract": extract})
+    return verifier
 
 
 def _check_function(function: Any) -> None:

@@ -1,6 +1,7 @@
 """What the critic and the writer of a refinement are told, and fitting that into a model's context."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
@@ -25,8 +26,8 @@ _REVIEW = (
 ANSWER_AGAIN = "{response}\n\n{critique}\n\n{problem}\nAnswer in the form that was asked for."
 
 
-def template(*required: str, optional: Sequence[str] = ()) -> AfterValidator:
-    """Make a validator that checks the names that a template has in braces."""
+def _template(*required: str, optional: Sequence[str] = ()) -> AfterValidator:
+    """Make a validator that checks the names that a _template has in braces."""
 
     def check(text: str) -> str:
         known = [*required, *optional]
@@ -34,45 +35,10 @@ def template(*required: str, optional: Sequence[str] = ()) -> AfterValidator:
             if not command and name not in known:
                 raise ValueError(f"nothing fills {{{name}}} here. {suggest(name, known)}")
         if missing := [name for name in required if f"{{{name}}}" not in text]:
-            raise ValueError(f"the template leaves out {{{missing[0]}}}. Add it.")
+            raise ValueError(f"the _template leaves out {{{missing[0]}}}. Add it.")
         return text
 
     return AfterValidator(check)
-
-
-def fill(text: str, values: Mapping[str, str]) -> str:
-    """Fill a template in one pass, so that braces in a value are left alone."""
-    return _SLOT.sub(lambda slot: (slot[1] or "") + _braced(slot, values), text)
-
-
-def shorten_to_fit(
-    values: Mapping[str, str], order: Sequence[str], fits: Callable[[Mapping[str, str]], bool]
-) -> dict[str, str] | None:
-    """Cut as little as will fit from the middle of each value in `order`. Return None if nothing fits."""
-    values = dict(values)
-    if fits(values):
-        return values
-    for name in order:
-        text = values[name]
-        values[name] = _without_middle(text, 0)
-        if fits(values):
-            low, high = 0, len(text)  # `low` characters fit, and `high` do not
-            while high - low > 1:
-                middle = (low + high) // 2
-                low, high = (
-                    (middle, high) if fits(values | {name: _without_middle(text, middle)}) else (low, middle)
-                )
-            return values | {name: _without_middle(text, low)}
-    return None
-
-
-def _braced(slot: re.Match[str], values: Mapping[str, str]) -> str:
-    value = values.get(slot[2], slot[2])
-    return value if slot[2] in values and not slot[1] else f"{{{value}}}"
-
-
-def _without_middle(text: str, kept: int) -> str:
-    return text[: kept // 2] + _GAP + text[len(text) - (kept - kept // 2) :]
 
 
 class Prompts(Options):
@@ -87,22 +53,22 @@ class Prompts(Options):
         refinement: The request to answer again, given the earlier response and its critique.
     """
 
-    indicative: Annotated[str, template(optional=["verdict"])] = "This solution is {verdict}."
-    ground_truth: Annotated[str, template("gold", optional=["verdict"])] = (
+    indicative: Annotated[str, _template(optional=["verdict"])] = "This solution is {verdict}."
+    ground_truth: Annotated[str, _template("gold", optional=["verdict"])] = (
         "This solution is {verdict}. The right answer is {gold}."
     )
-    verifier: Annotated[str, template("reason", optional=["verdict"])] = (
+    verifier: Annotated[str, _template("reason", optional=["verdict"])] = (
         "This solution is {verdict}. {reason}"
     )
-    cot: Annotated[str, template("problem", "response", optional=["gold", "verdict"])] = (
+    cot: Annotated[str, _template("problem", "response", optional=["gold", "verdict"])] = (
         "Review a solution to a problem.\n\nProblem:\n{problem}\n\nSolution:\n{response}\n\n"
         "The right answer is {gold}.\n\n" + _REVIEW
     )
-    cot_without_gold: Annotated[str, template("problem", "response", optional=["verdict"])] = (
+    cot_without_gold: Annotated[str, _template("problem", "response", optional=["verdict"])] = (
         "Review a solution to a problem.\n\nProblem:\n{problem}\n\nSolution:\n{response}\n\n" + _REVIEW
     )
     # Small models echo headings and talk of an earlier attempt, so it has neither. The problem comes last.
-    refinement: Annotated[str, template("problem", "critique", optional=["response"])] = (
+    refinement: Annotated[str, _template("problem", "critique", optional=["response"])] = (
         "{response}\n\n{critique}\n\n{problem}\nShow the working briefly, and end with the answer."
     )
 
@@ -111,3 +77,34 @@ def stated_verdict(review: str) -> bool | None:
     """Tell whether a review ends by calling the solution correct. Return None if it does not say."""
     verdicts = _VERDICT.findall(review)
     return verdicts[-1].lower() in ("correct", "right") if verdicts else None
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    """Fill a _template in one pass, so that braces in a value are left alone."""
+    return _SLOT.sub(lambda slot: (slot[1] or "") + _braced(slot, values), text)
+
+
+def shorten_to_fit(
+    values: Mapping[str, str], order: Sequence[str], fits: Callable[[Mapping[str, str]], bool]
+) -> dict[str, str] | None:
+    """Cut from the middle of the values in `order`, no more than `fits` needs. Return None if none fits."""
+    values = dict(values)
+    if fits(values):
+        return values
+    for name in order:
+        text, values[name] = values[name], _GAP
+        if fits(values):
+            break
+    else:
+        return None
+
+    def cut_by(characters: int) -> dict[str, str]:
+        kept = len(text) - characters
+        return {**values, name: text[: kept // 2] + _GAP + text[kept // 2 + characters :]}
+
+    return cut_by(bisect_left(range(len(text)), True, lo=1, key=lambda characters: fits(cut_by(characters))))
+
+
+def _braced(slot: re.Match[str], values: Mapping[str, str]) -> str:
+    value = values.get(slot[2], slot[2])
+    return value if slot[2] in values and not slot[1] else f"{{{value}}}"

@@ -132,9 +132,8 @@ class Critique(Refiner):
             if critique and (chat := _chat(self.prompts.refinement, values, earlier, writer, workbench)):
                 attempts.append((index, critique, chat))
         rollouts = workbench.retry([(groups[index], chat) for index, _, chat in attempts], self.writer)
-        written = [
-            (i, text, rollout) for (i, text, _), rollout in zip(attempts, rollouts, strict=True) if rollout
-        ]
+        answered = zip(attempts, rollouts, strict=True)
+        written = [(index, critique, rollout) for (index, critique, _), rollout in answered if rollout]
         leaks = self._leaks([(groups[index], rollout) for index, _, rollout in written], workbench)
 
         found: list[list[Refinement]] = [[] for _ in groups]
@@ -163,10 +162,9 @@ class Critique(Refiner):
         questions = []
         for index, (group, facts) in enumerate(cases):
             text = prompts.cot if self.critic_sees_gold and facts["gold"] else prompts.cot_without_gold
+            chat = _chat(text, facts, (), self.critic, workbench)
             # One that cannot be made to fit is asked as it is, so that it counts as the critic's failure.
-            chat = _chat(text, facts, (), self.critic, workbench) or [
-                Message(role="user", content=fill(text, facts))
-            ]
+            chat = chat or [Message(role="user", content=fill(text, facts))]
             agrees = partial(_agrees, correct=facts["verdict"] == "correct")
             questions.append(Question(chat, derive_seed(group.seed, "critique", index), agrees))
         critiques: list[str | None] = []

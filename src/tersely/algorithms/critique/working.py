@@ -80,56 +80,11 @@ class Calculation:
     holds: bool | None
 
 
-def numbers_in(text: str) -> frozenset[Fraction]:
-    return frozenset(
-        map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", re.sub(r"(?<=\d),(?=\d{3})", "", text)))
-    )
-
-
-def calculations(text: str) -> Iterator[Calculation]:
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    for chain in _CHAIN.finditer(text):
-        before = text[max(0, chain.start() - 12) : chain.start()]
-        before = re.sub(r"(?:^|\n) ?[-*] $", "", before)  # a bullet is no sign
-        sides = re.sub(_LABEL, "", chain[0]).split("=")
-        sides = sides[bool(_BEFORE.search(before)) : len(sides) - bool(_AFTER.match(text, chain.end()))]
-        words = re.findall(r"[a-z]+", chain[0] + "".join(text[chain.end() : chain.end() + 20].split(" ")[:2]))
-        converts = len({word.removesuffix("s") for word in words if is_measure(word)}) > 1
-        for left, right in pairwise(sides):
-            first, second = _value(left), _value(right)
-            if first is not None and second is not None and re.search(r"[\d)] ?[-+*/^]", left + "=" + right):
-                holds = _agree(first, second, right) or _agree(second, first, left)
-                worked, result = (left, second) if re.search(r"[\d)] ?[-+*/^]", left) else (right, first)
-                # In 2 + 3 = 5 * 4 = 20, each sign means "gives".
-                carried = len(sides) > 2 and _value(re.split(r"(?<=\d) ?[-+*/]", right)[0]) == first
-                yield Calculation(
-                    numbers_in(worked), result, holds or carried or (None if converts else False)
-                )
-
-
-def _value(side: str) -> Fraction | None:
-    side = side.strip()
-    surplus = side.count("(") - side.count(")")  # of a remark in brackets
-    side = side.removeprefix("(") if surplus > 0 else side.removesuffix(")") if surplus < 0 else side
-    with suppress(TooLargeError):
-        return exact_value(side)
-    return None
-
-
-def _agree(exact: Fraction, stated: Fraction, text: str) -> bool:
-    """Tell whether a stated result is the exact one. A decimal may be rounded or cut short."""
-    decimal = re.fullmatch(r" ?-?\d+\.(\d+)\)? ?", text)
-    return exact == stated or (
-        decimal is not None and abs(exact - stated) < Fraction(1, 10 ** len(decimal[1]))
-    )
-
-
 def check_working(text: str, question: str, answer: str) -> Finding:
     """Follow the calculations that lead to the answer."""
     steps, value = list(dict.fromkeys(calculations(text))), _number(answer)
     if reaching := [step for step in steps if step.result == value]:
-        stated = numbers_in(question)
+        stated = _numbers_in(question)
         # A false step does no harm where a true one takes it back.
         proven = {step.result for step in steps if step.holds is not False}
         if any(step.result not in proven for step in _leading_to(reaching, steps, stated)):
@@ -153,6 +108,47 @@ def answer_pattern(*forms: str) -> re.Pattern[str]:
     """Match any form of an answer where it stands alone, however it is spaced and its digits are grouped."""
     spellings = "|".join(_spelling(form.strip()) for form in forms if form.strip()) or "(?!)"
     return re.compile(rf"(?<![\w^])(?<!\d[.,])(?:{spellings})(?!\d|[.,]\d|(?<=[^\W\d])\w)")
+
+
+def calculations(text: str) -> Iterator[Calculation]:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    for chain in _CHAIN.finditer(text):
+        before = text[max(0, chain.start() - 12) : chain.start()]
+        before = re.sub(r"(?:^|\n) ?[-*] $", "", before)  # a bullet is no sign
+        sides = re.sub(_LABEL, "", chain[0]).split("=")
+        sides = sides[bool(_BEFORE.search(before)) : len(sides) - bool(_AFTER.match(text, chain.end()))]
+        words = re.findall(r"[a-z]+", chain[0] + "".join(text[chain.end() : chain.end() + 20].split(" ")[:2]))
+        converts = len({word.removesuffix("s") for word in words if is_measure(word)}) > 1
+        for left, right in pairwise(sides):
+            first, second = _value(left), _value(right)
+            if first is not None and second is not None and re.search(r"[\d)] ?[-+*/^]", left + "=" + right):
+                holds = _agree(first, second, right) or _agree(second, first, left)
+                worked, result = (left, second) if re.search(r"[\d)] ?[-+*/^]", left) else (right, first)
+                # In 2 + 3 = 5 * 4 = 20, each sign means "gives".
+                carried = len(sides) > 2 and _value(re.split(r"(?<=\d) ?[-+*/]", right)[0]) == first
+                otherwise = None if converts else False  # a change of units may make it true
+                yield Calculation(_numbers_in(worked), result, holds or carried or otherwise)
+
+
+def _numbers_in(text: str) -> frozenset[Fraction]:
+    ungrouped = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    return frozenset(map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", ungrouped)))
+
+
+def _value(side: str) -> Fraction | None:
+    side = side.strip()
+    surplus = side.count("(") - side.count(")")  # of a remark in brackets
+    side = side.removeprefix("(") if surplus > 0 else side.removesuffix(")") if surplus < 0 else side
+    with suppress(TooLargeError):
+        return exact_value(side)
+    return None
+
+
+def _agree(exact: Fraction, stated: Fraction, text: str) -> bool:
+    """Tell whether a stated result is the exact one. A decimal may be rounded or cut short."""
+    decimal = re.fullmatch(r" ?-?\d+\.(\d+)\)? ?", text)
+    return abs(exact - stated) < Fraction(1, 10 ** len(decimal[1])) if decimal else exact == stated
 
 
 def _spelling(answer: str) -> str:
@@ -185,7 +181,7 @@ def _is_grounded(
 def _results(text: str) -> set[Fraction]:
     """Find the numbers that the text arrives at, as in x = 5."""
     found = re.findall(_EQUALS + r"[\d.,]++(?! ?[-+*/x×] ?\d)", text)
-    return {number for result in found for number in numbers_in(result)}
+    return {number for result in found for number in _numbers_in(result)}
 
 
 def _number(answer: str) -> Fraction | None:

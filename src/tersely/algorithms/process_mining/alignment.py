@@ -144,9 +144,8 @@ def _then(reached: Table, table: Table, *, repeat: bool = False) -> Table:
     result = reached.copy() if repeat else reached + table[0, 0]
     source = result if repeat else reached
     inner = table[1:, :-1]
-    ends, firsts = np.nonzero(
-        (inner < table[:-1, :-1]) & (inner < table[1:, 1:]) & np.tri(len(inner), dtype=bool)
-    )
+    tight = (inner < table[:-1, :-1]) & (inner < table[1:, 1:])
+    ends, firsts = np.nonzero(tight & np.tri(len(inner), dtype=bool))
     costs = inner[ends, firsts, None]
     bounds = np.searchsorted(ends, np.arange(len(table))).tolist()
     for end in range(1, len(table)):

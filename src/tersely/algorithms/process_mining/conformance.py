@@ -44,9 +44,8 @@ def compare_traces(student: Trace, teacher: Trace) -> Scores:
     if not student or not teacher:
         return Scores(tree, cost, 0.0, 0.0, 0.0, shortened)
     fitness = 1 - cost / (len(teacher) + tree.shortest_run)
-    return Scores(
-        tree, cost, fitness, precision(tree, teacher), 2 * _shared_steps(student, teacher) / length, shortened
-    )
+    overlap = 2 * _shared_steps(student, teacher) / length
+    return Scores(tree, cost, fitness, precision(tree, teacher), overlap, shortened)
 
 
 def bounded(trace: Trace) -> Trace:

@@ -22,7 +22,7 @@ def _mine(log: set[tuple[str, ...]]) -> Tree:
         return combine(Operator.CHOICE, TAU, _mine(log - {()}))
     if len(log) == 1 and len(only := next(iter(log))) == 1:
         return Tree(activity=only[0])
-    if cut := find_cut(log):
+    if cut := _find_cut(log):
         return combine(cut[0], *map(_mine, _split(log, *cut)))
     return _without_cut(log)
 
@@ -37,14 +37,13 @@ def _split(log: Log, operator: Operator, parts: Parts) -> list[set[tuple[str, ..
 
 
 def _without_cut(log: Log) -> Tree:
-    graph = Graph(log)
+    graph = _Graph(log)
     everything = set(graph.activities)
     once = (a for a in graph.activities if all(trace.count(a) == 1 for trace in log))
-    in_the_way = (a for a in graph.activities if find_cut(_project(log, everything - {a})))
+    in_the_way = (a for a in graph.activities if _find_cut(_project(log, everything - {a})))
     if (apart := next(once, None)) is not None or (apart := next(in_the_way, None)) is not None:
-        return combine(
-            Operator.PARALLEL, _mine(_project(log, {apart})), _mine(_project(log, everything - {apart}))
-        )
+        sides = _split(log, Operator.PARALLEL, [{apart}, everything - {apart}])
+        return combine(Operator.PARALLEL, *map(_mine, sides))
     for restarts in (lambda a, b: a in graph.ends and b in graph.starts, lambda _, b: b in graph.starts):
         if (pieces := _pieces(log, restarts)) != log:
             return combine(Operator.LOOP, _mine(pieces), TAU)
@@ -64,7 +63,7 @@ def _pieces(log: Log, restarts: Callable[[str, str], bool]) -> set[tuple[str, ..
     return found
 
 
-class Graph:
+class _Graph:
     """The directly-follows graph of a log, with the activities that start and end its traces."""
 
     def __init__(self, log: Log) -> None:
@@ -88,8 +87,8 @@ class Graph:
         return reach
 
 
-def find_cut(log: Log) -> tuple[Operator, Parts] | None:
-    graph = Graph(log)
+def _find_cut(log: Log) -> tuple[Operator, Parts] | None:
+    graph = _Graph(log)
     finders = {
         Operator.CHOICE: _choice,
         Operator.SEQUENCE: _sequence,
@@ -115,18 +114,18 @@ def _components(activities: Iterable[str], together: Callable[[str, str], bool])
     return parts
 
 
-def _choice(graph: Graph) -> Parts:
+def _choice(graph: _Graph) -> Parts:
     return _components(graph.activities, graph.linked)
 
 
-def _sequence(graph: Graph) -> Parts:
+def _sequence(graph: _Graph) -> Parts:
     reach = graph.reachable()
     parts = _components(graph.activities, lambda a, b: (b in reach[a]) == (a in reach[b]))
     parts.sort(key=lambda part: -len(reach[min(part)] - part))
     return _join_skipped_together(graph, parts)
 
 
-def _join_skipped_together(graph: Graph, parts: Parts) -> Parts:
+def _join_skipped_together(graph: _Graph, parts: Parts) -> Parts:
     """Apply the strict sequence cut: a part joins a skippable neighbour that it never occurs without."""
     place = {activity: index for index, part in enumerate(parts) for activity in part}
     jumps: list[tuple[float, float]] = [(place[a], place[b]) for a, b in graph.edges]
@@ -151,7 +150,7 @@ def _join_skipped_together(graph: Graph, parts: Parts) -> Parts:
     return [part for part in parts if part]
 
 
-def _parallel(graph: Graph) -> Parts:
+def _parallel(graph: _Graph) -> Parts:
     found = _components(graph.activities, lambda a, b: (a, b) not in graph.edges or (b, a) not in graph.edges)
     parts: Parts = []
     waiting: set[str] = set()
@@ -167,7 +166,7 @@ def _parallel(graph: Graph) -> Parts:
     return parts
 
 
-def _loop(graph: Graph) -> Parts:
+def _loop(graph: _Graph) -> Parts:
     """Find a loop cut, as its body and all its redo parts in one."""
     body = graph.starts | graph.ends
     parts = _components(set(graph.activities) - body, graph.linked)
@@ -175,7 +174,7 @@ def _loop(graph: Graph) -> Parts:
     return [set(graph.activities) - redo, redo] if redo else []
 
 
-def _fits_redo(graph: Graph, body: set[str], activity: str) -> bool:
+def _fits_redo(graph: _Graph, body: set[str], activity: str) -> bool:
     """Tell whether an activity follows all ends or none, leads to all starts or none, and no others."""
     sources = {other for other in body if (other, activity) in graph.edges}
     targets = {other for other in body if (activity, other) in graph.edges}

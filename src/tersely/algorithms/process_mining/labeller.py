@@ -23,7 +23,8 @@ _MATH = re.compile(r"\$[^$]*\$|\\\(.*?\\\)|\\text\{[^{}]*\}|\\[a-z]+")
 _WORD = re.compile(r"[a-z]{3,}")
 _CALCULATION = re.compile(r"\d[^=]{0,30}(?:[-+*/×x]|\\times|\\cdot|\\div|\\frac)[^=]{0,40}=")
 _ANSWER = re.compile(r"\\boxed|^####")
-_LINE_START = 300
+_DONE_BY_A_FORMULA = ("Apply Known Formula", "Apply Theorem", "Change of Variable", "Check Validity")
+_LINE_START = 300  # the characters of a line that are searched for cues
 
 Ask = Callable[[ChatModelSettings, Sequence[Question]], list[Reply]]
 Tag = Annotated[str, Field(min_length=1)]
@@ -42,79 +43,6 @@ _PROMPT_FOR_A_LINE = (
 )
 
 
-def reasoning_lines(text: str, tags: tuple[str, str] = (OPEN, CLOSE)) -> list[str]:
-    """Return the non-empty lines of the thinking, or of the whole text if its thinking is absent or empty."""
-    opening, closing = tags
-    text = format_in(text).in_think_tags(text) if tags == (OPEN, CLOSE) else text
-    thinking, _, reply = text.replace(opening, "").partition(closing)
-    return [line for raw in (thinking.strip() or reply).splitlines() if (line := raw.strip())]
-
-
-class CueLabeller:
-    """Labels a line by its earliest cue phrase. A line with none continues the activity before."""
-
-    def __init__(self, cues: Mapping[str, Sequence[str]]) -> None:
-        self._names = list(cues)
-        groups = (f"(?P<a{i}>{'|'.join(own)})" for i, own in enumerate(cues.values()) if own)
-        self._cues = re.compile(f"(?<![a-z])(?:{'|'.join(groups) or '(?!)'})")
-
-    def label(self, lines: Sequence[str]) -> list[str]:
-        trace: list[str] = []
-        for line in lines:
-            trace.append(self._cued(line) or (trace[-1] if trace else self._names[0]))
-        return trace
-
-    def _cued(self, line: str) -> str | None:
-        match = self._cues.search(_DECORATION.sub("", line[:_LINE_START]).lower())
-        return self._names[int(match.lastgroup[1:])] if match and match.lastgroup else None
-
-
-class MathLabeller(CueLabeller):
-    """Labels lines with PM4GRPO's activities, by their place and their shape as well as their words."""
-
-    def label(self, lines: Sequence[str]) -> list[str]:
-        trace: list[str] = []
-        announced = None  # the activity of a line that ends in a colon, which its formula carries out
-        for index, line in enumerate(lines):
-            if _SCAFFOLDING.fullmatch(line[:_LINE_START]):
-                trace.append(trace[-1] if trace else "Start Problem")
-                continue
-            cued = self._cued(line)
-            in_words = len(_WORD.findall(_MATH.sub(" ", line[:_LINE_START].lower()))) >= 2
-            if _ANSWER.search(line) or cued == "Conclude Final Result":
-                activity = "Conclude Final Result"
-            elif not in_words:
-                carried = announced in (
-                    "Apply Known Formula",
-                    "Apply Theorem",
-                    "Change of Variable",
-                    "Check Validity",
-                )
-                activity = cued or (announced if announced and carried else "Simplify Expression")
-            elif index == 0 and _restates_task(line, cued):
-                activity = "Start Problem"
-            elif index == len(lines) - 1 and cued in (None, "Interpret Result"):
-                activity = "End Problem" if "Conclude Final Result" in trace[-2:] else "Conclude Final Result"
-            else:
-                activity = cued or _uncued(line[:_LINE_START], index)
-            announced = activity if line.rstrip("*").endswith(":") else None
-            trace.append(activity)
-        return trace
-
-
-def _restates_task(line: str, cued: str | None) -> bool:
-    opening = re.match(r"to |okay|ok,|alright|we are|we need|the problem|i need|let.s", line, re.IGNORECASE)
-    return opening is not None or (cued is None and not _CALCULATION.search(line[:_LINE_START]))
-
-
-def _uncued(line: str, index: int) -> str:
-    if "=" in line:
-        return "Simplify Expression"
-    if line.rstrip("*").endswith(":"):
-        return "Formulate Strategy" if index < 3 or line.endswith("**") else "Simplify Expression"
-    return "Identify Known Results"
-
-
 class Labelling(Options):
     """These options say how each non-empty line of reasoning is labelled with an activity.
 
@@ -130,7 +58,7 @@ class Labelling(Options):
 
     labeller: NamedChatModel | None = None
     activities: dict[str, tuple[str, ...]] | None = None
-    tags: tuple[Tag, Tag] = (thinking.OPEN, thinking.CLOSE)
+    tags: tuple[Tag, Tag] = (OPEN, CLOSE)
     lines_a_call: PositiveInt = 40
     by_choice: bool = False
 
@@ -156,12 +84,8 @@ class Labelling(Options):
     def _check_activities(self) -> Self:
         if self.activities is None:
             return self
-        if (
-            not 2
-            <= len({_key(name) for name in self.activities} - {""})
-            == len(self.activities)
-            <= MOST_ACTIVITIES
-        ):
+        distinct = len({_key(name) for name in self.activities} - {""})
+        if distinct < len(self.activities) or not 2 <= distinct <= MOST_ACTIVITIES:
             raise ValueError(f"the activities need distinct names. List 2 to {MOST_ACTIVITIES} of them.")
         uncued = [name for name, cues in self.activities.items() if not cues and name not in _STANDARD]
         if uncued and not self.labeller:
@@ -180,12 +104,12 @@ class Labelling(Options):
         lines = {text: reasoning_lines(text, self.tags) for text in texts}
         if self.labeller is None:
             offline = _offline(tuple((self.activities or {}).items()))
-            found: dict[str, list[str] | None] = {text: offline.label(own) for text, own in lines.items()}
-            return [found[text] for text in texts]
+            labelled = {text: offline.label(own) for text, own in lines.items()}
+            return [labelled[text] for text in texts]
         size = 1 if self.by_choice else self.lines_a_call
         calls = [(text, own[i : i + size]) for text, own in lines.items() for i in range(0, len(own), size)]
         replies = ask(self.labeller, [self._question(chunk) for _, chunk in calls])
-        found = {text: [] for text in lines}
+        found: dict[str, list[str] | None] = {text: [] for text in lines}
         for (text, chunk), reply in zip(calls, replies, strict=True):
             before, labels = found[text], self._parse(reply.text, len(chunk))
             found[text] = None if before is None or labels is None else before + labels
@@ -218,16 +142,79 @@ class Labelling(Options):
         return [known[key] for key in keys] if all(key in known for key in keys) else None
 
 
+def reasoning_lines(text: str, tags: tuple[str, str] = (OPEN, CLOSE)) -> list[str]:
+    """Return the non-empty lines of the thinking, or of the whole text if its thinking is absent or empty."""
+    opening, closing = tags
+    text = format_in(text).in_think_tags(text) if tags == (OPEN, CLOSE) else text
+    thoughts, _, reply = text.replace(opening, "").partition(closing)
+    return [line for raw in (thoughts.strip() or reply).splitlines() if (line := raw.strip())]
+
+
+class CueLabeller:
+    """Labels a line by its earliest cue phrase. A line with none continues the activity before."""
+
+    def __init__(self, cues: Mapping[str, Sequence[str]]) -> None:
+        self._names = list(cues)
+        groups = (f"(?P<a{i}>{'|'.join(own)})" for i, own in enumerate(cues.values()) if own)
+        self._cues = re.compile(f"(?<![a-z])(?:{'|'.join(groups) or '(?!)'})")
+
+    def label(self, lines: Sequence[str]) -> list[str]:
+        trace: list[str] = []
+        for line in lines:
+            trace.append(self._cued(line) or (trace[-1] if trace else self._names[0]))
+        return trace
+
+    def _cued(self, line: str) -> str | None:
+        match = self._cues.search(_DECORATION.sub("", line[:_LINE_START]).lower())
+        return self._names[int(match.lastgroup[1:])] if match and match.lastgroup else None
+
+
+class MathLabeller(CueLabeller):
+    """Labels lines with PM4GRPO's activities, by their place and their shape as well as their words."""
+
+    def label(self, lines: Sequence[str]) -> list[str]:
+        trace: list[str] = []
+        announced = ""  # the activity of a line that ends in a colon, which its formula carries out
+        for index, line in enumerate(lines):
+            if _SCAFFOLDING.fullmatch(line[:_LINE_START]):
+                trace.append(trace[-1] if trace else "Start Problem")
+                continue
+            cued = self._cued(line)
+            in_words = len(_WORD.findall(_MATH.sub(" ", line[:_LINE_START].lower()))) >= 2
+            if _ANSWER.search(line) or cued == "Conclude Final Result":
+                activity = "Conclude Final Result"
+            elif not in_words:
+                activity = cued or (announced if announced in _DONE_BY_A_FORMULA else "Simplify Expression")
+            elif index == 0 and _restates_task(line, cued):
+                activity = "Start Problem"
+            elif index == len(lines) - 1 and cued in (None, "Interpret Result"):
+                activity = "End Problem" if "Conclude Final Result" in trace[-2:] else "Conclude Final Result"
+            else:
+                activity = cued or _uncued(line[:_LINE_START], index)
+            announced = activity if line.rstrip("*").endswith(":") else ""
+            trace.append(activity)
+        return trace
+
+
+def _restates_task(line: str, cued: str | None) -> bool:
+    opening = re.match(r"to |okay|ok,|alright|we are|we need|the problem|i need|let.s", line, re.IGNORECASE)
+    return opening is not None or (cued is None and not _CALCULATION.search(line[:_LINE_START]))
+
+
+def _uncued(line: str, index: int) -> str:
+    if "=" in line:
+        return "Simplify Expression"
+    if line.rstrip("*").endswith(":"):
+        return "Formulate Strategy" if index < 3 or line.endswith("**") else "Simplify Expression"
+    return "Identify Known Results"
+
+
 @cache
 def _offline(activities: tuple[tuple[str, tuple[str, ...]], ...]) -> CueLabeller:
     if not activities:
         return MathLabeller({name: entry["cues"] for name, entry in _STANDARD.items()})
-    return CueLabeller(
-        {
-            name: [re.escape(cue.lower()) for cue in cues if cue] or _STANDARD.get(name, {}).get("cues", ())
-            for name, cues in activities
-        }
-    )
+    own = {name: [re.escape(cue.lower()) for cue in cues if cue] for name, cues in activities}
+    return CueLabeller({name: cues or _STANDARD.get(name, {}).get("cues", ()) for name, cues in own.items()})
 
 
 def _key(name: str) -> str:

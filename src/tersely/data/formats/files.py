@@ -70,14 +70,13 @@ def read_file(path: Path, dialect: Dialect) -> File:
         if suffix in _BINARY_READERS:
             return File(list(_BINARY_READERS[suffix](content, dialect)), folder=folder)
         read = _TEXT_READERS[suffix]
-        encoding = dialect.encoding or (json.detect_encoding if read is read_json else table_encoding)(
-            content
-        )
+        detect_encoding = json.detect_encoding if read is read_json else _table_encoding
+        encoding = dialect.encoding or detect_encoding(content)
         if not (dialect.encoding or encoding.startswith("utf")):
             log.warning(
                 f"'{path.name}' is read as {encoding}. If its text looks wrong, use --set encoding=NAME."
             )
-        return File(list(read(decode(content, encoding), dialect)), encoding, folder)
+        return File(list(read(_decode(content, encoding), dialect)), encoding, folder)
     except InputError:
         raise
     except UnicodeDecodeError as error:
@@ -107,7 +106,7 @@ def _content(path: Path) -> bytes:
     return unpacked
 
 
-def table_encoding(content: bytes) -> str:
+def _table_encoding(content: bytes) -> str:
     """Name a table's encoding. UTF-8 with a few damaged bytes is still UTF-8, and no legacy encoding."""
     if b"\0" not in content:
         beyond_ascii = _ASCII.sub("", content.decode(errors="replace"))
@@ -119,7 +118,7 @@ def table_encoding(content: bytes) -> str:
     return found["encoding"] or "utf-8"  # it names none for text that holds many control characters
 
 
-def decode(content: bytes, encoding: str) -> str:
+def _decode(content: bytes, encoding: str) -> str:
     """Decode a file, and drop the Markdown fence that comes with text copied from a chat."""
     text = content.decode(encoding).removeprefix("\ufeff")
     if text[:100].lstrip().startswith("```"):

@@ -69,18 +69,10 @@ def _records(document: Any, is_header: Callable[[list[str]], bool]) -> list[Any]
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     values = list(document.values())
-    wrapped = [
-        value
-        for value in values
-        if isinstance(value, list)
-        and value
-        and isinstance(value[0], dict)
-        and not {"role", "from"} & {*value[0]}
-    ]
+    lists: list[list[Any]] = [value for value in values if _lists_objects(value)]
+    wrapped = [records for records in lists if not {"role", "from"} & {*records[0]}]
     # A file of one row may have lists of objects too: its messages, its tools, or its gold.
-    asks = is_header(
-        [key for key, value in document.items() if isinstance(value, str) or _is_conversation(value)]
-    )
+    asks = is_header([key for key, value in document.items() if _may_be_a_prompt(value)])
     is_logged_call = isinstance(request := document.get("request"), dict) and "messages" in request
     if is_logged_call or (asks and not any(is_header([*records[0]]) for records in wrapped)):
         return [document]
@@ -97,8 +89,12 @@ def _records(document: Any, is_header: Callable[[list[str]], bool]) -> list[Any]
     return [document]
 
 
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(turn, dict) and "role" in turn for turn in value[:1])
+def _lists_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _may_be_a_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (_lists_objects(value) and "role" in value[0])
 
 
 def _with_escaped_latex(text: str) -> str:

@@ -10,7 +10,7 @@ from tersely.data.formats.row import Row, Table
 
 log = logging.getLogger(__name__)
 
-ADVICE = "set columns.decimal_comma to true or false"
+_ADVICE = "set columns.decimal_comma to true or false"
 
 _EUROPEAN = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f']\d{3})+)(?:,\d+(?:[eE][-+]?\d+)?)?%?")
 _EITHER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -50,16 +50,12 @@ def has_decimal_commas(rows: Sequence[dict[str, Any]], delimiter: str | None) ->
     if delimiter != ";" or both_marks:
         return None
     log.warning(
-        f"The file has semicolons, so {or_lists[0]} is read as a decimal, not a list; to decide, {ADVICE}."
+        f"The file has semicolons, so {or_lists[0]} is read as a decimal, not a list; to decide, {_ADVICE}."
     )
     return True
 
 
-def depends_on_the_locale(cell: str) -> bool:
-    return bool((found := _marked_number(cell)) and _EUROPEAN.fullmatch(found["number"]))
-
-
-def with_decimal_points(rows: Sequence[dict[str, Any]]) -> None:
+def rewrite_decimal_commas(rows: Sequence[dict[str, Any]]) -> None:
     """Rewrite numbers that have decimal commas, in place."""
     for row, name, found in _marked_numbers(rows):
         if _EUROPEAN.fullmatch(found["number"]):
@@ -67,10 +63,12 @@ def with_decimal_points(rows: Sequence[dict[str, Any]]) -> None:
             row[name] = f"{found['currency']}{number}{found['unit']}"
 
 
+def _has_european_form(text: str) -> bool:
+    return bool((found := _marked_number(text)) and _EUROPEAN.fullmatch(found["number"]))
+
+
 def _marked_numbers(rows: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], str, re.Match[str]]]:
-    return [
-        (row, name, found) for row in rows for name, cell in row.items() if (found := _marked_number(cell))
-    ]
+    return [(row, key, found) for row in rows for key, text in row.items() if (found := _marked_number(text))]
 
 
 def _marked_number(cell: Any) -> re.Match[str] | None:
@@ -90,8 +88,8 @@ def damaged_golds(rows: Sequence[Row], column: str) -> dict[int, str]:
 
 def _damage(gold: Any, table: Table) -> str | None:
     text, as_text = str(gold), f"format the column as text, {_AS_WRITTEN}"
-    if table.decimal_comma is None and isinstance(gold, str) and depends_on_the_locale(text):
-        return f"its gold {text} may be a decimal, a list or thousands; {ADVICE}"
+    if table.decimal_comma is None and isinstance(gold, str) and _has_european_form(gold):
+        return f"its gold {text} may be a decimal, a list or thousands; {_ADVICE}"
     if _DATE.fullmatch(text):
         return f"its gold {text} is a date, which a spreadsheet makes of 1/2; {as_text}"
     if _ROUNDED.fullmatch(text) or (isinstance(gold, int | float) and abs(gold) >= _MOST_EXACT):
@@ -107,13 +105,8 @@ def _split_at_thousands(rows: Sequence[Row], column: str) -> dict[int, str]:
     if column not in names[:-1]:
         return {}
     following = names[names.index(column) + 1]
-    split = {
-        row.line: number
-        for row in rows
-        if re.fullmatch(
-            r"-?\$?\d{1,3},\d{3}(?:\.\d+)?", number := f"{row.values[column]},{row.values[following]}"
-        )
-    }
+    joined = ((row.line, f"{row.values[column]},{row.values[following]}") for row in rows)
+    split = {line: text for line, text in joined if re.fullmatch(r"-?\$?\d{1,3},\d{3}(?:\.\d+)?", text)}
     others = [row.values[following] for row in rows if row.line not in split]
     if not others or any(re.fullmatch(r"-?[\d.]+", value) for value in others):
         return {}

@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from tersely.data.formats.row import MOST_COLUMNS, MOST_EXPANSION, Dialect, Row, Table, most_unpacked
-from tersely.data.formats.spreadsheets import has_decimal_commas, with_decimal_points
+from tersely.data.formats.spreadsheets import has_decimal_commas, rewrite_decimal_commas
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ IsHeader = Callable[[list[str]], bool]
 
 _LINES_BEFORE_HEADER = 20
 _BARE_COLUMNS = ["question", "answer"]
-
+_LIKE_A_QUESTION = re.compile(r"\?|(?:\S+ ){3}|\d ?[-+*/] ?\d")
 _ROWS_FOR_THE_WIDTH = 100  # the header is among them, and a cell that has none above it is never read
 _USUAL_WIDTH = 26
 
@@ -32,26 +32,6 @@ def read_delimited(text: str, dialect: Dialect) -> Iterator[Row]:
         return iter(())
     start, delimiter = _find_header(lines[:_LINES_BEFORE_HEADER], dialect.is_header)
     return _rows(list(_records(lines, start, delimiter)), dialect, delimiter)
-
-
-def read_workbook(content: bytes, dialect: Dialect) -> Iterator[Row]:
-    is_header = dialect.is_header
-    sheets = {name: rows for name, rows in read_sheets(content).items() if any(map(any, rows))}
-    headers = {
-        name: next(
-            (i for i, row in enumerate(rows[:_LINES_BEFORE_HEADER]) if _names_columns(row, is_header)), None
-        )
-        for name, rows in sheets.items()
-    }
-    named = [name for name, start in headers.items() if start is not None]
-    if len(named) > 1:
-        raise ValueError(
-            f"the sheets {' and '.join(map(repr, named))} all hold problems, and a file should hold one"
-        )
-    for name in named or list(sheets)[:1]:
-        rows = sheets[name]
-        start = (headers[name] or 0) if named else next(index for index, row in enumerate(rows) if any(row))
-        yield from _rows([*enumerate(rows[start:], start + 1)], dialect, None)
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[Any] | None]]:
@@ -78,11 +58,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int
 def _rows(records: list[tuple[int, Any]], dialect: Dialect, delimiter: str | None) -> Iterator[Row]:
     """Name the cells of the records by the first one, unless that is a problem already."""
     names = _column_names(map(str, records[0][1] or ["", "?"]))
-    if (
-        len(names) == 2
-        and not dialect.is_header(names)
-        and re.search(r"\?|(?:\S+ ){3}|\d ?[-+*/] ?\d", names[0])
-    ):
+    if len(names) == 2 and not dialect.is_header(names) and _LIKE_A_QUESTION.search(names[0]):
         log.warning("The file has no header line, so its two columns are read as question and answer.")
         names, records = _BARE_COLUMNS, [(0, _BARE_COLUMNS), *records]
     found: dict[int, dict[str, Any] | str] = {}
@@ -98,7 +74,7 @@ def _rows(records: list[tuple[int, Any]], dialect: Dialect, delimiter: str | Non
     if commas is None:
         commas = has_decimal_commas(whole, delimiter)
     if commas:
-        with_decimal_points(whole)
+        rewrite_decimal_commas(whole)
     table = Table(delimiter, commas)
     return (
         Row(line, {}, held) if isinstance(held, str) else Row(line, held, table=table)
@@ -121,10 +97,6 @@ def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
     return index, delimiter
 
 
-def _names_columns(cells: list[Any], is_header: IsHeader) -> bool:
-    return sum(cell != "" for cell in cells) > 1 and is_header(list(map(str, cells)))
-
-
 def _column_names(cells: Iterable[str]) -> list[str]:
     names = [name.strip() for name in cells]
     while not names[-1]:
@@ -132,6 +104,20 @@ def _column_names(cells: Iterable[str]) -> list[str]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"two columns are named '{repeated[0]}'")
     return names
+
+
+def read_workbook(content: bytes, dialect: Dialect) -> Iterator[Row]:
+    """Read the one sheet of an Excel workbook that has a header, or else the first that holds anything."""
+    sheets = {name: rows for name, rows in read_sheets(content).items() if any(map(any, rows))}
+    headers = {name: _header_row(rows, dialect.is_header) for name, rows in sheets.items()}
+    named = [name for name, start in headers.items() if start is not None]
+    if len(named) > 1:
+        listed = " and ".join(map(repr, named))
+        raise ValueError(f"the sheets {listed} all hold problems, and a file should hold one")
+    for name in named or list(sheets)[:1]:
+        rows = sheets[name]
+        start = (headers[name] or 0) if named else next(index for index, row in enumerate(rows) if any(row))
+        yield from _rows([*enumerate(rows[start:], start + 1)], dialect, None)
 
 
 def read_sheets(content: bytes) -> dict[str, list[list[Any]]]:
@@ -144,16 +130,19 @@ def read_sheets(content: bytes) -> dict[str, list[list[Any]]]:
                 raise ValueError(
                     f"it unpacks to more than {MOST_EXPANSION} times its size, which is the limit"
                 )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles and extensions, which hold no problems
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no problems
             book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            return {
-                sheet.title: list(_sheet_rows(sheet))
-                for sheet in book.worksheets
-                if sheet.sheet_state == "visible"
-            }
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            return {sheet.title: list(_sheet_rows(sheet)) for sheet in visible}
     except (zipfile.BadZipFile, KeyError, ParseError) as error:
         raise ValueError("it is not an .xlsx workbook") from error
+
+
+def _header_row(rows: list[list[Any]], is_header: IsHeader) -> int | None:
+    for index, cells in enumerate(rows[:_LINES_BEFORE_HEADER]):
+        if sum(cell != "" for cell in cells) > 1 and is_header(list(map(str, cells))):
+            return index
+    return None
 
 
 def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:

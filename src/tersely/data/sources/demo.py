@@ -8,8 +8,6 @@ change.
 import random
 import re
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,13 +43,8 @@ _COUNTED = re.compile(r"\{a\} (?:\w+ )?(dollars|miles|feet|\{persons\})")
 SIZES = {"train": 2000, "validation": 200, "test": 200}
 
 
-@dataclass(frozen=True)
-class _Question:
-    """A question, the number of the template or scene that it came from, and the values in it."""
-
-    question: str
-    number: int
-    fields: Mapping[str, Any]
+# A question, the number of the template or scene that it came from, and the values in it.
+_Question = tuple[str, int, dict[str, Any]]
 
 
 def draw_numbers(operation: str, draw: random.Random) -> dict[str, Any]:
@@ -65,10 +58,6 @@ def draw_numbers(operation: str, draw: random.Random) -> dict[str, Any]:
     return {"a": x, "b": y, "c": whole} if operation in ("add", "multiply") else {"a": whole, "b": y, "c": x}
 
 
-def worked_solution(operation: str, fields: Mapping[str, Any]) -> str:
-    return (_SOLUTIONS[operation] + "\nThe answer is {c}.").format(**fields)
-
-
 def _from_template(operation: str, split: str, draw: random.Random) -> _Question:
     book = _book("templates")
     templates = book[operation][split]
@@ -76,7 +65,7 @@ def _from_template(operation: str, split: str, draw: random.Random) -> _Question
     fields = draw_numbers(operation, draw)
     fields["name"], fields["friend"] = draw.sample(book["names"], 2)
     fields["things"] = draw.choice(book["things"])
-    return _Question(templates[number].format(**fields), number, fields)
+    return templates[number].format(**fields), number, fields
 
 
 def _from_scene(operation: str, split: str, draw: random.Random) -> _Question:
@@ -96,7 +85,7 @@ def _from_scene(operation: str, split: str, draw: random.Random) -> _Question:
     question = _CHOICE.sub(lambda choice: draw.choice(choice[1].split("|")), question).format(**fields)
     if counted := _COUNTED.search(" ".join(facts)):
         fields["things"] = counted[1].format(**fields)
-    return _Question(_SENTENCE_START.sub(lambda letter: letter[0].upper(), question), number, fields)
+    return _SENTENCE_START.sub(lambda letter: letter[0].upper(), question), number, fields
 
 
 def _draw_words(draw: random.Random) -> dict[str, str]:
@@ -114,29 +103,24 @@ def _book(name: str) -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name(f"demo_{name}.toml").read_text("utf-8"))
 
 
-@dataclass(frozen=True)
-class _Edition:
-    seed: str
-    word: Callable[[str, str, random.Random], _Question]
-
-
-EDITIONS = {"demo": _Edition("word problems", _from_template), "demo2": _Edition("scenes", _from_scene)}
+# For each name of the task: the text that seeds its draws, and the function that draws one question.
+EDITIONS = {"demo": ("word problems", _from_template), "demo2": ("scenes", _from_scene)}
 
 
 def generate(name: str, split: str) -> list[dict[str, Any]]:
     """Generate the same distinct rows on every machine, with the operations taking turns."""
-    edition = EDITIONS[name]
-    draw = random.Random(derive_seed(edition.seed, split))
+    seed, draw_question = EDITIONS[name]
+    draw = random.Random(derive_seed(seed, split))
     rows: dict[str, dict[str, Any]] = {}
     while len(rows) < SIZES[split]:
         operation = OPERATIONS[len(rows) % len(OPERATIONS)]
-        wording = edition.word(operation, split, draw)
-        rows[wording.question] = {
-            "question": wording.question,
-            "answer": wording.fields["c"],
-            "solution": worked_solution(operation, wording.fields),
+        question, number, fields = draw_question(operation, split, draw)
+        rows[question] = {
+            "question": question,
+            "answer": fields["c"],
+            "solution": (_SOLUTIONS[operation] + "\nThe answer is {c}.").format(**fields),
             "operation": operation,
-            "wording": f"{split}-{operation}-{wording.number}",
+            "wording": f"{split}-{operation}-{number}",
             "difficulty": 1 + OPERATIONS.index(operation),
         }
     return list(rows.values())

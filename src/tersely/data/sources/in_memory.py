@@ -22,15 +22,11 @@ class HeldRows(str):
 def hold(data: Any) -> HeldRows:
     """Take a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict."""
     name = HeldRows(f"{_PREFIX}{uuid.uuid4().hex[:8]}>")
-    if (
-        isinstance(data, dict)
-        and data
-        and all(hasattr(split, "to_list") and hasattr(split, "features") for split in data.values())
-    ):
+    if isinstance(data, dict) and data and all(map(_is_dataset, data.values())):
         name.rows = data
     elif hasattr(data, "to_dict") and hasattr(data, "notna") and hasattr(data, "columns"):
         name.rows = _plain(data.astype(object).where(data.notna(), None).to_dict("records"))
-    elif hasattr(data, "to_list") and hasattr(data, "features"):
+    elif _is_dataset(data):
         name.rows = data.to_list()
     elif isinstance(data, list | tuple):
         name.rows = [{"prompt": row} if isinstance(row, str) else _plain(row) for row in data]
@@ -52,6 +48,11 @@ def held_rows(source: str) -> list[Any] | dict[str, Any] | None:
             "This run's data was passed in from Python, and is not stored. Pass it again to resume."
         )
     return _held[source].rows
+
+
+def _is_dataset(data: Any) -> bool:
+    """Recognise a `datasets.Dataset` without importing that library, which is slow."""
+    return hasattr(data, "to_list") and hasattr(data, "features")
 
 
 def _plain(value: Any) -> Any:

@@ -166,9 +166,8 @@ class _Comparison:
             prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} [a-zA-Z]{2,}", answer)
             return not prose and not _is_explosive(gold + answer) and self._algebra(gold, answer)
         # 35% is 0.35, and a question that asks for a percentage often has the bare 35 as its gold.
-        if ("%" in gold_unit) != ("%" in unit) and gold_value * (
-            100 if "%" in unit else Fraction(1, 100)
-        ) == value:
+        scale = 100 if "%" in unit else Fraction(1, 100)
+        if ("%" in gold_unit) != ("%" in unit) and gold_value * scale == value:
             return True
         close = abs(gold_value - value) <= self._tolerance * abs(gold_value)
         return close or _rounds_to(gold_value, answer) or _rounds_to(value, gold)

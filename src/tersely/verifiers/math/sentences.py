@@ -169,11 +169,8 @@ def answer_in(sentence: str, mode: ExtractMode) -> str | None:
     values = sorted([*numbers, *formulas], key=lambda value: value.start())
     stated = [value for value in values if _STATES.search(sentence[: value.start()])]
     # In a chain of equals signs, the last value is the result.
-    if (
-        values
-        and stated[-1:] == values[-1:]
-        and (len(stated) == 1 or not re.search(r", | and ", sentence[stated[0].end() :]))
-    ):
+    last_is_stated = stated and stated[-1] is values[-1]
+    if last_is_stated and (len(stated) == 1 or not re.search(r", | and ", sentence[stated[0].end() :])):
         values = values[-1:]
     if values and (len(values) == 1 or not numbers):
         alone = all(stands_alone(sentence, *value.span()) for value in values)

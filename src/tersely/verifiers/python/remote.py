@@ -29,14 +29,14 @@ _INTERNALS = ("module", "frame", "code", "traceback")
 
 
 class Peer:
-    """One end of the pipe. The tests' end is `guarded`: it lends no way into its interpreter.
+    """One end of the pipe. The tests' end is `is_tests`: it lends no way into its interpreter.
 
     `on_lost` ends the process when the other end is gone, since a test could catch an exception.
     """
 
-    def __init__(self, pipes: tuple[int, int], on_lost: Callable[[], NoReturn], *, guarded: bool) -> None:
+    def __init__(self, pipes: tuple[int, int], on_lost: Callable[[], NoReturn], *, is_tests: bool) -> None:
         self._input, self._output = open(pipes[0], "rb"), open(pipes[1], "wb")  # noqa: PTH123, SIM115
-        self._on_lost, self._guarded = on_lost, guarded
+        self._on_lost, self._is_tests = on_lost, is_tests
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
         self.calls = 0
@@ -78,7 +78,7 @@ class Peer:
         if operation == "call":
             return _call(target, *arguments)
         if operation in ("getattr", "setattr"):
-            if self._guarded and str(arguments[0]).startswith("_"):
+            if self._is_tests and str(arguments[0]).startswith("_"):
                 raise AttributeError(arguments[0])
             return getattr(builtins, operation)(target, *arguments)
         if operation == "content":
@@ -96,12 +96,10 @@ class Peer:
         if kind is type and value in _TYPES:
             return ["type", _TYPES.index(value)]
         # The program's own subclass of a container may have methods, which a copy would lack.
-        own_container = kind.__module__ in ("solution", "__main__") and not isinstance(
-            value, (int, float, str, bytes)
-        )
-        if data_type(value) and not own_container:
+        is_own = kind.__module__ in ("solution", "__main__")
+        if data_type(value) and (not is_own or isinstance(value, (int, float, str, bytes))):
             return None
-        if self._guarded and kind.__name__ in _INTERNALS:
+        if self._is_tests and kind.__name__ in _INTERNALS:
             raise TypeError(f"a {kind.__name__} cannot leave the tests")
         self._lent[id(value)] = value
         if isinstance(value, type) and issubclass(value, Exception):

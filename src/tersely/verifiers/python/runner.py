@@ -52,7 +52,7 @@ def _program(end: End, code: str) -> None:
 
 
 def _solution(end: End, pipes: tuple[int, int], prelude: str, code: str, names: list[str]) -> None:
-    peer, namespace = Peer(pipes, lambda: end(""), guarded=False), _new_module("solution")
+    peer, namespace = Peer(pipes, lambda: end(""), is_tests=False), _new_module("solution")
     try:
         for source in (prelude, code):
             exec(compile(source, "<code>", "exec", dont_inherit=True), namespace)
@@ -64,7 +64,7 @@ def _solution(end: End, pipes: tuple[int, int], prelude: str, code: str, names: 
 
 def _tests(end: End, pipes: tuple[int, int], prelude: str, steps: list[str], names: list[str]) -> None:
     namespace = _new_module("__main__")
-    peer = Peer(pipes, lambda: end(f"{FAILED}\nThe code exited before its tests had ended."), guarded=True)
+    peer = Peer(pipes, lambda: end(f"{FAILED}\nThe code exited before its tests had ended."), is_tests=True)
     try:
         exec(compile(prelude, "<prelude>", "exec", dont_inherit=True), namespace)
     except Exception as error:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -21,8 +21,8 @@ from typing import IO, Any
 
 import psutil
 
-OUTPUT_BYTES = 16 * 2**20  # of standard output, and of any file
-MOST_THREADS = 64
+_OUTPUT_BYTES = 16 * 2**20  # of standard output, and of any file
+_MOST_THREADS = 64
 
 _SCRATCH_BYTES = 64 * 2**20
 _LOOK_EVERY_SECONDS = 0.1
@@ -46,7 +46,7 @@ module.run(**job)
 """
 
 # By machine: its number in <linux/audit.h>, and its column in the tables below.
-MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
+_MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 
 _Calls = dict[str, tuple[int, int | None]]
 
@@ -104,14 +104,16 @@ class Sandbox:
                 return opened
 
             output, outcome = file(), file()
-            limits = {"seconds": int(self.seconds) + 2, "memory": self.memory_bytes, "output": OUTPUT_BYTES}
+            limits = {"seconds": int(self.seconds) + 2, "memory": self.memory_bytes, "output": _OUTPUT_BYTES}
             job |= {"role": role, "limits": limits, "packages": _packages(), "outcome": outcome.fileno()}
-            orders = file(marshal.dumps((_runner(), job | ({"pipes": tuple(pipes)} if pipes else {}))))
+            orders = file(
+                marshal.dumps((_compiled_runner(), job | ({"pipes": tuple(pipes)} if pipes else {})))
+            )
             command = [_PYTHON, "-SBP", "-c", _BOOTSTRAP, str(orders.fileno())]
             inherited, folder = [orders.fileno(), outcome.fileno(), *pipes], None
             if self.confined:
                 confinement = _confinement(shutil.which("bwrap"))
-                rules, given = file(build_filter(platform.machine())), file(stdin.encode())
+                rules, given = file(_seccomp_filter(platform.machine())), file(stdin.encode())
                 inherited += [rules.fileno(), given.fileno()]
                 own = ["--seccomp", str(rules.fileno()), "--file", str(given.fileno()), "/dev/stdin"]
                 command = [*confinement, *own, "--remount-ro", "/", *command]
@@ -127,20 +129,21 @@ class Sandbox:
             yield process
 
 
+@dataclass(frozen=True)
 class Process:
     """A job that has started."""
 
-    def __init__(
-        self, child: subprocess.Popen[bytes], output: IO[bytes], outcome: IO[bytes], deadline: float
-    ) -> None:
-        self._child, self._output, self._outcome, self._deadline = child, output, outcome, deadline
+    _child: subprocess.Popen[bytes]
+    _output: IO[bytes]
+    _outcome: IO[bytes]
+    _deadline: float
 
     def wait(self, watched: "Process") -> int | None:
         """Return the exit status, or None if `watched` has too many threads. Raise TimeoutError in time."""
         while (left := self._deadline - time.monotonic()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 return self.finish(min(left, _LOOK_EVERY_SECONDS))
-            if watched._threads() > MOST_THREADS:  # RLIMIT_NPROC does not hold for root
+            if watched._threads() > _MOST_THREADS:  # RLIMIT_NPROC does not hold for root
                 return None
         raise TimeoutError
 
@@ -154,13 +157,16 @@ class Process:
         with suppress(OSError):
             os.killpg(self._child.pid, signal.SIGKILL)
 
-    @property
-    def flooded(self) -> bool:
-        return os.fstat(self._output.fileno()).st_size >= OUTPUT_BYTES
+    def broken_limit(self, exit_status: int | None) -> str | None:
+        """Say which limit the job broke, if any. `exit_status` is what `wait` returned."""
+        if exit_status is None:
+            return f"The code starts more than {_MOST_THREADS} threads."
+        flooded = os.fstat(self._output.fileno()).st_size >= _OUTPUT_BYTES
+        return f"The code prints more than {_OUTPUT_BYTES // 2**20} MB." if flooded else None
 
     @property
     def output(self) -> str:
-        return _read(self._output, OUTPUT_BYTES)
+        return _read(self._output, _OUTPUT_BYTES)
 
     @property
     def outcome(self) -> str:
@@ -183,9 +189,8 @@ def steps_to_a_sandbox(fault: str) -> str:
         )
     if "not installed" in fault:
         return "Install it, as with `sudo apt install bubblewrap`."
-    if (
-        "uid map" in fault or "RTM_NEWADDR" in fault
-    ):  # the namespace exists, and AppArmor has emptied it of rights
+    # With these words the namespace exists, but AppArmor has taken all rights from it.
+    if "uid map" in fault or "RTM_NEWADDR" in fault:
         profile = "abi <abi/4.0>, profile bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
         return (
             f"AppArmor forbids it, as on Ubuntu 24.04. To allow it, run `echo '{profile}' | sudo tee "
@@ -209,12 +214,10 @@ def _read(file: IO[bytes], most: int) -> str:
 
 
 @cache
-def _runner() -> list[tuple[str, Any]]:
+def _compiled_runner() -> list[tuple[str, Any]]:
     """Compile the modules that run inside, which has neither Tersely's files nor the time to import them."""
-    sources: Mapping[str, str] = {
-        name: Path(__file__).with_name(f"{name}.py").read_text("utf-8")
-        for name in ("wire", "remote", "runner")
-    }
+    folder = Path(__file__).parent
+    sources = {name: (folder / f"{name}.py").read_text("utf-8") for name in ("wire", "remote", "runner")}
     return [(f"{__package__}.{name}", compile(text, f"<{name}>", "exec")) for name, text in sources.items()]
 
 
@@ -228,8 +231,8 @@ def _confinement(bubblewrap: str | None) -> list[str]:
     """Build the command of a sandbox that holds Python and its libraries, and nothing else."""
     if not bubblewrap:
         raise SandboxError("bubblewrap is not installed")
-    if platform.machine() not in MACHINES:
-        raise SandboxError(f"it is built for {' and '.join(MACHINES)}, and this is {platform.machine()}")
+    if platform.machine() not in _MACHINES:
+        raise SandboxError(f"it is built for {' and '.join(_MACHINES)}, and this is {platform.machine()}")
     command = [bubblewrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--cap-drop", "ALL"]
     command += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox"]
     # An older bubblewrap cannot bound a folder in memory, so its /tmp stays read-only.
@@ -246,8 +249,8 @@ def _confinement(bubblewrap: str | None) -> list[str]:
     return [*command, "--chdir", "/tmp"]
 
 
-def build_filter(machine: str) -> bytes:
-    architecture, column = MACHINES[machine]
+def _seccomp_filter(machine: str) -> bytes:
+    architecture, column = _MACHINES[machine]
     deny, allow = (_RETURN, 0, 0, _FAIL_WITH | errno.EPERM), (_RETURN, 0, 0, _ALLOW)
     # An instruction is (operation, lines to skip if true, lines to skip if false, operand).
     program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), deny]

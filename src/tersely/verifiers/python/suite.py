@@ -14,22 +14,12 @@ from typing import Any
 from tersely.core.rows import UnusableRowError, first_cell, parse_literal
 from tersely.verifiers.replies import code_blocks
 
-COLUMNS = (
-    "test_list",
-    "tests",
-    "test",
-    "test_setup_code",
-    "test_imports",
-    "entry_point",
-    "inputs",
-    "outputs",
-)
+_TEST_COLUMNS = ("test_list", "tests", "test")
+COLUMNS = (*_TEST_COLUMNS, "test_setup_code", "test_imports", "entry_point", "inputs", "outputs")
 
 # Tests often lean on the imports of their own solution. They get the real thing, never the model's.
 _IMPORTS = {
-    **{
-        name: f"from math import {name}" for name in dir(math) if name[0] != "_" and name not in dir(builtins)
-    },
+    **{name: f"from math import {name}" for name in set(dir(math)) - set(dir(builtins)) if name[0] != "_"},
     **{name: f"from collections import {name}" for name in collections.__all__},
     **{name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy")},
     "np": "import numpy as np",
@@ -46,7 +36,7 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
 
     That is the `names` to take from the code, the code's `prelude`, and the tests' `setup` and `steps`.
     """
-    tests = _texts(first_cell(row, "test_list", "tests", "test"))
+    tests = _texts(first_cell(row, *_TEST_COLUMNS))
     if not tests:
         return {"cases": _cases(row)}
     entry_point = str(first_cell(row, "entry_point") or "").strip()  # a name, or as in Solution().solve
@@ -59,9 +49,8 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
     tree = _parse("\n".join(steps))
     given = _defined(stub) - {entry}
     wanted = [name for name in _free_names("\n".join(steps)) if name not in given]
-    names = [
-        name for name in wanted if name == entry or name in _defined(solution or "") or not _is_standard(name)
-    ]
+    own = {entry} | _defined(solution or "")
+    names = [name for name in wanted if name in own or not (name in _IMPORTS or hasattr(builtins, name))]
     names = names or [name for name in _called(tree) if name in wanted][-1:]
     if not names:
         raise UnusableRowError("its tests use nothing that the code would define")
@@ -79,14 +68,15 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
 
 def _meant_for_the_code(setup: ast.Module, tests: ast.Module) -> Iterator[str]:
     """Yield the setup's imports and classes, and the constants that no test reads. Others may be answers."""
-    read = {
-        node.id for node in ast.walk(tests) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    }
+    read = {name.id for name in _names_in(tests) if isinstance(name.ctx, ast.Load)}
     for node in setup.body:
-        names = [inner for inner in ast.walk(node) if isinstance(inner, ast.Name)]
-        is_constant = isinstance(node, ast.Assign) and not read & {name.id for name in names}
+        is_constant = isinstance(node, ast.Assign) and read.isdisjoint(name.id for name in _names_in(node))
         if is_constant or isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef):
             yield ast.unparse(node)
+
+
+def _names_in(tree: ast.AST) -> list[ast.Name]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
 def _texts(value: Any) -> list[str]:
@@ -159,10 +149,6 @@ def _defined(source: str) -> set[str]:
     except UnusableRowError:
         return set()
     return {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-
-
-def _is_standard(name: str) -> bool:
-    return name in _IMPORTS or hasattr(builtins, name)
 
 
 def _parse(source: str) -> ast.Module:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,14 +19,7 @@ from tersely.core.errors import InputError
 from tersely.core.rows import encodable, first_cell
 from tersely.core.values import Grade, Problem, Status
 from tersely.verifiers.python import suite
-from tersely.verifiers.python.sandbox import (
-    MOST_THREADS,
-    OUTPUT_BYTES,
-    Process,
-    Sandbox,
-    SandboxError,
-    steps_to_a_sandbox,
-)
+from tersely.verifiers.python.sandbox import Sandbox, SandboxError, steps_to_a_sandbox
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.verifier import Isolation, Verifier
 
@@ -113,47 +107,38 @@ class PythonVerifier(Verifier):
         return Sandbox(self.timeout, self.memory_mb * 2**20, confined=self.sandbox)
 
     def _run_tests(self, code: str, spec: Mapping[str, Any]) -> tuple[Status, str]:
-        start, names = self._sandbox.start, spec["names"]
+        """Run the code and its tests in two sandboxes, and return the status with its reason."""
+        start = partial(self._sandbox.start, names=spec["names"])
         with ExitStack() as running:
             with ExitStack() as pipes:  # each end must have one owner, or no exit would be noticed
                 requests, answers = os.pipe(), os.pipe()
                 for end in (*requests, *answers):
                     pipes.callback(os.close, end)
                 solution = running.enter_context(
-                    start(
-                        "solution",
-                        pipes=(requests[0], answers[1]),
-                        prelude=spec["prelude"],
-                        code=code,
-                        names=names,
-                    )
+                    start("solution", pipes=(requests[0], answers[1]), prelude=spec["prelude"], code=code)
                 )
                 tests = running.enter_context(
                     start(
-                        "tests",
-                        pipes=(answers[0], requests[1]),
-                        prelude=spec["setup"],
-                        steps=spec["steps"],
-                        names=names,
+                        "tests", pipes=(answers[0], requests[1]), prelude=spec["setup"], steps=spec["steps"]
                     )
                 )
             exit_status = tests.wait(solution)
             solution.kill()
             solution.finish()
-            if excess := _excess(solution, exit_status):
-                return "wrong", excess
+            if broken := solution.broken_limit(exit_status):
+                return "wrong", broken
             outcome, _, reason = tests.outcome.partition("\n")
-        return _STATUSES.get(
-            outcome, "wrong"
-        ), reason if outcome else "The tests crashed on what the code returned."
+        if not outcome:
+            return "wrong", "The tests crashed on what the code returned."
+        return _STATUSES.get(outcome, "wrong"), reason
 
     def _run_program(self, code: str, cases: Sequence[tuple[str, str]]) -> str | None:
         """Say how a program first fails, if it does. The expected output never enters the sandbox."""
         for given, wanted in cases:
             with self._sandbox.start("program", stdin=given, code=code) as program:
                 exit_status = program.wait(program)
-                if excess := _excess(program, exit_status):
-                    return excess
+                if broken := program.broken_limit(exit_status):
+                    return broken
                 if exit_status:
                     ending = program.outcome or f"exit status {exit_status}"
                     return f"On the input {given!r:.200} the program fails: {ending}"
@@ -161,12 +146,6 @@ class PythonVerifier(Verifier):
                     outputs = f"{printed!r:.200}, and should print {wanted!r:.200}"
                     return f"On the input {given!r:.200} the program prints {outputs}."
         return None
-
-
-def _excess(process: Process, exit_status: int | None) -> str | None:
-    if exit_status is None:
-        return f"The code starts more than {MOST_THREADS} threads."
-    return f"The code prints more than {OUTPUT_BYTES // 2**20} MB." if process.flooded else None
 
 
 def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
@@ -209,7 +188,6 @@ def _with_hint(problem: Problem, spec: Mapping[str, Any]) -> tuple[Any, ...]:
             hints.append(f"The code must pass tests such as this one:\n```python\n{spec['tests'][0]}\n```")
     if not problem.conversational:
         program = "a program that reads standard input and prints its answer"
-        hints.append(
-            f"Reply with {program if 'cases' in spec else 'the whole code'}, in one Python code block."
-        )
+        wanted = program if "cases" in spec else "the whole code"
+        hints.append(f"Reply with {wanted}, in one Python code block.")
     return with_instruction(problem.messages, "\n".join(hints).strip())

@@ -63,11 +63,9 @@ def read_schema(database: Database) -> dict[str, str]:
 
 @lru_cache(1024)
 def _schema(database: Database, _stamp: int) -> dict[str, str]:
-    listing = (
-        "SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite%'"
-    )
+    query = "SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite%'"
     with _connect(database) as connection:
-        return dict(connection.execute(listing))
+        return dict(connection.execute(query))
 
 
 @contextmanager

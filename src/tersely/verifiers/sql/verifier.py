@@ -14,7 +14,7 @@ from tersely.chat.messages import with_instruction
 from tersely.core.rows import UnusableRowError, first_cell
 from tersely.core.values import Grade, Problem
 from tersely.verifiers.replies import code_blocks
-from tersely.verifiers.sql.database import Database, Result, read_schema, run_query
+from tersely.verifiers.sql.database import Result, read_schema, run_query
 from tersely.verifiers.verifier import Verifier
 
 _VERBS = "select|with|values|insert|update|delete|drop|create|alter|replace|attach|pragma|vacuum"
@@ -52,19 +52,15 @@ class SqlVerifier(Verifier):
     @field_validator("db")
     @classmethod
     def _locate(cls, db: str | None) -> str | None:
-        return (
-            str(path.resolve())
-            if db and not _is_script(db) and (path := Path(db).expanduser()).exists()
-            else db
-        )
+        if db and not _is_script(db) and (path := Path(db).expanduser()).exists():
+            return str(path.resolve())
+        return db
 
     def prepare(self, problem: Problem, folder: Path) -> Problem:
         named = first_cell(problem.columns, *_DATABASE_COLUMNS) or self.db
         if not named:
             raise UnusableRowError("it names no database; add a `db` column, or set verifier.db")
-        database: Database = (
-            named if _is_script(str(named)) else (folder / Path(str(named)).expanduser()).resolve()
-        )
+        database = named if _is_script(str(named)) else (folder / Path(str(named)).expanduser()).resolve()
         try:
             schema = read_schema(database)
         except (OSError, ValueError, sqlite3.Error) as error:
@@ -94,10 +90,9 @@ class SqlVerifier(Verifier):
             return Grade("timeout", query, f"The query ran for over {self.timeout:g} s.")
         except (sqlite3.Error, ValueError, MemoryError) as error:
             return Grade("wrong", query, f"The query fails: {str(error).rstrip('.') or 'out of memory'}.")
-        fault = _difference(found, wanted, ordered=_orders_its_rows(problem.gold))
-        return (
-            Grade("wrong", query, fault) if fault else Grade("correct", query, "" if wanted.rows else _WEAK)
-        )
+        if fault := _difference(found, wanted, ordered=_orders_its_rows(problem.gold)):
+            return Grade("wrong", query, fault)
+        return Grade("correct", query, "" if wanted.rows else _WEAK)
 
     def same_answer(self, first: str, second: str) -> bool:
         return _words(first) == _words(second)
@@ -163,14 +158,11 @@ def _difference(found: Result, wanted: Result, *, ordered: bool) -> str | None:
         return f"The query returns {found.columns} columns, and should return {wanted.columns}."
     if len(found.rows) != len(wanted.rows):
         return f"The query returns too {'many' if len(found.rows) > len(wanted.rows) else 'few'} rows."
-    if (
-        not wanted.rows and wanted.tables and not wanted.tables & found.tables
-    ):  # or `SELECT 1 WHERE 0` would pay
+    # Without this check, `SELECT 1 WHERE 0` would match any gold that returns no row.
+    if not wanted.rows and wanted.tables and not wanted.tables & found.tables:
         return "The query reads none of the tables that hold the answer."
     if surplus := Counter(found.rows) - Counter(wanted.rows):
         return f"The query returns the row {next(iter(surplus))!r:.200}, which does not belong."
-    return (
-        "The query returns the right rows in the wrong order."
-        if ordered and found.rows != wanted.rows
-        else None
-    )
+    if ordered and found.rows != wanted.rows:
+        return "The query returns the right rows in the wrong order."
+    return None

@@ -13,9 +13,7 @@ _OPENING = re.compile(r"[\[{]")
 def parse(text: str) -> Any:
     """Parse strict JSON, with exact numbers. A key that occurs twice would let a reply hedge."""
     try:
-        return json.loads(
-            text, parse_float=Decimal, parse_constant=_refuse, object_pairs_hook=_without_repeats
-        )
+        return json.loads(text, parse_float=Decimal, parse_constant=_refuse, object_pairs_hook=_unique_keys)
     except (RecursionError, DecimalException):
         raise ValueError("it is nested too deeply, or has a number out of range") from None
 
@@ -39,8 +37,8 @@ def bracketed(text: str, start: int = 0) -> Iterator[str]:
 def difference(found: Any, wanted: Any, where: str = "") -> str | None:
     """Say where a value first differs from the one that is wanted, without giving that one away."""
     name = f"`{where}`" if where else "the JSON"
-    if (kind := kind_of(wanted)) != kind_of(found):
-        return f"{name} is {kind_of(found)}, and should be {kind}"
+    if (kind := _kind_of(wanted)) != _kind_of(found):
+        return f"{name} is {_kind_of(found)}, and should be {kind}"
     if isinstance(wanted, dict):
         if missing := [key for key in wanted if key not in found]:
             return f"{name} lacks the key {dump(missing[0])}"
@@ -63,7 +61,7 @@ def same_json(first: str, second: str) -> bool:
         return False
 
 
-def kind_of(value: Any) -> str:
+def _kind_of(value: Any) -> str:
     kinds = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
     return kinds.get(type(value), "a number")
 
@@ -83,7 +81,7 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is no JSON value")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
     return found

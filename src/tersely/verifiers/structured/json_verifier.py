@@ -122,9 +122,8 @@ class JsonVerifier(Verifier):
         from referencing import Registry
 
         # With a registry of its own, a $ref is never fetched from the network.
-        validator = jsonschema.validators.validator_for(self.json_schema)(
-            self.json_schema, registry=Registry()
-        )
+        draft = jsonschema.validators.validator_for(self.json_schema)
+        validator = draft(self.json_schema, registry=Registry())
         error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(text)))
         return f"the JSON breaks the schema at {error.json_path}: {error.message}" if error else None
 

@@ -65,9 +65,8 @@ def read_calls(value: Any) -> list[Call]:
 def _call(name: str, arguments: Any) -> Call:
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {name} are not an object")
-    return Call(
-        name=name, arguments=json_values.without_nulls(json_values.parse(json_values.dump(arguments)))
-    )
+    exact = json_values.parse(json_values.dump(arguments))  # which turns floats into decimals
+    return Call(name=name, arguments=json_values.without_nulls(exact))
 
 
 def _as_json(reply: str) -> Iterator[Call]:
@@ -112,7 +111,5 @@ def _as_python(reply: str) -> Iterator[Call]:
     for node in (getattr(statement, "value", None) for statement in statements):
         for call in getattr(node, "elts", [node]):
             if isinstance(call, ast.Call) and not call.args:
-                values = {
-                    str(keyword.arg): parse_literal(ast.unparse(keyword.value)) for keyword in call.keywords
-                }
+                values = {str(named.arg): parse_literal(ast.unparse(named.value)) for named in call.keywords}
                 yield _call(ast.unparse(call.func), values)
