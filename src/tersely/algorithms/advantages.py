@@ -40,10 +40,14 @@ class DifficultyWeights(Options):
     steepness: NonNegativeFloat = 10.0
 
     def weight(self, rate: float) -> float:
-        falling = (1 - math.tanh(self.steepness * (rate - self.midpoint) / 2)) / 2  # cannot overflow
+        """Return w(rate)."""
+        falling = (
+            1 - math.tanh(self.steepness * (rate - self.midpoint) / 2)
+        ) / 2  # unlike exp, this cannot overflow
         return self.easy + (self.hard - self.easy) * falling
 
     def apply(self, advantages: Sequence[float], solve_rate: float) -> list[float]:
+        """Weight the advantages of a group that has this solve rate."""
         return [value * self.weight(solve_rate if value > 0 else 1 - solve_rate) for value in advantages]
 
 
@@ -91,6 +95,7 @@ def has_spread(rewards: Sequence[float]) -> bool:
 
 
 def _standardise_over_tokens(values: Sequence[Sequence[float]], groups: Sequence[Group]) -> list[list[float]]:
+    """Give the values a mean of 0 and a variance of 1, counting each once for every token of its response."""
     weighted = [
         (rollout.tokens, value)
         for group, row in zip(groups, values, strict=True)

@@ -56,6 +56,7 @@ class FunctionReward(Reward):
 
 
 def _arguments(group: Group) -> dict[str, list[Any]]:
+    """Build every argument that a reward function may ask for, each with one entry for each response."""
     problem, size = group.problem, len(group.rollouts)
     prompt: object = problem.question
     completions: list[Any] = [rollout.text for rollout in group.rollouts]

@@ -14,12 +14,13 @@ from tersely.algorithms.workbench import Workbench
 from tersely.core.errors import InputError
 from tersely.core.values import Group, Plan, Rollout
 
-# These are the authors' values. Their least budget is 512 tokens, which is an eighth of their first.
+# ACOER's schedule, with its authors' values. Their least budget, of 512 tokens, is an eighth of their first.
 _SMOOTHING = 2 / (50 + 1)
 _RISE, _FALL, _TOLERATED_DROP = 1.02, 0.95, 0.02
 _LEAST_ALPHA, _MOST_ALPHA = 0.01, 0.5
 _BUDGET_OF_LENGTH, _LEAST_BUDGET_OF_LIMIT = 0.85, 1 / 8
 
+# GRPO-LEAD takes a response to be stuck in a loop if a run of up to 30 words comes 10 times in a row.
 _LONGEST_RUN, _REPEATS = 30, 10
 
 
@@ -65,6 +66,18 @@ class RelativeLength(Reward):
         if self.repetition is not None and repeats_itself(rollout.text):
             return self.repetition
         return self.wrong if self.no_answer is None else self.no_answer
+
+
+def repeats_itself(text: str) -> bool:
+    """Tell whether a response is stuck in a loop: some run of 1 to 30 words occurs 10 times back to back."""
+    numbers: dict[str, int] = {}
+    words = np.array([numbers.setdefault(word, len(numbers)) for word in text.split()])
+    for run in range(1, min(_LONGEST_RUN, len(words) // _REPEATS) + 1):
+        # In a loop, each word after the first run equals the word one run before it.
+        breaks = np.flatnonzero(np.concatenate([[True], words[run:] != words[:-run], [True]]))
+        if np.diff(breaks).max() - 1 >= run * (_REPEATS - 1):
+            return True
+    return False
 
 
 class RescaledByLength(Reward):
@@ -156,7 +169,11 @@ class Laser(_BelowTheLimit):
 
 @dataclass(frozen=True)
 class _Schedule:
-    """Where the schedule stands. `accuracies` and `length`, of correct responses, are moving averages."""
+    """The state of ACOER's schedule, which sets the strength `alpha` and the length `budget` B.
+
+    `accuracies` holds the moving average of accuracy after each recent batch, and `length` is the moving
+    average length of a correct response.
+    """
 
     alpha: float
     batches: int = 0
@@ -185,16 +202,17 @@ class AdaptiveLength(Reward):
     window: PositiveInt = 100
 
     def score(self, group: Group) -> list[float]:
-        return _rewards(group, _Schedule(self.alpha))
+        return _adaptive_rewards(group, _Schedule(self.alpha))
 
     def score_all(self, groups: Sequence[Group], workbench: Workbench) -> list[list[float]]:
         schedule = _Schedule(**workbench.memory.get(self.kind, {"alpha": self.alpha}))
         workbench.memory[self.kind] = asdict(self._after(schedule, groups))
         for rollout in (rollout for group in groups for rollout in group.rollouts):
             workbench.note(rollout, alpha=schedule.alpha)
-        return [_rewards(group, schedule) for group in groups]
+        return [_adaptive_rewards(group, schedule) for group in groups]
 
     def _after(self, before: _Schedule, groups: Sequence[Group]) -> _Schedule:
+        """Advance the schedule by one batch."""
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         lengths = [rollout.tokens for rollout in rollouts if rollout.correct]
         accuracy = _smoothed(next(reversed(before.accuracies), None), len(lengths) / len(rollouts))
@@ -210,7 +228,7 @@ class AdaptiveLength(Reward):
         return _Schedule(alpha, batches, accuracies, length, budget)
 
 
-def _rewards(group: Group, schedule: _Schedule) -> list[float]:
+def _adaptive_rewards(group: Group, schedule: _Schedule) -> list[float]:
     budget = max(schedule.budget or group.limit, _LEAST_BUDGET_OF_LIMIT * group.limit)
     return [
         rollout.correct * (1 + schedule.alpha * math.log(1 + 5 * max(1 - rollout.tokens / budget, 0), 6))
@@ -220,15 +238,3 @@ def _rewards(group: Group, schedule: _Schedule) -> list[float]:
 
 def _smoothed(average: float | None, latest: float) -> float:
     return latest if average is None else average + _SMOOTHING * (latest - average)
-
-
-def repeats_itself(text: str) -> bool:
-    """Tell whether some run of 1 to 30 words occurs 10 or more times back to back."""
-    numbers: dict[str, int] = {}
-    words = np.array([numbers.setdefault(word, len(numbers)) for word in text.split()])
-    for run in range(1, min(_LONGEST_RUN, len(words) // _REPEATS) + 1):
-        # In a loop, each word after the first run equals the word one run before it.
-        breaks = np.flatnonzero(np.concatenate([[True], words[run:] != words[:-run], [True]]))
-        if np.diff(breaks).max() - 1 >= run * (_REPEATS - 1):
-            return True
-    return False

@@ -31,10 +31,9 @@ class FixedLimit(Limit):
 
 
 class LimitBySolveRate(Limit):
-    """Difficulty-aware DLER (arXiv 2510.15110) gives a problem that is solved more often a tighter token
-    limit.
+    """Difficulty-aware DLER (arXiv 2510.15110) tightens the token limit of a problem that is often solved.
 
-    The solve rate is measured at `max_tokens`, on the same responses, which the paper leaves open.
+    The solve rate is measured at `max_tokens`, on the same responses. The paper leaves that choice open.
 
     Attributes:
         thresholds: The solve rates, from low to high, at which a group moves to the next tier.

@@ -1,4 +1,4 @@
-"""Slot 6: the loss. It uses tensors' methods only, so a config loads without torch."""
+"""Slot 6: the loss. It calls only the methods of tensors, so that a config can load without torch."""
 
 from __future__ import annotations
 
@@ -157,11 +157,11 @@ class Clipped(Loss):
 
 
 class Distill(Loss):
-    """CRISP's loss (arXiv 2603.05433) is the reverse KL divergence from a teacher, at each sampled token.
+    """CRISP's loss (arXiv 2603.05433) teaches a model to be as concise unasked as it is when asked.
 
-    The teacher is a frozen copy of the model, whose prompt also says to be concise. The divergence is exact,
-    over the whole vocabulary, so vLLM and `overlap` switch on no importance sampling. The loss reads no
-    reward, so training needs no gold.
+    It is the reverse KL divergence from a teacher, at each sampled token. The teacher is a frozen copy of the
+    model, whose prompt also says to be concise. The divergence is exact, over the whole vocabulary, so vLLM
+    and `overlap` switch on no importance sampling. The loss reads no reward, so training needs no gold.
 
     Attributes:
         instruction: What the teacher's prompt adds to the last user message.
@@ -176,6 +176,7 @@ class Distill(Loss):
     refresh_every: NonNegativeInt = 50
 
     def refreshes_after(self, step: int) -> bool:
+        """Tell whether the teacher becomes a copy of the present model after this step."""
         return self.refresh_every > 0 and step % self.refresh_every == 0
 
     def needs_old_log_probs(self, example: Example) -> bool:

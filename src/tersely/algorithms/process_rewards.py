@@ -46,10 +46,10 @@ class Conformance(Reward, Labelling):
     response whose labelling fails, or whose problem has no teacher, gets its group's mean.
 
     Attributes:
-        guarded: Use overlap in place of precision. The paper's score can be gamed by padding, and this one
-            cannot.
+        guarded: Use the padding-proof score, which has overlap in place of precision. A model can raise the
+            paper's score by padding its reasoning.
         optional: Accept data with no teacher's solutions, and leave the reward out for it.
-        correct_only: Give 0 to a response that is wrong or cut off, so that form cannot outbid the answer.
+        correct_only: Give 0 to a response that is wrong or cut off, so that good form earns nothing there.
     """
 
     kind: ClassVar[str] = "conformance"

@@ -65,6 +65,10 @@ class Overlong(Reward):
 
 
 def score_groups(groups: Sequence[Group], rewards: Mapping[str, Reward], workbench: Workbench) -> list[Group]:
+    """Return the groups with each reward's weighted values in their `terms`, under the reward's name.
+
+    It raises `InputError` if a reward does not return one number or None for each response.
+    """
     terms: list[dict[str, tuple[float, ...]]] = [{} for _ in groups]
     for name, reward in rewards.items():
         for own, group, values in zip(terms, groups, reward.score_all(groups, workbench), strict=True):

@@ -20,7 +20,10 @@ _FLOAT_TOLERANCE = 0.04  # TheoremQA's own
 
 
 def read_gold(value: Any) -> tuple[str, str | None]:
-    """Read the gold, and the worked solution if the cell held one around it."""
+    """Return a cell's maths gold, and the worked solution if the gold stood at the end of one.
+
+    It raises `UnusableRowError` if the gold is missing or ambiguous, or no response could match it.
+    """
     if isinstance(value, list):
         return ", ".join(read_gold(item)[0] for item in value or [None]), None
     if isinstance(value, float) and math.isfinite(value):
@@ -63,7 +66,10 @@ def read_gold(value: Any) -> tuple[str, str | None]:
 
 
 def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | None:
-    """Return the first candidate that has text, with the thinking put before it."""
+    """Return the first candidate that has text, with the `thoughts` put before it.
+
+    If there are only thoughts, a sentence that states the gold follows them. With neither, it returns None.
+    """
     texts = [text for text in candidates if isinstance(text, str) and text.strip()]
     if texts:
         return encodable(thinking.with_thinking(thoughts, texts[0]))
@@ -72,6 +78,7 @@ def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | 
 
 
 def read_trace(value: Any) -> tuple[str, ...] | None:
+    """Read a teacher's trace, which is a list of activities, or return None for an empty cell."""
     if value in (None, "", []):
         return None
     if not isinstance(value, list) or not all(isinstance(activity, str) for activity in value):

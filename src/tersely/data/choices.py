@@ -17,14 +17,18 @@ from tersely.verifiers.math.choices import listed_choices
 
 log = logging.getLogger(__name__)
 
-_TOO_FEW_TO_TELL = 2  # rows, among which a missing 0 is no sign of anything
+_TOO_FEW_TO_TELL = 2  # in so few rows, the lack of a gold 0 does not suggest counting from 1
 _LETTERS = ascii_uppercase[:10]
 _OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?(?:\)|[.:](?![A-Z]\.))\s*")
 
 
 @dataclass(frozen=True)
 class ChoiceStyle:
-    """How a file gives its golds: the first choice's number, if any, and whether several can be right."""
+    """How a file names the right choice.
+
+    `first` is the number that stands for the first choice, or None if a number is a choice's own text.
+    `several` says whether a problem can have more than one right choice.
+    """
 
     first: int | None = None
     several: bool = False
@@ -33,14 +37,17 @@ class ChoiceStyle:
 def read_choices(
     row: Mapping[str, Any], layout: Layout, style: ChoiceStyle, *, with_gold: bool = True
 ) -> tuple[list[str], str] | None:
-    """Read the choices' texts and the gold's letter, or None if the row has no choices."""
+    """Return the choices' texts and the gold's letter, or None if the row has no choices.
+
+    It raises `UnusableRowError` if the choices are malformed, or the gold is none of them.
+    """
     answer = cell(row, layout.answer)
     if layout.distractors:
         wrong = [text for name in layout.distractors if (text := _text(cell(row, name)))]
         texts = [_text(answer), *wrong]
         if not texts[0] or not 2 <= len(texts) <= len(_LETTERS):
             raise UnusableRowError("it lacks its right choice or its wrong ones")
-        # The same order on every machine, and no letter more often right than another.
+        # Shuffling keeps any letter from being right more often, and the seed gives every machine one order.
         order = random.Random(derive_seed("choices", *texts)).sample(range(len(texts)), len(texts))
         return [texts[index] for index in order], _LETTERS[order.index(0)]
     if not (listed := _listed(row, layout)):
@@ -51,6 +58,7 @@ def read_choices(
 
 
 def listing(texts: Sequence[str], style: ChoiceStyle) -> str:
+    """Write the lettered choices for a prompt, and the instruction on how to answer."""
     listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
     wanted = "the letters of all the right choices" if style.several else "the letter of the right choice"
     return f'{listed}\n\nEnd with "Answer:" and {wanted}.'
@@ -59,7 +67,10 @@ def listing(texts: Sequence[str], style: ChoiceStyle) -> str:
 def find_style(
     rows: Sequence[Mapping[str, Any]], layout: Layout, chosen: Literal[0, 1, "text"] | None, file: str
 ) -> ChoiceStyle:
-    """Find how a file gives its golds. `chosen` decides what a numeric one means if the file does not."""
+    """Work out from all rows how a file names the right choice, or raise `InputError` if that is unclear.
+
+    `chosen` is the setting `first_choice`, which says what a numeric gold means if the rows do not show it.
+    """
     numbered, several = [], False
     for row in rows if layout.choices else ():
         with suppress(UnusableRowError):

@@ -1,4 +1,4 @@
-"""Which columns hold the question, the gold and the rest."""
+"""Finding which columns hold the question, the gold and the rest."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,11 @@ from tersely.data.conversations import as_turns, completion_message
 from tersely.verifiers.verifier import Verifier
 
 
-def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
-    """List names such as "Word problem". Only listed words are added, since `question_id` is no question."""
+def _with_affixes(before: str, names: str, after: str) -> tuple[str, ...]:
+    """Combine names with words before and after them, to match headers such as "Word problem".
+
+    Only the listed words are allowed, since `question_id` does not hold a question.
+    """
     triples = product(["", *before.split()], names.split(), ["", *after.split()])
     return tuple(f"{first}{name}{last}" for first, name, last in triples if first or last)
 
@@ -24,13 +27,13 @@ def _in_order(names: str) -> tuple[tuple[str], ...]:
     return tuple((name,) for name in names.split())
 
 
-# Earlier tiers win. Two names of one tier with different contents are ambiguous.
+# Each role has tiers of names, and an earlier tier wins. Two columns of one tier that differ are ambiguous.
 _USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (
         ("question.stem",),
         ("question", "problem"),
         ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
-        _dressed("the math maths word full", "question problem prompt", "text statement description"),
+        _with_affixes("the math maths word full", "question problem prompt", "text statement description"),
         ("request.messages", "body.messages", "input.messages"),  # as a log of API calls has them
         ("input", "inputs", "task", "text", "q"),
     ),
@@ -38,7 +41,7 @@ _USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
         ("finalanswer", "expectedanswer", "groundtruth", "gold", "goldanswer", "rewardmodel.groundtruth"),
         ("answer", "answers", "answerkey"),
         ("correctanswer", "target", "targets", "label", "gt", "result"),
-        _dressed(
+        _with_affixes(
             "the right true correct expected reference numeric", "answer result", "text value number numeric"
         ),
         ("solution", "output", "response", "completion", "a"),
@@ -49,7 +52,7 @@ _USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "history": (("history", "chathistory", "conversationhistory"),),
     "choices": _in_order("choices options question.choices"),
 }
-# Other tasks than maths have these too, as a last tier.
+# Tasks other than maths try these names too, as their last tier.
 _MORE_NAMES = {
     "question": ("ticket", "message", "utterance", "sentence", "review", "document", "content", "body"),
     "answer": ("expected", "expectedoutput", "reference", "category", "intent", "class", "sentiment"),
@@ -105,12 +108,13 @@ class Columns(Options):
 
 @dataclass(frozen=True)
 class Layout:
-    """The column of each role in one file. `answer` is None where a conversation's last message has the gold.
+    """The column that plays each role in one file.
 
-    `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
-    `reply` holds what a model once replied. Where that is plain text, it is the `answer` column too.
-    `other_questions` stand in where a row leaves the question's column empty. `last_assistant` is the
-    setting.
+    `question` lists columns that are joined. `answer` is None where a conversation's last message has the
+    gold. `choices` is one column with all of them, or a column for each, and `distractors` hold only wrong
+    choices. `reply` holds a model's logged reply, and if that is plain text it is the `answer` column too.
+    `other_questions` stand in where a row leaves the question's column empty. `last_assistant` repeats the
+    setting of that name.
     """
 
     question: tuple[str, ...]
@@ -131,7 +135,7 @@ class Layout:
 
 
 class NoGoldsError(InputError):
-    """The data has prompts, and no golds."""
+    """The data has prompts, but no golds."""
 
     ADVICE = (
         "With --gold self, the original model's own answers are the golds. For free text, --verifier judge "
@@ -152,9 +156,11 @@ def find_layout(
     asked: bool = True,
     self_gold: bool = False,
 ) -> Layout:
-    """Find each role's column, for maths or another `verifier`.
+    """Find the column of each role, for maths or for another `verifier`. Columns that are `chosen` win.
 
-    Only `asked` rows need a question, and rows that will get a `self_gold` need no gold.
+    Rows that will not be `asked` need no question, and rows that will get a `self_gold` need no gold. It
+    raises `NoGoldsError` if no column holds the gold, and `InputError` if another column is missing or
+    ambiguous. `source` names the file in those messages.
     """
     names = _names(rows)
     taken = {column_key(name) for name in verifier.own_columns} if verifier else set()

@@ -62,12 +62,12 @@ def with_context(messages: Sequence[Message], system: Any, history: Any) -> tupl
 
 
 def is_rendered(text: str) -> bool:
-    """Tell whether a prompt has a chat template written into it already."""
+    """Tell whether a prompt already has a chat template's markers written into it."""
     return bool(_RENDERED.match(text))
 
 
 def completion_message(value: Any) -> Any:
-    """Find the message in a chat completion as OpenAI's API returns it, or None if the value is none."""
+    """Return the message of a chat completion in the form of OpenAI's API, or None for any other value."""
     body = unpack(value)
     body = body.get("body", body) if isinstance(body, Mapping) else None
     choices = body.get("choices") if isinstance(body, Mapping) else None
@@ -84,7 +84,7 @@ def read_completion(value: Any) -> Message | None:
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Read tools in OpenAI's form, or bare functions. A column that only names tools defines none."""
+    """Read tools in OpenAI's form, or bare functions. A column that only lists tools' names gives none."""
     tools = unpack(value)
     if not isinstance(tools, list) or not any(isinstance(tool, Mapping) for tool in tools):
         return ()
@@ -105,7 +105,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _cleaned(text: str) -> str:
-    """Drop what an export or a spreadsheet adds to a text unseen."""
+    """Drop the invisible characters that an export or a spreadsheet adds to a text."""
     return INVISIBLE.sub("", text).replace("\u00a0", " ")
 
 
@@ -128,6 +128,7 @@ def _read_history(value: Any) -> list[Message]:
 
 
 def _message(turn: Any) -> Message:
+    """Convert one turn, in OpenAI's form or ShareGPT's, into a message."""
     if not isinstance(turn, Mapping) or not isinstance(role := turn.get("role", turn.get("from")), str):
         raise UnusableRowError("one of its messages lacks a role or a text")
     role, content = _ROLES.get(role.lower(), role.lower()), turn.get("content", turn.get("value"))

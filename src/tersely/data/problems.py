@@ -32,12 +32,12 @@ _ROWS_COMPARED = 50
 
 
 class AmbiguousGoldError(InputError):
-    """Two columns could hold the gold, and no other verifier would settle which."""
+    """Two columns could hold the gold, and the user must say which."""
 
 
 @dataclass(frozen=True)
 class GoldRules:
-    """Whether a row is unusable without a gold, and whether any logged reply will do as one."""
+    """Whether each row is `required` to have a gold, and whether to `trust_replies` from a log as golds."""
 
     required: bool
     trust_replies: bool
@@ -46,7 +46,10 @@ class GoldRules:
 def read_prompt(
     identifier: str, row: dict[str, Any], layout: Layout, *, asked: bool = True
 ) -> tuple[Problem, Message | None]:
-    """Read a problem with no gold yet, and the reply with which its conversation ends, if there is one."""
+    """Read a row's problem, as yet without a gold, and the logged reply if the row has one.
+
+    A problem that will not be `asked` needs no question. A bad row raises `UnusableRowError`.
+    """
     pieces = [conversations.as_turns(cell(row, column)) for column in layout.question]
     # A reply that is only to be graded needs no question.
     unasked = not asked and not any(isinstance(piece, str | list) and piece for piece in pieces)
@@ -72,7 +75,10 @@ def read_prompt(
 
 
 def _is_opening(last: Message, layout: Layout) -> bool:
-    """Tell an assistant's opening words from its whole reply. A prompt or a request holds no reply."""
+    """Tell whether a last assistant's message is the opening for the model to continue, and not a reply.
+
+    Unless a setting decides, it is an opening if it stands in a prompt or a request, and states no answer.
+    """
     if layout.last_assistant or "tool_calls" in last:
         return layout.last_assistant == "opening" and "tool_calls" not in last
     column = column_key(layout.question[-1])
@@ -137,7 +143,10 @@ def for_verifier(
 
 
 def refuse_label_beside_solution(rows: Sequence[Mapping[str, Any]], layout: Layout, file: str) -> None:
-    """Refuse a `label` or `result` as the gold where the solutions box other answers. It may be a topic."""
+    """Raise `AmbiguousGoldError` if a `label` or `result` column disagrees with the solutions' answers.
+
+    A column of that name may hold a topic or the like, and not the gold.
+    """
     if layout.choices or column_key(layout.answer or "") not in ("label", "result"):
         return
     solved = [
@@ -155,7 +164,10 @@ def refuse_label_beside_solution(rows: Sequence[Mapping[str, Any]], layout: Layo
 
 
 def _read_gold(value: Any, read: Callable[[Any], T], read_logged: Callable[[str], T] | None) -> T:
-    """Read a gold, with `read_logged` if it is a logged reply, and tell a missing one from a faulty one."""
+    """Read a gold with `read`, or with `read_logged` if that is given and the value is text.
+
+    The error's class tells the caller whether a logged reply was no gold, or the gold was missing, or faulty.
+    """
     doubt = read_logged if isinstance(value, str) and value.strip() else None
     try:
         return (doubt or read)(value)

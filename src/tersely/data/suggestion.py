@@ -1,4 +1,4 @@
-"""Telling from the rows which verifier fits, when it is not the one for maths."""
+"""Suggesting another verifier for rows that do not look like maths problems."""
 
 import re
 import unicodedata
@@ -14,7 +14,8 @@ from tersely.data.columns import Columns, find_layout
 from tersely.data.conversations import as_turns, completion_message
 from tersely.verifiers.exact import ExactVerifier
 
-_ROWS, _MOST = 200, 0.8
+_ROWS_SAMPLED = 200
+_MOST = 0.8  # the share of the rows or golds that must look alike
 _SQL = re.compile(r"\s*(?:```sql\s*)?(?:select\s.*\bfrom\b|with\s.*\bselect\b)", re.IGNORECASE | re.DOTALL)
 _CODE = re.compile(r"\s*(?:```py|(?:def \w+\(|class \w+[(:]|import \w+$|from [\w.]+ import ))", re.MULTILINE)
 _MATHS = re.compile(r"[\\^=+*(){}$<>|]|^[-.\d]|^(?:yes|true|false)$", re.IGNORECASE)
@@ -23,7 +24,7 @@ _WORD = re.compile(r"[^\W\d_]{3}|[\u0900-\u1fff\u3040-\ud7ff]")  # some scripts 
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A built-in verifier's `kind`, and what in the rows speaks for it."""
+    """The `kind` of a built-in verifier that fits some rows, and the `evidence` for that."""
 
     kind: str
     evidence: str
@@ -42,7 +43,7 @@ class WrongVerifierError(InputError):
 
 def suggest_verifier(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Suggestion | None:
     """Suggest the built-in verifier that fits a file's first rows, or return None if they look like maths."""
-    rows = rows[:_ROWS]
+    rows = rows[:_ROWS_SAMPLED]
     golds: list[Any] = [None] * len(rows)
     with suppress(InputError):
         layout = find_layout(rows, columns, "", ExactVerifier())

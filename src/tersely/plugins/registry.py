@@ -1,4 +1,4 @@
-"""What all parts share: being named in a config, built from it, and written back to it."""
+"""The base class of parts, and how a part is built from a config and written back to one."""
 
 import inspect
 from collections.abc import Mapping
@@ -12,7 +12,10 @@ from tersely.plugins.user_code import load_object, reference_to
 
 
 class Part(Options):
-    """A part is a formula with its options. A config names it by its `kind`, or a user's as FILE.py:CLASS."""
+    """A part is a formula with its options.
+
+    A config names a built-in part by its `kind`, and a user's own as FILE.py:CLASS.
+    """
 
     kind: ClassVar[str]
 
@@ -33,6 +36,7 @@ P = TypeVar("P", bound=Part)
 
 
 def built_in(slot: type[P]) -> dict[str, type[P]]:
+    """Return the built-in parts that can fill a slot, by their kinds."""
     found = {slot.kind: slot} if is_built_in(slot) else {}
     for subclass in slot.__subclasses__():
         found |= built_in(subclass)
@@ -42,7 +46,8 @@ def built_in(slot: type[P]) -> dict[str, type[P]]:
 def build_part(slot: type[P], spec: object, loaded: type | None = None) -> P:
     """Build a part for `slot`, from a kind, a table with a `kind` key, or the part itself.
 
-    `loaded` is the kind's class, where the caller has it already.
+    `loaded` is the kind's class, if the caller has it already. An unknown kind, a class that does not fit the
+    slot and a bad option each raise `ValueError`.
     """
     if isinstance(spec, slot):
         return spec
@@ -66,4 +71,5 @@ def build_part(slot: type[P], spec: object, loaded: type | None = None) -> P:
 
 
 def is_built_in(part: type) -> bool:
+    """Tell whether a class is one of Tersely's own parts, and neither a base class nor a user's."""
     return part.__module__.startswith("tersely.") and "kind" in vars(part)

@@ -1,4 +1,4 @@
-"""Loading, naming and calling a function or a class of the user's own, which may never return."""
+"""Loading and naming a user's own function or class, and calling it under a time limit."""
 
 import asyncio
 import hashlib
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 def load_object(reference: str) -> Any:
-    """Load the object that `FILE.py:NAME` refers to."""
+    """Load the object that `FILE.py:NAME` refers to, or raise `InputError`."""
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
         raise InputError(
@@ -73,7 +73,7 @@ def files_behind(thing: Any) -> dict[Path, bytes]:
 
 
 def await_result(returned: Any) -> Any:
-    """Return what a function returned, or for an async one what it comes to."""
+    """Run a coroutine to its end and return its result. Any other value is returned as it is."""
     if not inspect.iscoroutine(returned):
         return returned
     value, error = asyncio.run_coroutine_threadsafe(_caught(returned), _event_loop()).result()
@@ -98,7 +98,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def import_source(path: Path, content: bytes) -> ModuleType:
-    """Import a user's file. It runs once for each content that it has, however many parts come from it."""
+    """Import a user's file from its content, or raise `InputError`. The same content runs only once."""
     name = _MODULE_PREFIX + hashlib.sha256(bytes(path) + content).hexdigest()[:16]
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
@@ -118,21 +118,25 @@ def import_source(path: Path, content: bytes) -> ModuleType:
 
 
 def _named(thing: Any) -> Any:
+    """Find the function or class that gives its name to a partial or a callable object."""
     if isinstance(thing, partial):
         return _named(thing.func)
     return thing if hasattr(thing, "__qualname__") else type(thing)
 
 
 class Overdue(BaseException):
-    """The time is up. It is no `Exception`, which a loop of retries in the function would swallow."""
+    """The time is up. This is not an `Exception`, so that a retry loop in the function cannot swallow it."""
 
 
 class InterruptedInUserCode(KeyboardInterrupt):
-    """Ctrl-C stopped a user's function, so that no weight was half written."""
+    """Ctrl-C arrived during a user's function, so no update was under way and the weights can be saved."""
 
 
 def call_within(seconds: float, function: Callable[[], T]) -> T:
-    """Return what the function returns, or raise `Overdue`."""
+    """Return what the function returns, or raise `Overdue` after the seconds.
+
+    Ctrl-C during the call raises `InterruptedInUserCode`.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     call = _with_a_signal if on_main_thread and hasattr(signal, "pthread_kill") else _on_another_thread
     try:
@@ -142,7 +146,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
 
 
 def _with_a_signal(seconds: float, function: Callable[[], T]) -> T:
-    """Stay on the main thread, and leave SIGALRM alone: graders such as math-verify need both."""
+    """Call the function on the main thread and leave SIGALRM free, since math-verify and others need both."""
 
     def give_up(*_: object) -> None:
         raise Overdue

@@ -1,1 +1,1 @@
-"""What decides whether a response is correct."""
+"""The verifiers, which decide whether a response is correct."""

@@ -1,4 +1,4 @@
-"""Naming a verifier in a config, and building it from there."""
+"""The built-in verifiers, and how any verifier is built from a config."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -34,7 +34,11 @@ BUILT_IN = {verifier.kind: verifier for verifier in _CLASSES}
 
 
 def verifier_table(source: VerifierSource | None) -> dict[str, Any] | None:
-    """Write a `verifier` argument as a table of settings, so that options from any layer can join it."""
+    """Turn a `verifier` argument (a name, FILE.py:NAME, a function or an object) into a table of settings.
+
+    As a table, it can be merged with options from flags and recipes. A file's path is made absolute, and None
+    stays None.
+    """
     if source is None:
         return None
     if isinstance(source, str):
@@ -49,7 +53,11 @@ def verifier_table(source: VerifierSource | None) -> dict[str, Any] | None:
 
 
 def build_verifier(spec: object) -> Verifier:
-    """Build a verifier from its name, or from a table with a `kind` and its options."""
+    """Build a verifier from its name, or from a table with a `kind` and its options.
+
+    It raises `ValueError` for an unknown kind, a bad option or a function with the wrong arguments, and
+    `InputError` if the user's file does not load.
+    """
     if isinstance(spec, Verifier):
         return spec
     options = dict(spec) if isinstance(spec, Mapping) else {"kind": spec}
@@ -71,6 +79,7 @@ def build_verifier(spec: object) -> Verifier:
 
 
 def with_extract(verifier: Verifier, extract: ExtractMode) -> Verifier:
+    """Return the verifier with this way of finding the answer. Only the maths verifier has that setting."""
     if isinstance(verifier, MathVerifier):
         return verifier.model_copy(update={"extract": extract})
     return verifier

@@ -23,7 +23,7 @@ _MOST_LOGGED_WORDS, _MOST_LOGGED_CHARACTERS = 4, 60
 
 
 class ExactVerifier(Verifier):
-    """The reply must be the gold, but for case, outer space, and a fence, a tag or quotes around it."""
+    """The reply must equal the gold, ignoring case, outer space, and any fence, tag or quotes around it."""
 
     kind: ClassVar[str] = "exact"
     needs_gold: ClassVar[bool] = True
@@ -58,7 +58,7 @@ class ExactVerifier(Verifier):
 
 
 def _layers(reply: str) -> list[str]:
-    """List the reply, and what is left as each wrapper comes off. A gold may itself stand in quotes."""
+    """List the reply, and what is left after each wrapper comes off, since a gold may itself be quoted."""
     layers = [reply.strip()]
     for _ in range(_MOST_WRAPPERS):
         if not (found := next(filter(None, (wrapper.fullmatch(layers[-1]) for wrapper in _WRAPPERS)), None)):

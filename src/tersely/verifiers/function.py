@@ -1,4 +1,4 @@
-"""A user's function as a verifier."""
+"""The verifier that calls a user's function."""
 
 import math
 import re
@@ -14,7 +14,9 @@ from tersely.verifiers.verifier import Verifier
 
 
 class FunctionVerifier(Verifier):
-    """Your `function(reply, row)`, plain or async, returns true, a score, or either of those with a reason.
+    """This verifier calls your `function(reply, row)`, which may be async.
+
+    The function returns true or false, or a score, or a pair of one of those and a reason.
 
     Attributes:
         threshold: The least score that is correct.
@@ -40,7 +42,7 @@ class FunctionVerifier(Verifier):
         return self.function
 
     def _passes(self, score: Any) -> bool:
-        score = score.item() if hasattr(score, "item") else score  # of numpy or torch
+        score = score.item() if hasattr(score, "item") else score  # a numpy or torch scalar
         if score is None or isinstance(score, bool | re.Match):
             return bool(score)
         # The text "False" is true in Python, so only numbers are read as scores.

@@ -14,7 +14,11 @@ _ON_ONE_LINE = re.compile(r"```(?:(?:python|sql|json)\b)?[ \t]*+([^\n`]++)```", 
 
 
 def code_blocks(reply: str, languages: Collection[str], *, dedent: bool = True) -> list[str]:
-    """List the fenced blocks in these languages, or else those that name none, or else a tag's text."""
+    """List the code in a reply's fenced blocks that are marked with one of the `languages`.
+
+    If there are none, it tries blocks with no language, then fences on one line, and then the text in a tag
+    such as `<answer>`.
+    """
     reply = reply.replace("\r\n", "\n")
     fenced = [(found["language"].lower(), found["code"]) for found in _FENCED.finditer(reply)]
     blocks = (

@@ -1,1 +1,1 @@
-"""Critique-GRPO: its refiner, its prompts, and the guard against leaked answers."""
+"""Critique-GRPO: its refiner, its prompts, and the check for answers that leak from a critique."""

@@ -1,7 +1,7 @@
-"""Telling a refinement that works the answer out from one that copies it from the critique.
+"""The leakage check, which tells whether a refinement works the answer out or copies it from the critique.
 
-Its own calculations are checked first, which costs nothing. Where they settle nothing, the policy reads the
-refinement up to the answer, under the plain problem, and must write that answer next.
+The refinement's calculations are checked first, which costs nothing. If they settle nothing, the policy is
+given the plain problem and the refinement up to its answer, and must write that answer next.
 """
 
 import re
@@ -34,7 +34,7 @@ _SPARE_TOKENS = 8  # for a decoration before the answer, and for what ends it
 
 
 def find_mention(text: str, problem: Problem) -> Leak | None:
-    """Tell whether a refinement speaks of its critique, in words that are not the problem's own."""
+    """Return a leak if a refinement refers to its critique, in words that the problem does not itself use."""
     mentions = [match[0] for match in _MENTION.finditer(text)]
     # Once some working has been done, "my previous calculation" is the text's own.
     if (back := _LOOKING_BACK.search(text)) and not _SOME_WORKING.search(text, 0, back.start()):
@@ -46,7 +46,10 @@ def find_mention(text: str, problem: Problem) -> Leak | None:
 def find_leaks(
     refinements: Sequence[tuple[Group, Rollout]], workbench: Workbench, *, by_policy: bool
 ) -> list[Leak | None]:
-    """Give the reason to keep each refinement out of training, or None. `by_policy` says who wrote them."""
+    """Return the reason to keep each refinement out of training, or None where there is none.
+
+    `by_policy` says whether the policy wrote the refinements, and not another model.
+    """
     leaks: list[Leak | None] = []
     blanks = []
     for index, (group, rollout) in enumerate(refinements):
@@ -68,7 +71,7 @@ def find_leaks(
 def _inspect(
     rollout: Rollout, problem: Problem, answer: re.Pattern[str], by_policy: bool
 ) -> tuple[Leak | None, list[re.Match[str]]]:
-    """Return the leak, and the places of the answer at which the policy can still disprove it."""
+    """Return the suspected leak, and the places where the policy can clear it by predicting the answer."""
     mention = find_mention(rollout.text, problem)
     if mention or not rollout.correct:  # a wrong refinement has not copied the gold
         return mention, []
@@ -84,5 +87,8 @@ def _inspect(
 
 
 def _before(place: re.Match[str]) -> str:
-    """Cut a text at a place of its answer, and hide the earlier ones. A space belongs to the next token."""
+    """Return the text before a mention of the answer, with the earlier mentions hidden.
+
+    A trailing space is dropped, since tokenizers make it part of the next token.
+    """
     return place.re.sub("?", place.string[: place.start()]).rstrip(" ")

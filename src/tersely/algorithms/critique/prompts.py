@@ -1,4 +1,4 @@
-"""What the critic and the writer of a refinement are told, and fitting that into a model's context."""
+"""The prompts for critiques and refinements, which users can replace, and how one is cut to fit a context."""
 
 import re
 from bisect import bisect_left
@@ -27,7 +27,7 @@ ANSWER_AGAIN = "{response}\n\n{critique}\n\n{problem}\nAnswer in the form that w
 
 
 def _template(*required: str, optional: Sequence[str] = ()) -> AfterValidator:
-    """Make a validator that checks the names that a _template has in braces."""
+    """Make a validator which checks that a template has each required {name}, and no unknown one."""
 
     def check(text: str) -> str:
         known = [*required, *optional]
@@ -106,5 +106,6 @@ def shorten_to_fit(
 
 
 def _braced(slot: re.Match[str], values: Mapping[str, str]) -> str:
+    """Return what replaces one {name}. After a LaTeX command, or if nothing fills it, the braces stay."""
     value = values.get(slot[2], slot[2])
     return value if slot[2] in values and not slot[1] else f"{{{value}}}"

@@ -29,7 +29,7 @@ _METRICS = (
 
 @dataclass(frozen=True)
 class Refinement:
-    """A second attempt at a problem. `leak` is why the guard rejects it, if it does."""
+    """A second attempt at a problem. `leak` is why the leakage check rejects it, or None if it passes."""
 
     rollout: Rollout
     leak: Leak | None
@@ -51,7 +51,7 @@ class Critique(Refiner):
         critic_sees_gold: Show the gold to the critic.
         writer: A chat model that writes the refinements in place of the policy, for weak-to-strong training.
         responses: Refine only this many responses of a group, and not all.
-        guard: Reject refinements that copy the answer from the critique. This leakage guard is not in the
+        guard: Reject refinements that copy the answer from the critique. This leakage check is not in the
             paper.
         prompts: The templates of critiques and requests.
     """
@@ -75,7 +75,10 @@ class Critique(Refiner):
         return self
 
     def suited_to(self, verifier: Verifier, *, keep_kind: bool) -> Self:
-        """Replace the defaults, which are the paper's for maths, where the whole reply is the answer."""
+        """Return a copy whose defaults suit the verifier. With `keep_kind`, the kind of critique stays.
+
+        The defaults are the paper's, for maths. They do not suit a task where the whole reply is the answer.
+        """
         if verifier.lead_in:
             return self
         request = {} if "refinement" in self.prompts.model_fields_set else {"refinement": ANSWER_AGAIN}
@@ -95,9 +98,9 @@ class Critique(Refiner):
             groups_triggered: The groups that were sent for critique.
             groups_rescued: The all-wrong groups that gained a correct refinement.
             groups_rejected: The all-wrong groups whose every correct refinement was rejected by the leakage
-                guard.
+                check.
             refinements: The refinements that were written.
-            refinements_rejected: The refinements that the leakage guard rejected.
+            refinements_rejected: The refinements that the leakage check rejected.
             critique_tokens: The tokens of the critic's reviews.
             refinement_tokens: The tokens of the refinements.
             critique_failures: The responses that got no refinement, because a model failed, the critic
@@ -117,7 +120,7 @@ class Critique(Refiner):
         return refined
 
     def refinements(self, groups: Sequence[Group], workbench: Workbench) -> list[list[Refinement]]:
-        """Write all of each group's refinements, rejected ones included."""
+        """Critique each group's responses, and return all its refinements, including the rejected ones."""
         cases = [
             (i, _facts(g, rollout)) for i, g in enumerate(groups) for rollout in g.rollouts[: self.responses]
         ]
@@ -155,6 +158,7 @@ class Critique(Refiner):
     def _critiques(
         self, cases: Sequence[tuple[Group, Mapping[str, str]]], workbench: Workbench
     ) -> list[str | None]:
+        """Write a critique for each response, from its facts. None means that the critic failed."""
         prompts = self.prompts
         if self.critique != "cot":
             text = getattr(prompts, self.critique.replace("-", "_"))
@@ -178,6 +182,7 @@ class Critique(Refiner):
 
 
 def _facts(group: Group, rollout: Rollout) -> dict[str, str]:
+    """Collect the values that the templates can use about one response."""
     return {
         "problem": group.problem.question,
         "gold": group.problem.gold,
@@ -188,6 +193,7 @@ def _facts(group: Group, rollout: Rollout) -> dict[str, str]:
 
 
 def _agrees(reply: str, *, correct: bool) -> bool:
+    """Tell whether a critic's reply holds a review that does not contradict the verifier."""
     review = (thinking.reply(reply) or "").strip()
     return bool(review) and stated_verdict(review) in (None, correct)
 
@@ -199,6 +205,8 @@ def _chat(
     model: ChatModelSettings,
     workbench: Workbench,
 ) -> list[Message] | None:
+    """Fill a template as the turn after `earlier`, cut to fit the context. Return None if it cannot fit."""
+
     def messages(filling: Mapping[str, str]) -> list[Message]:
         return [*earlier, Message(role="user", content=fill(text, filling))]
 
@@ -209,6 +217,7 @@ def _chat(
 
 
 def _with_one_of(group: Group, refinements: Sequence[Rollout]) -> Group:
+    """Put one refinement, a correct one if possible, in place of one response, a wrong one if possible."""
     if not refinements:
         return group
     draw = random.Random(derive_seed(group.seed, "refinement"))

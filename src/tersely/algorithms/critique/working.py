@@ -1,4 +1,7 @@
-"""Finding the calculations in a text, and what they prove about its answer."""
+"""Checking what a text's own calculations prove about its answer, with no model asked.
+
+A calculation may be written in signs or in words.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -81,7 +84,11 @@ class Calculation:
 
 
 def check_working(text: str, question: str, answer: str) -> Finding:
-    """Follow the calculations that lead to the answer."""
+    """Follow the calculations that lead to the answer, and say what they show.
+
+    The finding is `derived` if they work it out, `false_arithmetic` if it rests on a false step, `no_working`
+    if they only restate it, and `undecided` if arithmetic cannot tell.
+    """
     steps, value = list(dict.fromkeys(calculations(text))), _number(answer)
     if reaching := [step for step in steps if step.result == value]:
         stated = _numbers_in(question)
@@ -101,7 +108,8 @@ def check_working(text: str, question: str, answer: str) -> Finding:
 
 
 def has_algebra(text: str) -> bool:
-    return bool(_ALGEBRA.search(text.replace("**", "")))  # which is bold type
+    """Tell whether a text has an unknown or a LaTeX command, which plain arithmetic cannot evaluate."""
+    return bool(_ALGEBRA.search(text.replace("**", "")))  # ** is Markdown's bold type, and not a power
 
 
 def answer_pattern(*forms: str) -> re.Pattern[str]:
@@ -111,6 +119,7 @@ def answer_pattern(*forms: str) -> re.Pattern[str]:
 
 
 def calculations(text: str) -> Iterator[Calculation]:
+    """Find the equations of plain arithmetic in a text, and check each."""
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     for chain in _CHAIN.finditer(text):
@@ -138,7 +147,7 @@ def _numbers_in(text: str) -> frozenset[Fraction]:
 
 def _value(side: str) -> Fraction | None:
     side = side.strip()
-    surplus = side.count("(") - side.count(")")  # of a remark in brackets
+    surplus = side.count("(") - side.count(")")  # a remark in brackets may leave one unmatched
     side = side.removeprefix("(") if surplus > 0 else side.removesuffix(")") if surplus < 0 else side
     with suppress(TooLargeError):
         return exact_value(side)
@@ -162,6 +171,7 @@ def _spelling(answer: str) -> str:
 def _leading_to(
     last: Sequence[Calculation], steps: Sequence[Calculation], given: frozenset[Fraction]
 ) -> list[Calculation]:
+    """List the `last` calculations, and all those whose results they use, directly or not."""
     chain = list(last)
     for step in chain:  # which grows as it is read
         needed = step.operands - given

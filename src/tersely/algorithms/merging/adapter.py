@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, read as the model that it makes of its base."""
+"""Reading a PEFT LoRA adapter as if it had been merged into its base model."""
 
 import math
 import re
@@ -39,7 +39,10 @@ class _Adapted:
 
 
 def adapted_tensors(folder: Path, base: SavedModel) -> dict[str, LazyTensor]:
-    """Give the base's tensors with the adapter merged in. One that it saved whole replaces the base's."""
+    """Return the base's tensors with the adapter merged in, or raise `InputError` if it does not fit.
+
+    A tensor that the adapter saved whole replaces the base's.
+    """
     config, tensors = read_json(folder / CONFIG), dict(base.tensors)
     if config.get("peft_type") != "LORA":
         raise InputError(f"'{folder}' is not a LoRA adapter. {_FIX}")

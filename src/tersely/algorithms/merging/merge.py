@@ -1,4 +1,4 @@
-"""Update-selective merging (DLER, arXiv 2510.15110): the base plus the largest part of a training update."""
+"""Update-selective merging (DLER, arXiv 2510.15110): base + scale * the largest entries of the update."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,10 +27,13 @@ _SHARD_BYTES = 200_000_000  # a merge needs little more memory than one shard
 
 
 def merge_models(base: str, trained: str, out: Path, settings: MergeSettings) -> tuple[int, int]:
-    """Write the merged model, and return how many entries it has and how many differ from the base's.
+    """Merge a trained model or adapter with its base, and write the result to the folder `out`.
 
-    It is written like the base. A model that was trained elsewhere may have changed its tokenizer or untied
-    its head, so the result is written like that one.
+    It returns how many entries the model has, and how many differ from the base's. It raises `InputError` if
+    the two models do not match.
+
+    The result has the base's layout and tokenizer. A model that was trained elsewhere may have changed its
+    tokenizer or untied its head, so then the result follows that model.
     """
     start = open_original(str(find_folder(base)) if Path(base).is_dir() else base)
     folder = find_folder(trained)
@@ -59,18 +62,11 @@ def merge_models(base: str, trained: str, out: Path, settings: MergeSettings) ->
     return sum(math.prod(tensor.shape) for tensor in template.tensors.values()), merged.changed
 
 
-def _describe(settings: MergeSettings) -> str:
-    scope = "within each tensor" if settings.per_tensor else "over the whole model"
-    return (
-        f"It is the original plus {settings.scale:g} times the largest {100 * settings.keep:g}% of a "
-        f"training update, taken {scope}."
-    )
-
-
 class Cutoff:
-    """Picks exactly the `keep` share of the entries that are largest in magnitude; of equals, the first.
+    """Picks exactly the `keep` share of the entries that are largest in magnitude. Ties go to the first.
 
-    Magnitudes order as their bits do, so two passes that count 16 bits each find the cutoff without sorting.
+    Positive floats are ordered as their bits are. So two passes over the pieces that `read` yields, each
+    counting 16 of the bits, find the cutoff without sorting.
     """
 
     def __init__(self, read: Callable[[], Iterable[Tensor]], keep: float) -> None:
@@ -149,3 +145,11 @@ def _descend(counts: Tensor, wanted: int) -> tuple[int, int]:
     index = int(torch.searchsorted(from_top, wanted))
     digit = len(counts) - 1 - index
     return digit, wanted - int(from_top[index] - counts[digit])
+
+
+def _describe(settings: MergeSettings) -> str:
+    scope = "within each tensor" if settings.per_tensor else "over the whole model"
+    return (
+        f"It is the original plus {settings.scale:g} times the largest {100 * settings.keep:g}% of a "
+        f"training update, taken {scope}."
+    )

@@ -1,4 +1,4 @@
-"""The options of a selective merge, with DLER's values as defaults. They import no torch."""
+"""The options of a selective merge, with DLER's values as defaults. This module must not import torch."""
 
 from typing import Annotated
 
@@ -11,6 +11,11 @@ KEEP, SCALE = 0.25, 0.7
 
 
 class MergeSettings(Options):
+    """The merge adds `scale` times the largest `keep` share of the update to the base, and saves as `dtype`.
+
+    That share is taken over the whole model, or with `per_tensor` within each tensor.
+    """
+
     keep: Annotated[float, Field(gt=0, le=1)] = KEEP
     scale: float = SCALE
     per_tensor: bool = False

@@ -53,10 +53,7 @@ class _Aligner:
         self._tables: dict[Tree, Table] = {}
 
     def whole(self, tree: Tree) -> int:
-        """Compute the cost of the whole trace.
-
-        Near the root, that needs one interval or one start, not a table.
-        """
+        """Compute the cost of the whole trace. Near the root that needs only one column of a table."""
         if tree.operator in (Operator.PARALLEL, Operator.CHOICE):
             costs = [self.whole(child) for child in tree.children]
             return sum(costs) if tree.operator is Operator.PARALLEL else min(costs)
@@ -109,15 +106,13 @@ class _Aligner:
         return self._counts[tree]
 
     def _costs(self, tree: Tree, start: int, end: int) -> Table:
-        """Return the tree's table over those positions of the trace.
-
-        Tracing back needs each table many times.
-        """
+        """Return the tree's table over those positions of the trace. It is cached, for tracing back."""
         if tree not in self._tables:
             self._tables[tree] = self._compute(tree)
         return _spread(self._tables[tree], self._count(tree)[start : end + 1])
 
     def _compute(self, tree: Tree, starts: int | None = None) -> Table:
+        """Compute the tree's table over its own events. With `starts`, only so many columns are needed."""
         own = np.flatnonzero(np.diff(self._count(tree), prepend=-1))
         if tree.operator is None:
             lengths = np.subtract.outer(np.arange(len(own)), np.arange(len(own))[:starts])

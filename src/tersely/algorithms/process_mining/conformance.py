@@ -1,4 +1,4 @@
-"""How well a student's reasoning conforms to a teacher's."""
+"""Scoring how well a student's reasoning conforms to a teacher's."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,13 @@ MOST_ACTIVITIES = 100
 
 @dataclass(frozen=True)
 class Scores:
-    """The figures of one replay. `shortened` says that a trace lost its middle to fit `MOST_EVENTS`."""
+    """How a teacher's trace fits the `tree` that was mined from a student's.
+
+    `deviations` counts the insertions and deletions that make the trace a run of the tree, and `fitness` is 1
+    less their share of the most that could be needed. `precision` is how little else the tree allows.
+    `overlap` is the share of all steps that the two traces have in common, in order. `shortened` says that a
+    trace lost its middle to fit `MOST_EVENTS`.
+    """
 
     tree: Tree
     deviations: int
@@ -24,11 +30,11 @@ class Scores:
     shortened: bool
 
     def score(self, *, guarded: bool) -> float:
-        """Return the harmonic mean of fitness and precision, as in PM4GRPO, or if `guarded` of fitness and
-        overlap.
+        """Return PM4GRPO's score, the harmonic mean of fitness and precision, or else the padding-proof one.
 
-        Precision stops counting where the replay first fails, so it forgives a tree that allows anything, and
-        a tree cannot see how often a step was repeated. Overlap charges for every step beyond the teacher's.
+        Padding can raise the paper's score. Precision stops counting where the replay first fails, so it
+        forgives a tree that allows anything, and a tree cannot see how often a step was repeated. With
+        `guarded`, overlap takes its place, which charges for every step beyond the teacher's.
         """
         other = self.overlap if guarded else self.precision
         return 2 * self.fitness * other / (self.fitness + other) if self.fitness and other else 0.0
@@ -49,13 +55,15 @@ def compare_traces(student: Trace, teacher: Trace) -> Scores:
 
 
 def bounded(trace: Trace) -> Trace:
+    """Cut the middle out of a trace that has more than `MOST_EVENTS` steps."""
     half = MOST_EVENTS // 2
     return trace if len(trace) <= MOST_EVENTS else [*trace[:half], *trace[-half:]]
 
 
 def _shared_steps(first: Trace, second: Trace) -> int:
-    """Compute the length of the longest common subsequence, with a row of the usual table held as one
-    integer.
+    """Compute the length of the longest common subsequence.
+
+    One integer's bits hold a whole row of the usual table, which is much faster than a list.
     """
     places: dict[str, int] = {}
     for index, activity in enumerate(first):
@@ -74,14 +82,17 @@ class _Again:
     loop: Tree
 
 
-# A way to go on is a tuple of what remains to run, in order. A state is all the ways that the events so far
-# leave open, and a parallel node that has begun is a tuple of states, one a child.
+# A remainder lists, in order, what is still to run. A state is the set of remainders that the events so far
+# leave possible. A parallel node that has begun is a tuple with one state for each child.
 _Remainder = tuple["Tree | _Again | tuple[_State, ...]", ...]
 _State = frozenset[_Remainder]
 
 
 def precision(tree: Tree, trace: Trace) -> float:
-    """Compute the share of the allowed next steps that the trace takes, along the prefixes that replay."""
+    """Compute Align-ETC precision, which measures how little the tree allows beyond what the trace does.
+
+    It is the share of the allowed next steps that the trace takes, for as long as the tree can replay it.
+    """
     replay = _Replay()
     state: _State = frozenset({(tree,)})
     taken = allowed = 0
@@ -96,7 +107,7 @@ def precision(tree: Tree, trace: Trace) -> float:
 
 
 class _Replay:
-    """Steps through a tree by derivatives. A silent step is never a state of its own."""
+    """Steps through a tree by working out what is left to run after each activity. It skips silent steps."""
 
     def __init__(self) -> None:
         self.successors = cache(self._successors)

@@ -1,4 +1,8 @@
-"""The Inductive Miner (Leemans, Fahland and van der Aalst, 2013), with no noise filter."""
+"""The Inductive Miner (Leemans, Fahland and van der Aalst, 2013), with no noise filter.
+
+It looks for a cut, which divides the activities into parts that one operator joins, and then mines each part.
+A log is a set of traces.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -37,6 +41,7 @@ def _split(log: Log, operator: Operator, parts: Parts) -> list[set[tuple[str, ..
 
 
 def _without_cut(log: Log) -> Tree:
+    """Mine a log that has no cut, by the miner's fall-throughs. The last of them allows any order."""
     graph = _Graph(log)
     everything = set(graph.activities)
     once = (a for a in graph.activities if all(trace.count(a) == 1 for trace in log))
@@ -88,6 +93,7 @@ class _Graph:
 
 
 def _find_cut(log: Log) -> tuple[Operator, Parts] | None:
+    """Try the four ways to divide the directly-follows graph: choice, sequence, parallel and loop."""
     graph = _Graph(log)
     finders = {
         Operator.CHOICE: _choice,
@@ -175,7 +181,10 @@ def _loop(graph: _Graph) -> Parts:
 
 
 def _fits_redo(graph: _Graph, body: set[str], activity: str) -> bool:
-    """Tell whether an activity follows all ends or none, leads to all starts or none, and no others."""
+    """Tell whether an activity can be in a loop's redo part.
+
+    Of the body's activities, it must follow exactly the ends or none, and lead to exactly the starts or none.
+    """
     sources = {other for other in body if (other, activity) in graph.edges}
     targets = {other for other in body if (activity, other) in graph.edges}
     return sources in (set(), graph.ends) and targets in (set(), graph.starts)

@@ -100,10 +100,13 @@ class Labelling(Options):
         return list(self.activities or _STANDARD)
 
     def traces(self, texts: Sequence[str], ask: Ask) -> list[list[str] | None]:
-        """Label each text's lines. None stands for a text that the chat model failed to label."""
+        """Return each text's activities, one for each line, or None if the chat model failed to label it.
+
+        `ask` puts questions to the chat model, and is not called when labelling offline.
+        """
         lines = {text: reasoning_lines(text, self.tags) for text in texts}
         if self.labeller is None:
-            offline = _offline(tuple((self.activities or {}).items()))
+            offline = _offline_labeller(tuple((self.activities or {}).items()))
             labelled = {text: offline.label(own) for text, own in lines.items()}
             return [labelled[text] for text in texts]
         size = 1 if self.by_choice else self.lines_a_call
@@ -143,7 +146,10 @@ class Labelling(Options):
 
 
 def reasoning_lines(text: str, tags: tuple[str, str] = (OPEN, CLOSE)) -> list[str]:
-    """Return the non-empty lines of the thinking, or of the whole text if its thinking is absent or empty."""
+    """Return the lines that count as a text's reasoning, which are the non-empty lines of its thinking.
+
+    If the thinking is absent or empty, they are those of the whole text.
+    """
     opening, closing = tags
     text = format_in(text).in_think_tags(text) if tags == (OPEN, CLOSE) else text
     thoughts, _, reply = text.replace(opening, "").partition(closing)
@@ -151,7 +157,7 @@ def reasoning_lines(text: str, tags: tuple[str, str] = (OPEN, CLOSE)) -> list[st
 
 
 class CueLabeller:
-    """Labels a line by its earliest cue phrase. A line with none continues the activity before."""
+    """Labels a line by its earliest cue phrase, with no model. A line with none keeps the last activity."""
 
     def __init__(self, cues: Mapping[str, Sequence[str]]) -> None:
         self._names = list(cues)
@@ -197,11 +203,13 @@ class MathLabeller(CueLabeller):
 
 
 def _restates_task(line: str, cued: str | None) -> bool:
+    """Tell whether a first line only restates the task."""
     opening = re.match(r"to |okay|ok,|alright|we are|we need|the problem|i need|let.s", line, re.IGNORECASE)
     return opening is not None or (cued is None and not _CALCULATION.search(line[:_LINE_START]))
 
 
 def _uncued(line: str, index: int) -> str:
+    """Label a line of prose that has no cue phrase, by its shape."""
     if "=" in line:
         return "Simplify Expression"
     if line.rstrip("*").endswith(":"):
@@ -210,7 +218,7 @@ def _uncued(line: str, index: int) -> str:
 
 
 @cache
-def _offline(activities: tuple[tuple[str, tuple[str, ...]], ...]) -> CueLabeller:
+def _offline_labeller(activities: tuple[tuple[str, tuple[str, ...]], ...]) -> CueLabeller:
     if not activities:
         return MathLabeller({name: entry["cues"] for name, entry in _STANDARD.items()})
     own = {name: [re.escape(cue.lower()) for cue in cues if cue] for name, cues in activities}

@@ -17,7 +17,7 @@ class Operator(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """A process tree is an operator over children, an activity, or with neither the silent step tau."""
+    """A process tree is an operator over children, or an activity, or else the silent step tau."""
 
     operator: Operator | None = None
     children: tuple["Tree", ...] = ()
@@ -47,7 +47,7 @@ TAU = Tree()
 
 
 def combine(operator: Operator, *children: Tree) -> Tree:
-    """Build a node. A child with the same operator gives up its own children, which changes no run."""
+    """Build a node. A child with the same operator is replaced by its children, which changes no run."""
     if operator is not Operator.LOOP:
         children = tuple(
             inner for c in children for inner in (c.children if c.operator is operator else (c,))

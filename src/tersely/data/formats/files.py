@@ -29,7 +29,7 @@ from tersely.data.formats.tables import read_delimited, read_workbook
 
 log = logging.getLogger(__name__)
 
-# What editors and spreadsheets save. Among all that chardet knows, a short file often gets a rare one.
+# These are what editors and spreadsheets save. Left to choose from all, chardet often picks a rare one.
 _ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252",
     "cp1253", "cp1254", "cp1255", "cp1256", "mac-roman", "gb18030", "big5", "cp932", "cp949",
@@ -55,12 +55,40 @@ _BINARY_READERS = {".xlsx": read_workbook, ".parquet": _read_parquet}
 _FORMATS = (*_TEXT_READERS, *_BINARY_READERS)
 
 
+def read_fields(
+    file: str | Path, fields: Sequence[str], encoding: str | None = None, decimal_comma: bool | None = None
+) -> list[tuple[Row, list[Any]]]:
+    """Read a file whose every row must have the `fields`, and return each row with its values for them.
+
+    A bad row raises `InputError` and is not skipped, since callers match their results to the rows by order.
+    """
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"There is no file '{file}'. Check the path.")
+    wanted = " and ".join(f"`{field}`" for field in fields)
+    found = []
+    dialect = Dialect(
+        lambda cells: fields[0] in (text.strip().lower() for text in cells), encoding, decimal_comma
+    )
+    for row in map(within_limits, read_file(path, dialect).rows):
+        values = [cell(row.values, field) for field in fields]
+        if row.fault or None in values:
+            fault = row.fault or f"it has no `{fields[values.index(None)]}`"
+            raise InputError(f"'{file}', line {row.line}: {fault}. Give each row {wanted}.")
+        found.append((row, values))
+    if not found:
+        raise InputError(f"'{file}' has no rows. Give it rows with {wanted}.")
+    return found
+
+
 def format_of(path: Path) -> str | None:
+    """Return the suffix that tells a file's format, ignoring `.gz`, or None for an unknown format."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in _FORMATS else None
 
 
 def read_file(path: Path, dialect: Dialect) -> File:
+    """Read a file's rows, or raise `InputError`. A row that alone is damaged comes back with its `fault`."""
     suffix = format_of(path)
     if suffix is None:
         raise InputError(f"Cannot tell the format of '{path}'. Use one of: {', '.join(_FORMATS)}.")
@@ -91,6 +119,14 @@ def read_file(path: Path, dialect: Dialect) -> File:
         ) from error
 
 
+def _decode(content: bytes, encoding: str) -> str:
+    """Decode a file, and drop the Markdown fence that comes with text copied from a chat."""
+    text = content.decode(encoding).removeprefix("\ufeff")
+    if text[:100].lstrip().startswith("```"):
+        return _FENCE.sub(lambda fence: "\n" * fence[0].count("\n"), text)
+    return text
+
+
 def _content(path: Path) -> bytes:
     content = path.read_bytes()
     if content.startswith(b"version https://git-lfs"):
@@ -107,7 +143,7 @@ def _content(path: Path) -> bytes:
 
 
 def _table_encoding(content: bytes) -> str:
-    """Name a table's encoding. UTF-8 with a few damaged bytes is still UTF-8, and no legacy encoding."""
+    """Guess a table's encoding. UTF-8 with a few damaged bytes counts as UTF-8, so the damage is reported."""
     if b"\0" not in content:
         beyond_ascii = _ASCII.sub("", content.decode(errors="replace"))
         if 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
@@ -116,34 +152,3 @@ def _table_encoding(content: bytes) -> str:
         content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
     return found["encoding"] or "utf-8"  # it names none for text that holds many control characters
-
-
-def _decode(content: bytes, encoding: str) -> str:
-    """Decode a file, and drop the Markdown fence that comes with text copied from a chat."""
-    text = content.decode(encoding).removeprefix("\ufeff")
-    if text[:100].lstrip().startswith("```"):
-        return _FENCE.sub(lambda fence: "\n" * fence[0].count("\n"), text)
-    return text
-
-
-def read_fields(
-    file: str | Path, fields: Sequence[str], encoding: str | None = None, decimal_comma: bool | None = None
-) -> list[tuple[Row, list[Any]]]:
-    """Read each row and its values for `fields`. Results match rows by order, so none is skipped."""
-    path = Path(file)
-    if not path.is_file():
-        raise InputError(f"There is no file '{file}'. Check the path.")
-    wanted = " and ".join(f"`{field}`" for field in fields)
-    found = []
-    dialect = Dialect(
-        lambda cells: fields[0] in (text.strip().lower() for text in cells), encoding, decimal_comma
-    )
-    for row in map(within_limits, read_file(path, dialect).rows):
-        values = [cell(row.values, field) for field in fields]
-        if row.fault or None in values:
-            fault = row.fault or f"it has no `{fields[values.index(None)]}`"
-            raise InputError(f"'{file}', line {row.line}: {fault}. Give each row {wanted}.")
-        found.append((row, values))
-    if not found:
-        raise InputError(f"'{file}' has no rows. Give it rows with {wanted}.")
-    return found

@@ -1,4 +1,4 @@
-"""The rows of a JSON or JSONL file, also of one that was typed by hand."""
+"""Reading the rows of a JSON or JSONL file, even one that was typed by hand."""
 
 import io
 import json
@@ -28,7 +28,7 @@ _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
 
 
 def read_json(text: str, dialect: Dialect) -> Iterator[Row]:
-    """Read one object a line, or one document, since files go by either name."""
+    """Read either one object on each line or one whole document, since both are found under either suffix."""
     text, is_header = _with_escaped_latex(text), dialect.is_header
     try:
         document = json.loads(text)

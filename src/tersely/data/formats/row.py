@@ -1,4 +1,7 @@
-"""A row of a file, what a reader must be told to find it, and how large it may be."""
+"""The rows that a file is read into, and the limits on their size.
+
+The limits lie far above real use. They stop a damaged file from hanging a job.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,7 +37,11 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One record of a file. `line` counts records if there are no lines, and `fault` says why it is empty."""
+    """One record of a file.
+
+    `line` is its line, or its number in a format that has no lines. A record that could not be read has no
+    `values`, and its `fault` says why. `table` is set for the rows of a table.
+    """
 
     line: int
     values: dict[str, Any]
@@ -56,6 +63,7 @@ def as_row(line: int, record: Any) -> Row:
 
 
 def number_records(records: Iterable[Any]) -> Iterator[Row]:
+    """Turn records into rows that are numbered from 1."""
     return (as_row(line, record) for line, record in enumerate(records, 1))
 
 
@@ -65,7 +73,10 @@ def most_unpacked(packed: int) -> int:
 
 
 def within_limits(row: Row, any_length: Collection[str] = ()) -> Row:
-    """Return the row, or a faulty one in its place. Some columns, such as tests, may have `any_length`."""
+    """Return the row, or a faulty row in its place if a cell is too long or nested too deeply.
+
+    The columns in `any_length`, such as those of tests, may be as long as they like.
+    """
     for name, value in row.values.items():
         characters, levels = size_of(value)
         if levels > MOST_LEVELS:

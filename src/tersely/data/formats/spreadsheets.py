@@ -1,4 +1,8 @@
-"""What spreadsheets do to numbers: decimal commas, and golds that became dates or were rounded."""
+"""Detecting what spreadsheets do to numbers.
+
+Some locales write 1.234,5 for 1234.5. A gold may also no longer be what its author wrote, because it was
+turned into a date, rounded, or split at a comma.
+"""
 
 import logging
 import re
@@ -34,14 +38,14 @@ _MOST_EXACT = 10**15
 
 
 def has_decimal_commas(rows: Sequence[dict[str, Any]], delimiter: str | None) -> bool | None:
-    """Tell from all of a table's numbers how it writes decimals, or return None if they do not show it."""
+    """Tell from a table's numbers whether it writes 2,5 for 2.5. Return None if they do not show it."""
     numbers = {found["number"] for *_, found in _marked_numbers(rows)}
     either = sorted(filter(_EITHER.fullmatch, numbers))
     or_lists = sorted(filter(_OR_A_LIST.fullmatch, numbers.difference(either)))
     clear = numbers.difference(either, or_lists)
     european, english = any(map(_EUROPEAN.fullmatch, clear)), any(map(_ENGLISH.fullmatch, clear))
     both_marks = bool(or_lists) and any("." in number for number in either)
-    if delimiter == ",":  # it is English, unless the only numbers that show anything speak against that
+    if delimiter == ",":  # commas between cells suggest decimal points, unless the numbers speak against it
         return None if (european or both_marks) and not english else False
     if european or english:
         return None if european and english else european
@@ -56,7 +60,7 @@ def has_decimal_commas(rows: Sequence[dict[str, Any]], delimiter: str | None) ->
 
 
 def rewrite_decimal_commas(rows: Sequence[dict[str, Any]]) -> None:
-    """Rewrite numbers that have decimal commas, in place."""
+    """Rewrite the numbers that have decimal commas with decimal points, in place."""
     for row, name, found in _marked_numbers(rows):
         if _EUROPEAN.fullmatch(found["number"]):
             number = re.sub(r"[^-+\d,eE%]", "", found["number"]).replace(",", ".")
@@ -78,7 +82,7 @@ def _marked_number(cell: Any) -> re.Match[str] | None:
 
 
 def damaged_golds(rows: Sequence[Row], column: str) -> dict[int, str]:
-    """Give the reason for each line whose gold a spreadsheet, or a missing quote, may have changed."""
+    """Map the line of each row whose gold a spreadsheet or a missing quote may have changed to the reason."""
     rows = [row for row in rows if row.table]
     if not rows or not (table := rows[0].table):
         return {}

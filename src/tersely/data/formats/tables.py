@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file, or of a workbook."""
+"""Reading the rows of a CSV or TSV file, or of an Excel workbook."""
 
 import csv
 import datetime
@@ -21,11 +21,12 @@ IsHeader = Callable[[list[str]], bool]
 _LINES_BEFORE_HEADER = 20
 _BARE_COLUMNS = ["question", "answer"]
 _LIKE_A_QUESTION = re.compile(r"\?|(?:\S+ ){3}|\d ?[-+*/] ?\d")
-_ROWS_FOR_THE_WIDTH = 100  # the header is among them, and a cell that has none above it is never read
+_ROWS_FOR_THE_WIDTH = 100  # these include the header, and a column with no header is never read
 _USUAL_WIDTH = 26
 
 
 def read_delimited(text: str, dialect: Dialect) -> Iterator[Row]:
+    """Read a CSV or TSV file. The delimiter is detected, and any title above the header is skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text, newline=None).readlines()
     if not text.strip():
@@ -37,7 +38,7 @@ def read_delimited(text: str, dialect: Dialect) -> Iterator[Row]:
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[Any] | None]]:
     """Yield each record's line and cells. A quote that does not enclose a whole cell is plain text.
 
-    The cells are None where a quote that should be text may have closed far below, and swallowed rows.
+    The cells are None where a stray quote seems to have swallowed the rows below it.
     """
     mark = re.escape(delimiter)
     field = rf'(?: *+"(?:[^"]++|"")*+" *+|(?! *")[^{mark}\n]*+)'
@@ -56,7 +57,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int
 
 
 def _rows(records: list[tuple[int, Any]], dialect: Dialect, delimiter: str | None) -> Iterator[Row]:
-    """Name the cells of the records by the first one, unless that is a problem already."""
+    """Turn records into rows. The first record names the columns, unless it looks like a problem itself."""
     names = _column_names(map(str, records[0][1] or ["", "?"]))
     if len(names) == 2 and not dialect.is_header(names) and _LIKE_A_QUESTION.search(names[0]):
         log.warning("The file has no header line, so its two columns are read as question and answer.")
@@ -83,7 +84,7 @@ def _rows(records: list[tuple[int, Any]], dialect: Dialect, delimiter: str | Non
 
 
 def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """Find the first line that names our columns, below any title; failing that, the first line with text."""
+    """Return the index and the delimiter of the first line with known column names, or else with any text."""
     splits = [
         (index, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for index, line in enumerate(lines)

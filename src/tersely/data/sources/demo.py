@@ -1,8 +1,8 @@
-"""The word problems of the demo's task.
+"""The demo's task: one-step word problems with small numbers, each with a worked solution.
 
 `demo` fills fixed templates, and `demo2` draws the words, order and layout of scenes. No two splits share a
 template or a scene. A run resumes only on the data that it began with, so the rows behind a name never
-change.
+change, and new wordings get a new name.
 """
 
 import random
@@ -33,7 +33,7 @@ _SOLUTIONS = {
     ),
 }
 
-OPERATIONS = list(_SOLUTIONS)
+_OPERATIONS = list(_SOLUTIONS)
 
 _CHOICE = re.compile(r"\[([^\[\]]*)\]")
 _SENTENCE_START = re.compile(r"(?:^|(?<=[.?] ))[a-z]")
@@ -59,27 +59,27 @@ def draw_numbers(operation: str, draw: random.Random) -> dict[str, Any]:
 
 
 def _from_template(operation: str, split: str, draw: random.Random) -> _Question:
-    book = _book("templates")
-    templates = book[operation][split]
+    wordings = _wordings("templates")
+    templates = wordings[operation][split]
     number = draw.randrange(len(templates))
     fields = draw_numbers(operation, draw)
-    fields["name"], fields["friend"] = draw.sample(book["names"], 2)
-    fields["things"] = draw.choice(book["things"])
+    fields["name"], fields["friend"] = draw.sample(wordings["names"], 2)
+    fields["things"] = draw.choice(wordings["things"])
     return templates[number].format(**fields), number, fields
 
 
 def _from_scene(operation: str, split: str, draw: random.Random) -> _Question:
-    book = _book("scenes")
-    scenes = book[operation][split]
+    wordings = _wordings("scenes")
+    scenes = wordings[operation][split]
     number = draw.randrange(len(scenes))
     *facts, ask, sought = scenes[number]
     first, second = draw.sample(facts, 2)
-    question = draw.choice(book["layouts"]).format(
+    question = draw.choice(wordings["layouts"]).format(
         first=first,
         second=second,
         ask=ask,
-        request=draw.choice(book["requests"]).format(ask=ask, sought=sought),
-        aside=draw.choice(book["asides"]),
+        request=draw.choice(wordings["requests"]).format(ask=ask, sought=sought),
+        aside=draw.choice(wordings["asides"]),
     )
     fields = draw_numbers(operation, draw) | _draw_words(draw)
     question = _CHOICE.sub(lambda choice: draw.choice(choice[1].split("|")), question).format(**fields)
@@ -89,17 +89,17 @@ def _from_scene(operation: str, split: str, draw: random.Random) -> _Question:
 
 
 def _draw_words(draw: random.Random) -> dict[str, str]:
-    book, words = _book("scenes"), {}
-    words["name"], words["friend"] = draw.sample(book["names"].split(), 2)
+    wordings, words = _wordings("scenes"), {}
+    words["name"], words["friend"] = draw.sample(wordings["names"].split(), 2)
     for slot, choices in (("things", "things"), ("place", "places"), ("verb", "verbs")):
-        words[slot] = draw.choice(book[choices].split())
+        words[slot] = draw.choice(wordings[choices].split())
     for slot in ("holder", "person", "period"):
-        words[slot], words[f"{slot}s"] = draw.choice(book[f"{slot}s"].split()).split("/")
+        words[slot], words[f"{slot}s"] = draw.choice(wordings[f"{slot}s"].split()).split("/")
     return words
 
 
 @cache
-def _book(name: str) -> dict[str, Any]:
+def _wordings(name: str) -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name(f"demo_{name}.toml").read_text("utf-8"))
 
 
@@ -113,7 +113,7 @@ def generate(name: str, split: str) -> list[dict[str, Any]]:
     draw = random.Random(derive_seed(seed, split))
     rows: dict[str, dict[str, Any]] = {}
     while len(rows) < SIZES[split]:
-        operation = OPERATIONS[len(rows) % len(OPERATIONS)]
+        operation = _OPERATIONS[len(rows) % len(_OPERATIONS)]
         question, number, fields = draw_question(operation, split, draw)
         rows[question] = {
             "question": question,
@@ -121,6 +121,6 @@ def generate(name: str, split: str) -> list[dict[str, Any]]:
             "solution": (_SOLUTIONS[operation] + "\nThe answer is {c}.").format(**fields),
             "operation": operation,
             "wording": f"{split}-{operation}-{number}",
-            "difficulty": 1 + OPERATIONS.index(operation),
+            "difficulty": 1 + _OPERATIONS.index(operation),
         }
     return list(rows.values())

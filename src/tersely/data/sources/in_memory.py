@@ -14,13 +14,17 @@ _held: WeakValueDictionary[str, "HeldRows"] = WeakValueDictionary()
 
 
 class HeldRows(str):
-    """The name by which a config refers to rows in memory. They are kept for as long as the name is."""
+    """A name by which a config refers to rows in memory. The rows stay alive for as long as the name does."""
 
     rows: list[Any] | dict[str, Any]  # or a DatasetDict
 
 
 def hold(data: Any) -> HeldRows:
-    """Take a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict."""
+    """Keep data in memory, and return the name that stands for it in a config.
+
+    The data is a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict. Anything else raises
+    `InputError`.
+    """
     name = HeldRows(f"{_PREFIX}{uuid.uuid4().hex[:8]}>")
     if isinstance(data, dict) and data and all(map(_is_dataset, data.values())):
         name.rows = data
@@ -40,7 +44,7 @@ def hold(data: Any) -> HeldRows:
 
 
 def held_rows(source: str) -> list[Any] | dict[str, Any] | None:
-    """Return the rows that a source names, or None if it names none."""
+    """Return the rows that `hold` keeps under this name, or None if the source is a path or the like."""
     if not source.startswith(_PREFIX):
         return None
     if source not in _held:

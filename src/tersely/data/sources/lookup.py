@@ -26,11 +26,15 @@ _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 
 
 def describe(sources: Sources) -> str:
+    """Name one source or several in a message."""
     return sources if isinstance(sources, str) else ", ".join(sources)
 
 
 def read_sources(sources: Sources, purpose: Purpose, dialect: Dialect) -> dict[str, File]:
-    """Read the rows of each file, under a name of its own. Where there are splits, `purpose` picks one."""
+    """Read the sources' files, each under a unique name, or raise `InputError`.
+
+    Where a source has splits, `purpose` picks one.
+    """
     files: dict[str, File] = {}
     for number, source in enumerate([sources] if isinstance(sources, str) else dict.fromkeys(sources), 1):
         for name, file in _read_source(source, purpose, dialect).items():

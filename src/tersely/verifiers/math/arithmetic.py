@@ -23,7 +23,10 @@ class _NotArithmeticError(Exception):
 
 
 def exact_value(text: str) -> Fraction | None:
-    """Evaluate a text exactly, or return None if it is not arithmetic on rational numbers."""
+    """Evaluate a text exactly, or return None if it is not arithmetic on rational numbers.
+
+    It raises `TooLargeError` if the value would take too much time or memory.
+    """
     if is_grouped_number(text):
         text = re.sub("[, ]", "", text)
     if mixed := _MIXED.fullmatch(text.lstrip("-")):
@@ -41,6 +44,8 @@ def is_grouped_number(text: str) -> bool:
 
 
 class _Parser:
+    """A recursive-descent parser that works out the value as it reads."""
+
     def __init__(self, tokens: list[str]) -> None:
         self._tokens = tokens[::-1]
         self._depth = 0

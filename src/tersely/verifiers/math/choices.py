@@ -1,4 +1,4 @@
-"""The ways of naming a choice by its letter."""
+"""Recognising the letter of a multiple-choice answer, however it is written."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def begins_with_choice(text: str) -> bool:
 
 
 def named_choice(text: str) -> str | None:
-    """Return the letter of a text that names one choice, perhaps with its wording, and no other."""
+    """Return the letter if a text names exactly one choice, as `(B)` and `B) argon` do, or else None."""
     if re.fullmatch(rf"{_NOUN}?[(\[]?[a-j][.)\]]?", text):
         text = text.upper()
     choice = _ONE.match(text)
@@ -33,7 +33,7 @@ def named_choice(text: str) -> str | None:
 
 
 def listed_choices(text: str) -> set[str] | None:
-    """Return the letters of a list such as `A, C and D`."""
+    """Return the letters of a list such as `A, C and D`, or None if the text is no such list."""
     return set(re.findall(r"\b[A-J]\b", text)) if _SEVERAL.fullmatch(text) else None
 
 
@@ -44,7 +44,10 @@ def bare_choice(reply: str) -> str | None:
 
 
 def letter_of(answer: str, choices: Sequence[str]) -> str | None:
-    """Find the letter of the one choice whose text is the answer. An answer that is a letter stays one."""
+    """Return the letter of the one choice whose text is the answer.
+
+    It returns None if no choice or several match, or if the answer is a letter already.
+    """
 
     def key(text: str) -> str:
         return as_words(plain_text(normalise(text[:_LONGEST_CHOICE]))).replace(" ", "")

@@ -1,4 +1,4 @@
-"""Whether two answers mean the same. Structure and arithmetic are settled here, and algebra by `symbolic`."""
+"""Deciding whether two answers mean the same. Structure and arithmetic are settled here, without sympy."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -36,7 +36,11 @@ def equivalent(
     tolerance: float = 0.0,
     check_time: Callable[[], object] = lambda: None,
 ) -> bool:
-    """Tell whether two answers mean the same. `check_time` is called at every step, and may raise to stop."""
+    """Tell whether an answer means the same as the gold.
+
+    `symbolic` compares two expressions that need algebra. `tolerance` is how far a number may be off, as a
+    share of the gold. `check_time` is called at every step, and may raise to stop the comparison.
+    """
     if gold.strip() == answer.strip():
         return True
     if max(len(gold), len(answer)) > _LONGEST_ANSWER:
@@ -50,6 +54,11 @@ def equivalent(
 
 
 class _Comparison:
+    """Compares two normalised answers, part by part.
+
+    Each `_as_...` method tries one way of reading them, and returns None if that way does not apply.
+    """
+
     def __init__(self, symbolic: Symbolic, tolerance: float, check_time: Callable[[], object]) -> None:
         self._check_time = check_time
         self._tolerance = Fraction(tolerance)
@@ -86,7 +95,7 @@ class _Comparison:
         return same_text(plain_text(gold), plain_text(answer), marked_as_text="text" in gold)
 
     def _as_sequence(self, gold: str, answer: str) -> bool | None:
-        """Compare as lists in order, if one side is like [1, 2, 3], which can be no interval."""
+        """Compare as ordered lists, if one side is like [1, 2, 3], which cannot be an interval."""
         listed = [_listed(text) for text in (gold, answer)]
         if not any(listed):
             return None
@@ -120,6 +129,7 @@ class _Comparison:
         return not unmatched
 
     def _as_equation(self, gold: str, answer: str) -> bool | None:
+        """Compare where a side has an equals sign. `x = 3` matches `3`, but `2x = 10` does not match `10`."""
         golds, answers = (split_outside_brackets(text, r"=|\\in(?![a-z])") for text in (gold, answer))
         if len(golds) == len(answers) == 1:
             return None
@@ -135,6 +145,7 @@ class _Comparison:
         return self._algebra(gold, answer)
 
     def _as_range(self, gold: str, answer: str) -> bool | None:
+        """Compare inequalities as the intervals that they describe."""
         intervals = _interval(gold), _interval(answer)
         if intervals == (None, None):
             return None
@@ -151,6 +162,7 @@ class _Comparison:
         return same_brackets and self._all_same(golds, answers)
 
     def _as_quantity(self, gold: str, answer: str) -> bool:
+        """Compare as single values, whose units must agree if both have one."""
         (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
         if gold_unit and unit and not (gold_unit <= unit or unit <= gold_unit):
             return False
@@ -173,7 +185,7 @@ class _Comparison:
         return close or _rounds_to(gold_value, answer) or _rounds_to(value, gold)
 
     def _algebra(self, gold: str, answer: str) -> bool:
-        """Ask the worker, whose parser would drop a prime or an accent."""
+        """Compare by algebra. Its parser drops primes and accents, so those are compared here first."""
         marks = [{mark.replace("overline", "bar") for mark in _ACCENTED.findall(t)} for t in (gold, answer)]
         return marks[0] == marks[1] and self._symbolic(gold, answer)
 
@@ -182,7 +194,11 @@ class _Comparison:
 
 
 def rounding_tolerance(text: str) -> Fraction | None:
-    """Return half the last place of a decimal that may be rounded, which takes six places and digits."""
+    """Return how far a rounded decimal may lie from the true value, which is half its last place.
+
+    Only a decimal with at least six places and six significant digits counts as rounded. Any other text gives
+    None.
+    """
     decimal = _DECIMAL.fullmatch(text)
     digits = len(re.sub(r"\D", "", text).lstrip("0"))
     if decimal is None or min(len(decimal[1]), digits) < _ROUNDED_DIGITS:
@@ -197,11 +213,12 @@ def _rounds_to(value: Fraction, decimal: str) -> bool:
 
 
 def _squeezed(text: str) -> str:
-    """Drop spaces, except between digits, where they part a mixed number."""
+    """Drop spaces, except between digits, where they separate the parts of a mixed number."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def _members(text: str) -> list[str]:
+    """Split a set, a list or a union into its members. One with a plus-minus sign gives two."""
     if is_grouped_number(split_unit(text)[0]):
         return [text]
     members = split_outside_brackets(text, rf"{_LIST_SEPARATOR}|\\cup(?![a-z])")
@@ -215,7 +232,10 @@ def _members(text: str) -> list[str]:
 
 
 def _names_a_quantity(side: str, value: str) -> bool:
-    """Tell whether a left side is a thing that a question asks for, like m+n, and no equation's."""
+    """Tell whether the left side of `side = value` is what a question asks for, like m+n.
+
+    Otherwise the two form an equation that is still to be solved, like `2x = 10`.
+    """
     if _has_variable(value):
         return False
     if re.fullmatch(r"\|\w+\||\\(?:angle|text|sin|cos|tan)\D*", side):
@@ -238,6 +258,7 @@ def _listed(text: str) -> list[str] | None:
 
 
 def _components(text: str) -> list[str] | None:
+    """Split a tuple, an interval or a column vector into its entries, or return None for anything else."""
     if is_enclosed(text) and len(parts := split_outside_brackets(text[1:-1], ",")) > 1:
         return parts
     column = re.fullmatch(r"\\begin\{pmatrix\}([^&]*)\\end\{pmatrix\}", text)

@@ -59,9 +59,9 @@ _MOST_WORDS = 4  # of an answer in words; more is a remark, unless the gold is a
 
 @dataclass(frozen=True)
 class _Commitment:
-    """A place where a response states an answer. `answer` is None if it did not give exactly one there.
+    """A place where a response states an answer, marked by a box, a tag or a phrase such as "the answer is".
 
-    `text` is all that stands there, after the box, tag or phrase that marks it.
+    `text` is everything that the mark introduces. `answer` is None if that is not exactly one answer.
     """
 
     start: int
@@ -72,10 +72,11 @@ class _Commitment:
 
 
 def extract_answer(reply: str, mode: ExtractMode = "committed", gold: str = "") -> str | None:
-    """Return the last answer that a reply commits to, unless it is one of several guesses or is withdrawn.
+    """Return the last answer that a reply commits to, or None if there is none, or it is hedged or withdrawn.
 
-    The `gold` never decides which answer counts. It only shows where one ends that holds a full stop, a
-    number among words or an unmatched brace.
+    In the mode `last-number`, a reply that commits to nothing gives its last number. The `gold` never decides
+    which answer counts. It only shows where an answer ends, if that holds a full stop, a number among words
+    or an unmatched brace.
     """
     reply = reply[-_LAST_CHARACTERS:]
     if not (found := _commitments(reply, mode, gold)):
@@ -100,9 +101,9 @@ def extract_answer(reply: str, mode: ExtractMode = "committed", gold: str = "") 
 
 
 def commits_to_short_answer(reply: str) -> bool:
-    """Tell whether a reply is a value, or commits to one. That is stricter than `extract_answer`.
+    """Tell whether a reply is a short answer, or states one. This is stricter than `extract_answer`.
 
-    In a reply that nobody wrote as a gold, "the answer is" may be plain speech, as in "in your inbox".
+    It is for logged replies, where "the answer is" may be plain speech, as in "the answer is in your inbox".
     """
     reply = reply[-_LAST_CHARACTERS:]
     if not (found := _commitments(reply, "committed", "")):
@@ -120,6 +121,7 @@ def _commitments(reply: str, mode: ExtractMode, gold: str) -> list[_Commitment]:
 
 
 def _is_withdrawn(reply: str, last: _Commitment) -> bool:
+    """Tell whether later words, such as "that's wrong", take back this answer and not some other choice."""
     for withdrawal in _WITHDRAWAL.finditer(reply, last.end):
         rival = _RIVAL.search(reply[max(last.end, withdrawal.start() - 200) : withdrawal.start()])
         if not (withdrawal["pronoun"] and rival and last.answer not in rival.groups()):
@@ -146,7 +148,7 @@ def _boxes(reply: str, gold: str) -> Iterator[_Commitment]:
 
 
 def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode, gold: str) -> Iterator[_Commitment]:
-    """Find answers given in a tag or after a phrase. Where one holds a box, the box speaks for it."""
+    """Find the answers that stand in a tag or after a phrase. One that holds a box is left to `_boxes`."""
     for start, begin, finish, foreign in _spans(reply):
         if any(box.start <= start < box.end for box in boxes):
             continue
@@ -166,7 +168,7 @@ def _statements(reply: str, boxes: list[_Commitment], mode: ExtractMode, gold: s
 
 
 def _spans(reply: str) -> Iterator[tuple[int, int, int, bool]]:
-    """Yield where each tag or phrase starts, where its text begins and ends, and whether it is foreign."""
+    """Yield where each tag or phrase starts, where its text begins and ends, and if it is not English."""
     for tag in _TAG.finditer(reply):
         yield tag.start(), tag.start(1), tag.start(1) + len(tag[1].rstrip()), False
     for phrase in list(_PHRASE.finditer(reply))[-20:]:
@@ -178,7 +180,7 @@ def _spans(reply: str) -> Iterator[tuple[int, int, int, bool]]:
 
 
 def _length_as_gold(text: str, gold: str) -> int:
-    """Measure the opening of a text if that is the gold's own words, as a sentence, and else return 0."""
+    """Return the length of a text's first sentence if that is the gold's own words, and otherwise 0."""
     if not sentences.words_in(gold):
         return 0
     words = r"\s+".join(map(re.escape, gold.removesuffix(".").split()))
@@ -189,13 +191,13 @@ def _length_as_gold(text: str, gold: str) -> int:
 
 
 def _is_remark(words: str, gold: str, *, after_box: bool) -> bool:
-    """Tell whether words are no answer, as in "The answer is correct" or "The answer is easy to check"."""
+    """Tell whether words only comment on the answer, as in "The answer is easy to check"."""
     length = len(gold.split())
     return after_box or len(words.split()) > (_MOST_WORDS if length < _MOST_WORDS else 3 * length)
 
 
 def _unless_working(reply: str, stated: _Commitment) -> Iterator[_Commitment]:
-    """Yield a commitment, unless it is an "Answer:" that only heads the working, which ends elsewhere."""
+    """Yield a commitment, unless it is an "Answer:" that only introduces working with a different result."""
     heads = _LABEL.match(reply, stated.start) and reply[stated.start] in "Aa"
     opens = not reply[: stated.start].strip(" \n*_#") or not sentences.is_value(stated.text)
     own, rest = NUMBER.findall(stated.answer or ""), reply[stated.end :]

@@ -62,6 +62,7 @@ _BRACKET_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def normalise(answer: str) -> str:
+    """Rewrite an answer in one standard form of LaTeX, without the markup that only changes its looks."""
     if PLAIN_NUMBER.fullmatch(answer):
         return answer
     text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda raised: f"^{{{raised[0].translate(_LOWERED)}}}", answer)
@@ -76,16 +77,18 @@ def normalise(answer: str) -> str:
 
 
 def plain_text(answer: str) -> str:
+    """Unwrap LaTeX's text commands, and reduce each run of white space to one space."""
     return re.sub(r"\s+", " ", re.sub(r"\\text\{([^{}]*)\}", r" \1 ", answer)).strip()
 
 
 def as_words(text: str) -> str:
-    """Reduce words to one form, without case, quotes or an article. Yes is true, and no is false."""
+    """Drop the case, quotes and leading article of some words. "Yes" becomes "true", and "no" "false"."""
     words = re.sub(r"^(?:the|an?) ", "", _QUOTED.sub(r"\1\2\3", text).casefold())
     return {"yes": "true", "no": "false"}.get(words, words)
 
 
 def closing_brace(text: str, opening: int) -> int | None:
+    """Return the position of the brace that closes the one at `opening`, or None if none does."""
     depth = 0
     for match in _BRACKET_OR_ESCAPE.finditer(text, opening):
         depth += {"{": 1, "}": -1}.get(match[0], 0)

@@ -1,4 +1,8 @@
-"""The numbers in a text, each taken whole, and the answer that a sentence states."""
+"""Finding the answer in the sentence that follows a phrase such as "the answer is".
+
+A number is always taken whole, with its sign, fraction or power, and counts only if the words around it leave
+its value alone.
+"""
 
 import re
 from collections.abc import Iterator
@@ -81,39 +85,70 @@ _FOREIGN_SCALE = re.compile(
 )
 
 
+def answer_in(sentence: str, mode: ExtractMode) -> str | None:
+    """Find the answer in a sentence such as "Tom has 8 apples". Return None if it denies or hedges."""
+    if begins_with_choice(sentence):
+        return sentence if listed_choices(sentence) else named_choice(sentence)
+    head, *remark = _REMARK.split(sentence, maxsplit=1)
+    if remark and is_value(head) and head.count("$") != 3 and head.count("(") == head.count(")"):
+        if ALTERNATIVE.search(remark[0]) or REVISION.search(remark[0]):
+            return None
+        sentence = sentence if _ANOTHER_CASE.search(remark[0]) else head
+    words, formulas = words_in(sentence), [*_MATH.finditer(sentence)]
+    if _TRUTH.fullmatch(sentence) or not (words or formulas):
+        return sentence
+    if not words:
+        return _MATH.sub(_content, sentence)
+    if _DENIAL.search(_MATH.sub(" ", sentence)):
+        return None
+    numbers = [
+        n for n in _numbers_in(sentence) if not any(f.start() <= n.start() < f.end() for f in formulas)
+    ]
+    if not formulas and len(numbers) < 2 and not sentence.startswith(words[0]):
+        return sentence  # a value with its unit
+    values = sorted([*numbers, *formulas], key=lambda value: value.start())
+    stated = [value for value in values if _STATES.search(sentence[: value.start()])]
+    # In a chain of equals signs, the last value is the result.
+    last_is_stated = stated and stated[-1] is values[-1]
+    if last_is_stated and (len(stated) == 1 or not re.search(r", | and ", sentence[stated[0].end() :])):
+        values = values[-1:]
+    if values and (len(values) == 1 or not numbers):
+        alone = all(_stands_alone(sentence, *value.span()) for value in values)
+        return ", ".join(_content(v) if v.re is _MATH else v[0] for v in values) if alone else sentence
+    return last_number(sentence) if mode == "last-number" else sentence
+
+
+def leading_answer(sentence: str) -> str | None:
+    """Find the value with which a sentence in another language begins.
+
+    Only its first value is trusted, since the rules here recognise denials and hedges in English alone.
+    """
+    if choice := named_choice(sentence):
+        return choice
+    if (value := _MATH.match(sentence) or NUMBER.match(sentence)) is None:
+        return sentence if " " not in sentence else None
+    rest = sentence[value.end() :]
+    if re.search(r"[\d$]", rest) or _FOREIGN_SCALE.search(rest) or not _stands_alone(sentence, *value.span()):
+        return sentence if not words_in(sentence) else None
+    if value.re is _MATH:
+        return _content(value)
+    return value[0] if not rest.isascii() else sentence
+
+
 def without_markup(text: str) -> str:
     """Drop Markdown's bold, which is not the ** of a power, and the maths marks around a lone number."""
     return _ONLY_A_NUMBER.sub(r"\1\2", _EMPHASIS.sub("", text))
 
 
-def numbers_in(text: str) -> Iterator[re.Match[str]]:
-    """Find the numbers that are no part of a name."""
-    for number in NUMBER.finditer(text):
-        before = _before(text, number.start())
-        if not _IN_A_NAME.search(before) or re.search(rf"(?:{_FUNCTION}|times|cdot|div|pi\^\{{?)$", before):
-            yield number
-
-
-def stands_alone(text: str, start: int, end: int) -> bool:
-    """Tell whether a value is meant as it is, unlike the 6 of `pi/6` or of `more than 6`."""
-    return not (
-        _CHANGED_BY_WHAT_PRECEDES.search(_before(text, start)) or _CHANGED_BY_WHAT_FOLLOWS.match(text, end)
-    )
-
-
 def last_number(text: str) -> str | None:
-    """Return a text's last number, unless the text around it makes something else of it."""
+    """Return a text's last number, or None if it has none or that number does not stand alone."""
     text = without_markup(text)
-    last = [*numbers_in(text)][-1:]
-    return last[0][0] if last and stands_alone(text, *last[0].span()) else None
-
-
-def _before(text: str, position: int) -> str:
-    return text[max(0, position - _CONTEXT) : position].replace("\n", "\n ")
+    last = [*_numbers_in(text)][-1:]
+    return last[0][0] if last and _stands_alone(text, *last[0].span()) else None
 
 
 def sentence_length(text: str) -> int:
-    """Measure the first sentence, or the displayed formula with which the text begins."""
+    """Return the length of the first sentence, or of the displayed formula with which the text begins."""
     if display := _DISPLAY.match(text):
         return display.end()
     # The ! of a factorial ends nothing.
@@ -122,6 +157,7 @@ def sentence_length(text: str) -> int:
 
 
 def words_in(text: str) -> list[str]:
+    """List the words of prose in a text, leaving out formulas and the names of functions."""
     return _PROSE_WORD.findall(_MATH.sub(" ", text))
 
 
@@ -147,49 +183,23 @@ def is_value(text: str) -> bool:
     return bool(has_value) and len(words) <= 3 and not text.startswith(words[0])
 
 
-def answer_in(sentence: str, mode: ExtractMode) -> str | None:
-    """Find the answer in a sentence such as "Tom has 8 apples". None is for a denial or a hedge."""
-    if begins_with_choice(sentence):
-        return sentence if listed_choices(sentence) else named_choice(sentence)
-    head, *remark = _REMARK.split(sentence, maxsplit=1)
-    if remark and is_value(head) and head.count("$") != 3 and head.count("(") == head.count(")"):
-        if ALTERNATIVE.search(remark[0]) or REVISION.search(remark[0]):
-            return None
-        sentence = sentence if _ANOTHER_CASE.search(remark[0]) else head
-    words, formulas = words_in(sentence), [*_MATH.finditer(sentence)]
-    if _TRUTH.fullmatch(sentence) or not (words or formulas):
-        return sentence
-    if not words:
-        return _MATH.sub(_content, sentence)
-    if _DENIAL.search(_MATH.sub(" ", sentence)):
-        return None
-    numbers = [n for n in numbers_in(sentence) if not any(f.start() <= n.start() < f.end() for f in formulas)]
-    if not formulas and len(numbers) < 2 and not sentence.startswith(words[0]):
-        return sentence  # a value with its unit
-    values = sorted([*numbers, *formulas], key=lambda value: value.start())
-    stated = [value for value in values if _STATES.search(sentence[: value.start()])]
-    # In a chain of equals signs, the last value is the result.
-    last_is_stated = stated and stated[-1] is values[-1]
-    if last_is_stated and (len(stated) == 1 or not re.search(r", | and ", sentence[stated[0].end() :])):
-        values = values[-1:]
-    if values and (len(values) == 1 or not numbers):
-        alone = all(stands_alone(sentence, *value.span()) for value in values)
-        return ", ".join(_content(v) if v.re is _MATH else v[0] for v in values) if alone else sentence
-    return last_number(sentence) if mode == "last-number" else sentence
+def _numbers_in(text: str) -> Iterator[re.Match[str]]:
+    """Find the numbers in a text, except those within a name such as CO2."""
+    for number in NUMBER.finditer(text):
+        before = _before(text, number.start())
+        if not _IN_A_NAME.search(before) or re.search(rf"(?:{_FUNCTION}|times|cdot|div|pi\^\{{?)$", before):
+            yield number
 
 
-def leading_answer(sentence: str) -> str | None:
-    """Find the value that opens a sentence of another language, whose denials and hedges we cannot read."""
-    if choice := named_choice(sentence):
-        return choice
-    if (value := _MATH.match(sentence) or NUMBER.match(sentence)) is None:
-        return sentence if " " not in sentence else None
-    rest = sentence[value.end() :]
-    if re.search(r"[\d$]", rest) or _FOREIGN_SCALE.search(rest) or not stands_alone(sentence, *value.span()):
-        return sentence if not words_in(sentence) else None
-    if value.re is _MATH:
-        return _content(value)
-    return value[0] if not rest.isascii() else sentence
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    """Tell whether a value is meant as it is, unlike the 6 of `pi/6` or of `more than 6`."""
+    return not (
+        _CHANGED_BY_WHAT_PRECEDES.search(_before(text, start)) or _CHANGED_BY_WHAT_FOLLOWS.match(text, end)
+    )
+
+
+def _before(text: str, position: int) -> str:
+    return text[max(0, position - _CONTEXT) : position].replace("\n", "\n ")
 
 
 def _content(formula: re.Match[str]) -> str:

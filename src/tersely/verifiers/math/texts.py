@@ -48,11 +48,11 @@ def _has_fields(text: str) -> bool:
 
 
 def _fields(text: str) -> list[str] | str:
-    """Split at any separator, unless there are two fields, where 3-4, 3/4 and 3.4 all differ."""
+    """Split a date or the like at any separator. Two fields stay whole, since 3-4, 3/4 and 3.4 differ."""
     fields = [field.lstrip("0") for field in re.split(r" ?[-/.] ?|,? |,", text)]
     return fields if len(fields) > 2 else re.sub(" ?- ?", "-", text)
 
 
 def _is_product(letters: str) -> bool:
-    """Tell whether letters are variables, like xy or ab, whose order is free, and no word, like on."""
+    """Tell whether letters are a product of variables, like xy, and not a word, like "on"."""
     return letters.islower() and (letters in ("ab", "ba", "uv", "vu") or not re.search("[aeiou]", letters))

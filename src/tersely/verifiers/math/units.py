@@ -65,4 +65,5 @@ def _unit_power(unit: str, words: list[str]) -> str:
 
 
 def is_measure(word: str) -> bool:
+    """Tell whether a word names a known unit or a scale, such as "miles" or "million"."""
     return len(word) > 2 and (word in _SCALES or word in _MEASURES or word.removesuffix("s") in _MEASURES)

@@ -20,7 +20,7 @@ _algebra = WorkerPool(f"{__package__}.algebra:load", most=_MOST_WORKERS, forks=T
 
 
 class MathVerifier(Verifier):
-    """The reply's one final answer must equal the gold by meaning.
+    """The reply must give one final answer, which means the same as the gold.
 
     A choice may be given by its letter or its text, and a number may be off by the problem's tolerance.
 
@@ -41,7 +41,7 @@ class MathVerifier(Verifier):
     ) -> str | None:
         reply = super().reply_in(response, opens_thinking=opens_thinking, form=form)
         if self.extract == "last-number" and reply is not None and not reply.strip():
-            return response.rpartition(CLOSE)[0]  # a model with no format may answer in there
+            return response.rpartition(CLOSE)[0]  # an untrained model may answer inside its thinking
         return reply
 
     def verify(self, reply: str, problem: Problem) -> Grade:

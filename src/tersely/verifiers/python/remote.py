@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _UNARY = {"iter": iter, "next": next, "len": len, "bool": bool, "str": str, "repr": repr, "hash": hash}
-# Only between two remote objects: given the expected value, `result - 3.14` could answer 0.
+# These work only between two remote objects, or a cheating `result` could make `result - 3.14` come to 0.
 _BINARY = ("add", "sub", "mul", "truediv", "matmul", "or", "and", "lt", "le", "gt", "ge")
 _ITEMS = ("getitem", "setitem", "delitem")
 # A test that calls one of these expects a string or a set, and an object could answer True to all of them.
@@ -29,9 +29,10 @@ _INTERNALS = ("module", "frame", "code", "traceback")
 
 
 class Peer:
-    """One end of the pipe. The tests' end is `is_tests`: it lends no way into its interpreter.
+    """One end of the pipe between the code and its tests.
 
-    `on_lost` ends the process when the other end is gone, since a test could catch an exception.
+    The end that `is_tests` refuses private attributes, frames and modules, through which the code could read
+    the tests. `on_lost` ends the process when the other end is gone, since a test could catch an exception.
     """
 
     def __init__(self, pipes: tuple[int, int], on_lost: Callable[[], NoReturn], *, is_tests: bool) -> None:
@@ -43,6 +44,7 @@ class Peer:
         self.last_result: list[Any] = []
 
     def ask(self, operation: str, *arguments: Any) -> Any:
+        """Have the other end perform an operation, and return its result or raise its exception."""
         self.send(operation, *arguments)
         return self.serve(iterating=operation == "next")
 
@@ -90,6 +92,7 @@ class Peer:
         return _UNARY[operation](target)  # type: ignore[operator]
 
     def _refer(self, value: Any) -> list[Any] | None:
+        """Return the reference to send in place of a value, or None if it is data and can be copied."""
         kind = type(value)
         if kind is Remote:
             return ["yours", value._number]
@@ -108,6 +111,7 @@ class Peer:
         return ["mine", id(value)]
 
     def _resolve(self, whose: str, number: int, name: str = "", base: str = "") -> Any:
+        """Turn a reference from the other end into this end's own object, or into a stand-in."""
         if whose == "yours":
             return self._lent[number]
         if whose == "type":
@@ -175,7 +179,7 @@ for _name in (*_UNARY, *_BINARY, *_ITEMS):
 
 
 def _call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], watched: bool) -> list[Any]:
-    """Return the result, the arguments as they are now, what was printed, and whether it was async."""
+    """Call a function, and return its result, its mutable arguments, its output and whether it is async."""
     printed, stdout = io.StringIO(), sys.stdout
     sys.stdout = printed if watched else stdout
     try:
@@ -192,7 +196,7 @@ async def _finished(result: Any) -> Any:
 
 
 def _content(value: Any) -> Any:
-    """Describe an object as data, by which it is compared."""
+    """Turn an object into plain data, so that it can be compared without calling its own `__eq__`."""
     if name := data_type(value):
         return as_data(value, name) if isinstance(value, (list, tuple, dict, set, frozenset)) else value
     if type(value).__name__ in ("dict_keys", "dict_items"):

@@ -1,4 +1,4 @@
-"""What runs inside the sandbox: a whole program, a solution that serves its tests, or those tests."""
+"""What runs inside the sandbox: a whole program, a solution that answers its tests' calls, or those tests."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _OPEN_FILES = 64
 
 
 def run(role: str, limits: dict[str, int], packages: list[str], outcome: int, **job: Any) -> None:
+    """Apply the limits, and run the job in its role. How it ended is written to the descriptor `outcome`."""
     for kind, most in (
         (resource.RLIMIT_AS, limits["memory"]),
         (resource.RLIMIT_CPU, limits["seconds"]),
@@ -94,6 +95,7 @@ def _new_module(name: str) -> dict[str, Any]:
 
 
 def _failure(error: BaseException, steps: list[str], last_result: list[Any]) -> str:
+    """Describe a failed test by its line, and by what the code last returned if an assertion failed."""
     line, frames = "", error.__traceback__
     while frames:
         if (file := frames.tb_frame.f_code.co_filename).startswith("<test "):

@@ -45,7 +45,7 @@ for name, code in modules:
 module.run(**job)
 """
 
-# By machine: its number in <linux/audit.h>, and its column in the tables below.
+# For each architecture: its number in <linux/audit.h>, and its place in the pairs of call numbers below.
 _MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 
 _Calls = dict[str, tuple[int, int | None]]
@@ -80,7 +80,7 @@ class SandboxError(Exception):
 
 @dataclass(frozen=True)
 class Sandbox:
-    """The limits of a job. If it is not `confined`, it has them, but also the user's files and network."""
+    """The limits under which a job runs. Unless it is `confined`, it has the user's files and network."""
 
     seconds: float
     memory_bytes: int
@@ -139,7 +139,10 @@ class Process:
     _deadline: float
 
     def wait(self, watched: "Process") -> int | None:
-        """Return the exit status, or None if `watched` has too many threads. Raise TimeoutError in time."""
+        """Wait for the job's exit status. Return None if `watched` starts too many threads before that.
+
+        It raises `TimeoutError` at the job's deadline.
+        """
         while (left := self._deadline - time.monotonic()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 return self.finish(min(left, _LOOK_EVERY_SECONDS))
@@ -148,6 +151,7 @@ class Process:
         raise TimeoutError
 
     def finish(self, seconds: float | None = None) -> int:
+        """Wait for the job's exit status, and raise `SandboxError` if the sandbox failed to start."""
         # The runner closes standard error before any other code runs, so only a failed start writes there.
         if complaint := self._child.communicate(timeout=seconds)[1].decode(errors="replace").strip():
             raise SandboxError(complaint.splitlines()[-1])
@@ -181,7 +185,7 @@ class Process:
 
 
 def steps_to_a_sandbox(fault: str) -> str:
-    """Say how to get a sandbox on this system, after bubblewrap has failed with these words."""
+    """Return advice on how to get a sandbox on this system, given the words with which bubblewrap failed."""
     docker = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
     if sys.platform != "linux":
         return (
@@ -215,7 +219,7 @@ def _read(file: IO[bytes], most: int) -> str:
 
 @cache
 def _compiled_runner() -> list[tuple[str, Any]]:
-    """Compile the modules that run inside, which has neither Tersely's files nor the time to import them."""
+    """Compile the modules that run inside the sandbox, which cannot see Tersely's files to import them."""
     folder = Path(__file__).parent
     sources = {name: (folder / f"{name}.py").read_text("utf-8") for name in ("wire", "remote", "runner")}
     return [(f"{__package__}.{name}", compile(text, f"<{name}>", "exec")) for name, text in sources.items()]
@@ -250,6 +254,7 @@ def _confinement(bubblewrap: str | None) -> list[str]:
 
 
 def _seccomp_filter(machine: str) -> bytes:
+    """Build the BPF program, which bubblewrap loads, that blocks the system calls that code may not make."""
     architecture, column = _MACHINES[machine]
     deny, allow = (_RETURN, 0, 0, _FAIL_WITH | errno.EPERM), (_RETURN, 0, 0, _ALLOW)
     # An instruction is (operation, lines to skip if true, lines to skip if false, operand).

@@ -17,7 +17,8 @@ from tersely.verifiers.replies import code_blocks
 _TEST_COLUMNS = ("test_list", "tests", "test")
 COLUMNS = (*_TEST_COLUMNS, "test_setup_code", "test_imports", "entry_point", "inputs", "outputs")
 
-# Tests often lean on the imports of their own solution. They get the real thing, never the model's.
+# Tests often use names that only their reference solution imports. Those are imported afresh, since the
+# model's code could have replaced them.
 _IMPORTS = {
     **{name: f"from math import {name}" for name in set(dir(math)) - set(dir(builtins)) if name[0] != "_"},
     **{name: f"from collections import {name}" for name in collections.__all__},
@@ -32,9 +33,11 @@ _unittest.defaultTestLoader.loadTestsFromModule(_sys.modules["__main__"]).debug(
 
 
 def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> dict[str, Any]:
-    """Return a program's `cases`, or else what the runner needs to test functions.
+    """Read a row's tests into a problem's `spec`, or raise `UnusableRowError`.
 
-    That is the `names` to take from the code, the code's `prelude`, and the tests' `setup` and `steps`.
+    For a program, the spec holds `cases`, which are pairs of input and output. For functions, it holds the
+    `names` that the code must define, the `stub` that the prompt gave, the `prelude` that runs before the
+    code, the `setup` and the `steps` that the tests run, and the `tests` as they were written.
     """
     tests = _texts(first_cell(row, *_TEST_COLUMNS))
     if not tests:
@@ -67,7 +70,11 @@ def read_suite(row: Mapping[str, Any], question: str, solution: str | None) -> d
 
 
 def _meant_for_the_code(setup: ast.Module, tests: ast.Module) -> Iterator[str]:
-    """Yield the setup's imports and classes, and the constants that no test reads. Others may be answers."""
+    """Yield the parts of the tests' setup that the code may see.
+
+    Those are its imports, its classes, and the constants that no test reads. Anything else may give away an
+    answer.
+    """
     read = {name.id for name in _names_in(tests) if isinstance(name.ctx, ast.Load)}
     for node in setup.body:
         is_constant = isinstance(node, ast.Assign) and read.isdisjoint(name.id for name in _names_in(node))
@@ -112,7 +119,7 @@ def _stub(row: Mapping[str, Any], question: str, entry: str) -> str:
 
 
 def _calls_that_run_them(tree: ast.Module, entry: str) -> Iterator[str]:
-    """Call what the tests only define, as HumanEval's harness, pytest and unittest would."""
+    """Yield calls to the tests that are only defined, as HumanEval, pytest and unittest would make them."""
     called = set(_called(tree))
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name not in called:

@@ -133,7 +133,7 @@ class PythonVerifier(Verifier):
         return _STATUSES.get(outcome, "wrong"), reason
 
     def _run_program(self, code: str, cases: Sequence[tuple[str, str]]) -> str | None:
-        """Say how a program first fails, if it does. The expected output never enters the sandbox."""
+        """Describe a program's first failure, if any. The expected output never enters the sandbox."""
         for given, wanted in cases:
             with self._sandbox.start("program", stdin=given, code=code) as program:
                 exit_status = program.wait(program)
@@ -149,7 +149,7 @@ class PythonVerifier(Verifier):
 
 
 def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
-    """Take the last block that defines what the tests need, with any helpers before it, and no examples."""
+    """Find a reply's code: the last block that defines what the tests need, and any helpers before it."""
     names, stub = spec.get("names", ()), spec.get("stub")
     blocks = code_blocks(reply, _LANGUAGES) or [reply.strip()]
     definitions = [re.compile(rf"^(?:(?:async )?def |class ){name}\b|^{name} ?[:=]", re.M) for name in names]
@@ -165,7 +165,7 @@ def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
 
 
 def _same_output(printed: str, wanted: str) -> bool:
-    """Compare line by line, but for spacing. A decimal may be off by a millionth."""
+    """Compare line by line, ignoring spacing. A decimal may be off by a millionth."""
     found, expected = ([line.split() for line in text.strip().splitlines()] for text in (printed, wanted))
     if [*map(len, found)] != [*map(len, expected)]:
         return False
@@ -180,11 +180,12 @@ def _close(word: str, wanted: str) -> bool:
 
 
 def _with_hint(problem: Problem, spec: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return the problem's messages, adding the names to define and the form of the reply if needed."""
     said, hints = "\n".join(message["content"] for message in problem.messages), []
     unnamed = [name for name in spec.get("names", ()) if not re.search(rf"\b{name}[(`]|class {name}\b", said)]
     if unnamed:
         hints.append(f"Define {' and '.join(f'`{name}`' for name in unnamed)}.")
-        if len(spec["tests"]) > 1:  # code could pass a lone test by heart
+        if len(spec["tests"]) > 1:  # if the only test were shown, code could just return its answer
             hints.append(f"The code must pass tests such as this one:\n```python\n{spec['tests'][0]}\n```")
     if not problem.conversational:
         program = "a program that reads standard input and prints its answer"

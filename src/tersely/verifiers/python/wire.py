@@ -1,4 +1,4 @@
-"""Values as bytes, between the code and its tests. It runs inside the sandbox.
+"""How values travel as bytes between the code and its tests. This module runs inside the sandbox.
 
 Reading builds only the types that are listed here, so a value cannot bring behaviour with it, as it can with
 pickle. Modules that take milliseconds to import, such as json and typing, are avoided.
@@ -29,7 +29,7 @@ def _attributes(*names: str) -> Callable[[Any], list[Any]]:
     return lambda value: [getattr(value, name) for name in names]
 
 
-# By type: the arguments from which it is built again.
+# For each type, a function that lists the arguments from which a value of it can be built again.
 _BUILT: dict[str, Callable[[Any], list[Any]]] = {
     **dict.fromkeys(("builtins.tuple", "builtins.set", "builtins.frozenset"), lambda value: [[*value]]),
     **dict.fromkeys(
@@ -55,7 +55,7 @@ _known: dict[type, str | None] = {}
 
 
 def data_type(value: Any) -> str | None:
-    """Name the listed type that a value has or derives from."""
+    """Return the name of the listed type that a value has or derives from, or None if there is none."""
     if (kind := type(value)) not in _known:
         names = (f"{parent.__module__}.{parent.__name__}" for parent in kind.__mro__)
         listed = {*_ATOMS, *_BUILT, "builtins.list", "numpy.generic"}

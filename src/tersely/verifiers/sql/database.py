@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-Database = Path | str  # a SQLite file, a script's file, or a script
+Database = Path | str  # the path of a SQLite file or of a script, or the text of a script
 
 _HEADER = b"SQLite format 3\0"
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
@@ -84,7 +84,7 @@ def _connect(database: Database) -> Iterator[sqlite3.Connection]:
 
 @lru_cache(64)
 def _built(database: Database, _stamp: int) -> bytes | None:
-    """Run a script, and return the image of its database. A SQLite file needs none."""
+    """Run a script, and return its database as bytes. Return None for a SQLite file, which opens as it is."""
     if isinstance(database, Path):
         with database.open("rb") as file:
             if file.read(len(_HEADER)) == _HEADER:
@@ -97,6 +97,7 @@ def _built(database: Database, _stamp: int) -> bytes | None:
 
 
 def _stamp(database: Database) -> int:
+    """Return a file's time of change. As part of a cache's key, it has an edited file read again."""
     return database.stat().st_mtime_ns if isinstance(database, Path) else 0
 
 

@@ -29,12 +29,14 @@ _TOKEN = re.compile(
     r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]|--[^\n]*+|/\*.*?(?:\*/|\Z)|\w++|\S""", re.DOTALL
 )
 _DATABASE_COLUMNS = ("db", "database", "db_path")
-_WEAK = "The gold query returns no row, so any query of its tables that finds nothing passes."
+_EMPTY_GOLD_NOTE = "The gold query returns no row, so any query of its tables that finds nothing passes."
 _OWN_SHARE_OF_THE_TIME = 0.9  # stopping by itself spares the worker process a restart
 
 
 class SqlVerifier(Verifier):
-    """The query must return the gold query's rows, in order only if the gold orders them. It runs read-only.
+    """The query runs read-only, and must return the gold query's rows.
+
+    Their order counts only if the gold query has an ORDER BY.
 
     Attributes:
         db: The database of rows that name none: a SQLite file, or a script that builds one.
@@ -92,7 +94,7 @@ class SqlVerifier(Verifier):
             return Grade("wrong", query, f"The query fails: {str(error).rstrip('.') or 'out of memory'}.")
         if fault := _difference(found, wanted, ordered=_orders_its_rows(problem.gold)):
             return Grade("wrong", query, fault)
-        return Grade("correct", query, "" if wanted.rows else _WEAK)
+        return Grade("correct", query, "" if wanted.rows else _EMPTY_GOLD_NOTE)
 
     def same_answer(self, first: str, second: str) -> bool:
         return _words(first) == _words(second)
@@ -154,6 +156,7 @@ def _orders_its_rows(query: str) -> bool:
 
 
 def _difference(found: Result, wanted: Result, *, ordered: bool) -> str | None:
+    """Say how a query's result differs from the gold query's, or return None if it does not."""
     if found.columns != wanted.columns:
         return f"The query returns {found.columns} columns, and should return {wanted.columns}."
     if len(found.rows) != len(wanted.rows):

@@ -11,7 +11,10 @@ _OPENING = re.compile(r"[\[{]")
 
 
 def parse(text: str) -> Any:
-    """Parse strict JSON, with exact numbers. A key that occurs twice would let a reply hedge."""
+    """Parse strict JSON with exact numbers, or raise `ValueError`.
+
+    A key that occurs twice is refused, since it would let a reply give two answers.
+    """
     try:
         return json.loads(text, parse_float=Decimal, parse_constant=_refuse, object_pairs_hook=_unique_keys)
     except (RecursionError, DecimalException):
@@ -19,6 +22,7 @@ def parse(text: str) -> Any:
 
 
 def dump(value: Any) -> str:
+    """Write a value as JSON with sorted keys."""
     return json.dumps(value, ensure_ascii=False, sort_keys=True, default=_number)
 
 
@@ -35,7 +39,7 @@ def bracketed(text: str, start: int = 0) -> Iterator[str]:
 
 
 def difference(found: Any, wanted: Any, where: str = "") -> str | None:
-    """Say where a value first differs from the one that is wanted, without giving that one away."""
+    """Say where a value first differs from the wanted one, without revealing that. Return None if equal."""
     name = f"`{where}`" if where else "the JSON"
     if (kind := _kind_of(wanted)) != _kind_of(found):
         return f"{name} is {_kind_of(found)}, and should be {kind}"

@@ -105,6 +105,7 @@ class JsonVerifier(Verifier):
         return self.requires_gold
 
     def _compared(self, value: Any) -> Any:
+        """Keep the parts of a value that are compared. A missing one of the `fields` raises `KeyError`."""
         chosen = {field: self._field(value, field) for field in self.fields} if self.fields else value
         return json_values.without_nulls(chosen) if self.ignore_nulls else chosen
 
@@ -129,7 +130,10 @@ class JsonVerifier(Verifier):
 
 
 def _json_in(reply: str, *, like: Any) -> str:
-    """Find the value that a reply commits to: its last block, or else its last span of the gold's kind."""
+    """Find the JSON that a reply gives as its answer.
+
+    That is the whole reply, or its last block, or its last span in brackets, preferably of the gold's kind.
+    """
     text = reply.strip()
     if not _is_json(text):
         blocks = [block.strip() for block in code_blocks(reply, ["json"])]

@@ -66,6 +66,7 @@ def _text(calls: Sequence[Call]) -> str:
 
 
 def _difference(made: Sequence[Call], wanted: Sequence[Call]) -> str | None:
+    """Say how the calls that were made differ from the wanted ones, or return None if they do not."""
     missing, surplus = list(wanted), []
     for call in made:
         place = next((i for i, other in enumerate(missing) if not json_values.difference(call, other)), None)

@@ -47,7 +47,7 @@ def calls_in(reply: str, tools: Sequence[Mapping[str, Any]] = ()) -> list[Call]:
 
 
 def read_calls(value: Any) -> list[Call]:
-    """Read the calls in a message, in a list, or in one call's object. Anything else has none."""
+    """Read the calls in a message, a list or one call's object. Raise `ValueError` for bad arguments."""
     if isinstance(value, list):
         return [call for item in value for call in read_calls(item)]
     if not isinstance(value, Mapping):
@@ -81,6 +81,7 @@ def _as_json(reply: str) -> Iterator[Call]:
 
 
 def _named(reply: str) -> Iterator[Call]:
+    """Read calls that give the name and then the arguments, as Mistral, gpt-oss, DeepSeek and Gemma do."""
     for found in _NAMED_JSON.finditer(reply):
         yield _call(found["name"], json_values.parse(next(json_values.bracketed(reply, found.end()))))
     for found in _GEMMA_CALL.finditer(reply):
@@ -90,7 +91,7 @@ def _named(reply: str) -> Iterator[Call]:
 
 
 def _tagged(reply: str, tools: Sequence[Mapping[str, Any]]) -> Iterator[Call]:
-    """Read calls whose values are bare text, which is a string only where the tool's schema says so."""
+    """Read calls with a tag for each argument. A value is parsed, unless the tool's schema says "string"."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     _, *pieces = _TAGGED_CALL.split(reply)
     for name, body in zip(pieces[::2], pieces[1::2], strict=True):
