@@ -112,6 +112,8 @@ def test_shorter_never_earns_less_and_wrong_never_more(reward, rows):
         for other, other_value in scored
         if rollout.correct and (not other.correct or rollout.tokens <= other.tokens)
     )
+    right, wrong = reward.score(make_group([1, 0], [10, 10], limit=200))
+    assert right > wrong
 
 
 def test_a_rate_at_a_threshold_takes_the_tighter_limit():

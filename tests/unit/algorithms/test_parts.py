@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import make_group, score_group
 
 from tersely import InputError, parts
-from tersely.algorithms.advantages import Centred
+from tersely.algorithms.advantages import Centred, has_spread
 from tersely.algorithms.filters import MixedOutcomes
 from tersely.algorithms.function_reward import FunctionReward
 from tersely.algorithms.losses import Clipped, Loss
@@ -65,6 +65,7 @@ def test_shuffling_changes_no_advantage(scale, draw: random.Random):
         }
 
     before = advantages()
+    assert any(before.values()) == any(has_spread([reward for reward, _ in rows]) for rows in groups)
     for rows in (groups, *groups):
         draw.shuffle(rows)
     assert advantages() == pytest.approx(before)

@@ -86,8 +86,9 @@ def test_the_results_are_pm4pys():
 
 @settings(max_examples=200)
 @given(traces("abcdefgh", 40))
-def test_a_tree_replays_its_own_trace(trace):
+def test_a_tree_replays_its_own_trace_and_no_foreign_step(trace):
     assert deviations(discover(trace), trace) == 0
+    assert deviations(discover(trace), [*trace, "z"]) == 1
 
 
 @settings(max_examples=200)
@@ -128,7 +129,7 @@ def test_a_trace_over_the_bound_loses_its_middle_and_still_pays_for_it(monkeypat
     assert (found.shortened, str(found.tree), found.overlap) == (True, "->(a, b, c, d)", 2 / 3)
 
 
-def test_only_the_guarded_score_prefers_following_the_teacher():
+def test_only_the_padding_proof_score_prefers_following_the_teacher():
     draw = random.Random(0)
     template, ramble = NAMES[::3][:7] + NAMES[-1:], draw.choices(NAMES, k=150)
     wins = {False: [], True: []}

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -119,8 +120,11 @@ PIECES = [
 
 
 @given(*[st.lists(st.sampled_from(PIECES), max_size=12).map("".join)] * 2)
-def test_the_comparison_never_crashes(gold, answer):
-    assert equivalent(gold, answer, symbolic=lambda *_: False) in (True, False)
+def test_the_comparison_never_crashes_and_tells_a_text_from_a_word_that_it_lacks(gold, answer):
+    same = partial(equivalent, gold, symbolic=lambda *_: False)
+    assert isinstance(same(answer), bool)
+    assert same(f" {gold} ")
+    assert not same("zebra")
 
 
 def test_grading_works_from_many_threads():
@@ -187,3 +191,5 @@ WORDS = [
 def test_extraction_never_crashes_or_invents_a_digit(response):
     for mode in ("committed", "last-number"):
         assert {c for c in extract_answer(response, mode) or "" if c.isdigit()} <= set(response)
+        if "\\boxed" not in response:
+            assert extract_answer(f"{response}\n\n{'Then we add them all up. ' * 3}\\boxed{{7}}", mode) == "7"

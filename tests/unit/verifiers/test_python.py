@@ -281,7 +281,9 @@ def test_no_file_mode_can_change():
 
 
 def test_the_tests_are_in_a_sandbox_too(escapes):
-    assert not grade(RIGHT, asserts(escapes[0]["read"], *ADD["test_list"])).correct
+    row = asserts(escapes[0]["read"], *ADD["test_list"])
+    assert "FileNotFoundError" in grade(RIGHT, row).reason
+    assert grade(RIGHT, row, sandbox=False).correct
 
 
 @pytest.mark.parametrize(

@@ -130,8 +130,11 @@ def test_json_fields_schema_and_nulls(tmp_path):
     ]
 
 
-def test_a_schema_fetches_nothing(server):
+def test_a_schema_fetches_nothing(server, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("urllib.request.urlopen", fetched.append)
     assert grade("json", "{}", schema={"$ref": server.url}).status == "error"
+    assert not fetched
 
 
 ARGUMENTS = '{"city": "Oslo", "zip": "150", "days": [1, 2.0]}'
