@@ -1,4 +1,4 @@
-"""Slot 6: the loss. It uses tensors' methods only, so a config loads without torch."""
+"""Slot 6: the loss. It calls only the methods of tensors, so that a config can load without torch."""
 
 from __future__ import annotations
 
@@ -7,14 +7,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    StringConstraints,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from tersely.core.values import Example, TokenScores
 from tersely.plugins.registry import Part
@@ -163,21 +156,12 @@ class Clipped(Loss):
         return (-difference).expm1() + difference
 
 
-def _old_log_probs(example: Example, scores: TokenScores) -> Tensor:
-    return scores.log_probs.detach() if example.old_log_probs is None else example.old_log_probs
-
-
-def _bounded(log_ratio: Tensor) -> Tensor:
-    """Clamp a log-ratio, since an overflow would make the gradient NaN even where the loss is clipped."""
-    return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
-
-
 class Distill(Loss):
-    """CRISP's loss (arXiv 2603.05433) is the reverse KL divergence from a teacher, at each sampled token.
+    """CRISP's loss (arXiv 2603.05433) teaches a model to be as concise unasked as it is when asked.
 
-    The teacher is a frozen copy of the model, whose prompt also says to be concise. The divergence is exact,
-    over the whole vocabulary, so vLLM and `overlap` switch on no importance sampling. The loss reads no
-    reward, so training needs no gold.
+    It is the reverse KL divergence from a teacher, at each sampled token. The teacher is a frozen copy of the
+    model, whose prompt also says to be concise. The divergence is exact, over the whole vocabulary, so vLLM
+    and `overlap` switch on no importance sampling. The loss reads no reward, so training needs no gold.
 
     Attributes:
         instruction: What the teacher's prompt adds to the last user message.
@@ -186,12 +170,13 @@ class Distill(Loss):
     """
 
     kind: ClassVar[str] = "distill"
-    instruction: Annotated[str, StringConstraints(pattern=r"\S")] = (
+    instruction: Annotated[str, Field(pattern=r"\S")] = (
         "Be concise and correct. Give only the steps that the answer needs, and do not restate the question."
     )
     refresh_every: NonNegativeInt = 50
 
     def refreshes_after(self, step: int) -> bool:
+        """Tell whether the teacher becomes a copy of the present model after this step."""
         return self.refresh_every > 0 and step % self.refresh_every == 0
 
     def needs_old_log_probs(self, example: Example) -> bool:
@@ -200,3 +185,12 @@ class Distill(Loss):
     def token_losses(self, example: Example, scores: TokenScores) -> Tensor:
         assert scores.teacher_kl is not None
         return scores.teacher_kl
+
+
+def _old_log_probs(example: Example, scores: TokenScores) -> Tensor:
+    return scores.log_probs.detach() if example.old_log_probs is None else example.old_log_probs
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    """Clamp a log-ratio, since an overflow would make the gradient NaN even where the loss is clipped."""
+    return log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)

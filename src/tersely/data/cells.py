@@ -20,13 +20,15 @@ _FLOAT_TOLERANCE = 0.04  # TheoremQA's own
 
 
 def read_gold(value: Any) -> tuple[str, str | None]:
-    """Read the gold, and the worked solution if the cell held one around it."""
+    """Return a cell's maths gold, and the worked solution if the gold stood at the end of one.
+
+    It raises `UnusableRowError` if the gold is missing or ambiguous, or no response could match it.
+    """
     if isinstance(value, list):
         return ", ".join(read_gold(item)[0] for item in value or [None]), None
     if isinstance(value, float) and math.isfinite(value):
-        return str(int(Decimal(repr(value)))) if value.is_integer() and abs(value) < 1e16 else repr(
-            value
-        ), None
+        is_whole = value.is_integer() and abs(value) < 1e16
+        return str(int(Decimal(repr(value)))) if is_whole else repr(value), None
     if isinstance(value, datetime.date):
         raise UnusableRowError(
             "its gold is a date, which a spreadsheet makes of 1/2; format the column as text"
@@ -35,9 +37,8 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         missing = value is None or isinstance(value, float)
         raise UnusableRowError("its gold is missing" if missing else "its gold is neither text nor a number")
     text = encodable(str(value).strip())
-    if re.fullmatch(r"-?\d{1,99}(?:\.\d{1,99})?", text) or (
-        is_only_brackets(text[:_LONGEST_GOLD]) and len(text) <= _LONGEST_GOLD
-    ):
+    is_number = re.fullmatch(r"-?\d{1,99}(?:\.\d{1,99})?", text)
+    if is_number or (len(text) <= _LONGEST_GOLD and is_only_brackets(text)):
         return text, None
     if re.fullmatch(r"\(\d+(?:\.\d+)?\)", text):
         raise UnusableRowError(
@@ -45,10 +46,10 @@ def read_gold(value: Any) -> tuple[str, str | None]:
         )
     text = re.sub(r"^(\d+(?:\.\d+)?)-$", r"-\1", INVISIBLE.sub("", text))
     reply = thinking.reply(text) or ""
-    # In a gold, a last line such as "A: 18" names no choice.
-    stated = extract_answer(reply) or (
-        extract_answer(f"Answer: {last[1]}") if (last := re.search(r"\nA: ?(.+)\Z", reply)) else None
-    )
+    stated = extract_answer(reply) or None
+    # In a gold, a last line such as "A: 18" states the answer, and names no choice.
+    if not stated and (last := re.search(r"\nA: ?(.+)\Z", reply)):
+        stated = extract_answer(f"Answer: {last[1]}")
     gold = stated or text
     if len(gold) > _LONGEST_GOLD:
         raise UnusableRowError(f"its gold is longer than {_LONGEST_GOLD:,} characters; box its final answer")
@@ -65,7 +66,10 @@ def read_gold(value: Any) -> tuple[str, str | None]:
 
 
 def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | None:
-    """Return the first candidate that has text, with the thinking put before it."""
+    """Return the first candidate that has text, with the `thoughts` put before it.
+
+    If there are only thoughts, a sentence that states the gold follows them. With neither, it returns None.
+    """
     texts = [text for text in candidates if isinstance(text, str) and text.strip()]
     if texts:
         return encodable(thinking.with_thinking(thoughts, texts[0]))
@@ -74,6 +78,7 @@ def read_solution(candidates: Sequence[Any], thoughts: Any, gold: str) -> str | 
 
 
 def read_trace(value: Any) -> tuple[str, ...] | None:
+    """Read a teacher's trace, which is a list of activities, or return None for an empty cell."""
     if value in (None, "", []):
         return None
     if not isinstance(value, list) or not all(isinstance(activity, str) for activity in value):
@@ -86,9 +91,6 @@ def answer_form(kind: Any, gold: str) -> tuple[str, str, float]:
     kind = kind.strip().lower() if isinstance(kind, str) else ""
     tolerance = _FLOAT_TOLERANCE if kind in ("float", "list of float") else 0.0
     if kind.startswith("list of"):
-        return (
-            gold if gold.startswith("[") else f"[{gold}]",
-            "Give the answer as a list, such as [1, 2].",
-            tolerance,
-        )
+        gold = gold if gold.startswith("[") else f"[{gold}]"
+        return gold, "Give the answer as a list, such as [1, 2].", tolerance
     return gold, "Give the answer as True or False." if kind == "bool" else "", tolerance

@@ -17,14 +17,18 @@ from tersely.verifiers.math.choices import listed_choices
 
 log = logging.getLogger(__name__)
 
-_TOO_FEW_TO_TELL = 2  # rows, among which a missing 0 is no sign of anything
+_TOO_FEW_TO_TELL = 2  # in so few rows, the lack of a gold 0 does not suggest counting from 1
 _LETTERS = ascii_uppercase[:10]
 _OWN_LABEL = re.compile(r"\(?([A-Ja-j])\s?(?:\)|[.:](?![A-Z]\.))\s*")
 
 
 @dataclass(frozen=True)
 class ChoiceStyle:
-    """How a file gives its golds: the first choice's number, if any, and whether several can be right."""
+    """How a file names the right choice.
+
+    `first` is the number that stands for the first choice, or None if a number is a choice's own text.
+    `several` says whether a problem can have more than one right choice.
+    """
 
     first: int | None = None
     several: bool = False
@@ -33,16 +37,17 @@ class ChoiceStyle:
 def read_choices(
     row: Mapping[str, Any], layout: Layout, style: ChoiceStyle, *, with_gold: bool = True
 ) -> tuple[list[str], str] | None:
-    """Read the choices' texts and the gold's letter, or None if the row has no choices."""
+    """Return the choices' texts and the gold's letter, or None if the row has no choices.
+
+    It raises `UnusableRowError` if the choices are malformed, or the gold is none of them.
+    """
     answer = cell(row, layout.answer)
     if layout.distractors:
-        texts = [
-            _text(answer),
-            *(_text(value) for name in layout.distractors if _text(value := cell(row, name))),
-        ]
+        wrong = [text for name in layout.distractors if (text := _text(cell(row, name)))]
+        texts = [_text(answer), *wrong]
         if not texts[0] or not 2 <= len(texts) <= len(_LETTERS):
             raise UnusableRowError("it lacks its right choice or its wrong ones")
-        # The same order on every machine, and no letter more often right than another.
+        # Shuffling keeps any letter from being right more often, and the seed gives every machine one order.
         order = random.Random(derive_seed("choices", *texts)).sample(range(len(texts)), len(texts))
         return [texts[index] for index in order], _LETTERS[order.index(0)]
     if not (listed := _listed(row, layout)):
@@ -53,6 +58,7 @@ def read_choices(
 
 
 def listing(texts: Sequence[str], style: ChoiceStyle) -> str:
+    """Write the lettered choices for a prompt, and the instruction on how to answer."""
     listed = "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, texts, strict=False))
     wanted = "the letters of all the right choices" if style.several else "the letter of the right choice"
     return f'{listed}\n\nEnd with "Answer:" and {wanted}.'
@@ -61,16 +67,18 @@ def listing(texts: Sequence[str], style: ChoiceStyle) -> str:
 def find_style(
     rows: Sequence[Mapping[str, Any]], layout: Layout, chosen: Literal[0, 1, "text"] | None, file: str
 ) -> ChoiceStyle:
-    """Find how a file gives its golds. `chosen` decides what a numeric one means if the file does not."""
+    """Work out from all rows how a file names the right choice, or raise `InputError` if that is unclear.
+
+    `chosen` is the setting `first_choice`, which says what a numeric gold means if the rows do not show it.
+    """
     numbered, several = [], False
     for row in rows if layout.choices else ():
         with suppress(UnusableRowError):
             labels, texts = _listed(row, layout) or ([], [])
-            golds = [_text(gold).removesuffix(".0") for gold in _golds(cell(row, layout.answer), texts)]
-            several |= len(golds) > 1 and bool(texts)
-            numbered += [
-                (g, texts) for g in golds if texts and g not in labels and re.fullmatch("[0-9]{1,9}", g)
-            ]
+            if texts:
+                golds = [_text(gold).removesuffix(".0") for gold in _golds(cell(row, layout.answer), texts)]
+                several |= len(golds) > 1
+                numbered += [(g, texts) for g in golds if g not in labels and re.fullmatch("[0-9]{1,9}", g)]
     are_texts = all(gold in texts for gold, texts in numbered)
     if are_texts and (chosen == "text" or any(int(gold) > len(texts) for gold, texts in numbered)):
         return ChoiceStyle(None, several)
@@ -121,22 +129,18 @@ def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str
     if len(values) > 1:
         while values and not _text(values[-1]):
             values.pop()
-    value = values[0] if len(layout.choices) == 1 else values
+    value: Any = values[0] if len(layout.choices) == 1 else values
     if not value:
         return None
     labels: Any = []
     if isinstance(value, str):
         value = _split_at_labels(value)
-    if (
-        isinstance(value, list)
-        and all(isinstance(one, Mapping) and {"label", "text"} <= {*one} for one in value)
-        and value
-    ):
-        value = {key: [one[key] for one in value] for key in ("label", "text")}
-    if isinstance(value, Mapping):
-        labels, value = (
-            (value["label"], value["text"]) if {"label", "text"} <= {*value} else (value, [*value.values()])
-        )
+    elif _has_label_and_text(value):
+        labels, value = value["label"], value["text"]
+    elif isinstance(value, list) and all(map(_has_label_and_text, value)):
+        labels, value = [one["label"] for one in value], [one["text"] for one in value]
+    elif isinstance(value, Mapping):
+        labels, value = value, [*value.values()]
     if not isinstance(value, list) or not 2 <= len(value) <= len(_LETTERS):
         raise UnusableRowError(f"its choices are not a list of 2 to {len(_LETTERS)} entries")
     texts = [_text(text) for text in value]
@@ -144,6 +148,10 @@ def _listed(row: Mapping[str, Any], layout: Layout) -> tuple[list[str], list[str
     if "".join(mark[1].upper() for mark in marks) == _LETTERS[: len(texts)]:
         texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True)]
     return [str(label).upper() for label in labels], texts
+
+
+def _has_label_and_text(value: Any) -> bool:
+    return isinstance(value, Mapping) and "label" in value and "text" in value
 
 
 def _letter(gold: Any, labels: Sequence[str], texts: Sequence[str], first_index: int | None) -> str:

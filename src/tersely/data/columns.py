@@ -1,4 +1,4 @@
-"""Which columns hold the question, the gold and the rest."""
+"""Finding which columns hold the question, the gold and the rest."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,19 +13,27 @@ from tersely.data.conversations import as_turns, completion_message
 from tersely.verifiers.verifier import Verifier
 
 
-def _dressed(before: str, names: str, after: str) -> tuple[str, ...]:
-    """List names such as "Word problem". Only listed words are added, since `question_id` is no question."""
+def _with_affixes(before: str, names: str, after: str) -> tuple[str, ...]:
+    """Combine names with words before and after them, to match headers such as "Word problem".
+
+    Only the listed words are allowed, since `question_id` does not hold a question.
+    """
     triples = product(["", *before.split()], names.split(), ["", *after.split()])
     return tuple(f"{first}{name}{last}" for first, name, last in triples if first or last)
 
 
-# Earlier tiers win. Two names of one tier with different contents are ambiguous.
-_USUAL_NAMES = {
+def _in_order(names: str) -> tuple[tuple[str], ...]:
+    """Give each name a tier of its own, so that an earlier one always wins."""
+    return tuple((name,) for name in names.split())
+
+
+# Each role has tiers of names, and an earlier tier wins. Two columns of one tier that differ are ambiguous.
+_USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (
         ("question.stem",),
         ("question", "problem"),
         ("prompt", "messages", "conversations", "query", "instruction", "questions", "problems"),
-        _dressed("the math maths word full", "question problem prompt", "text statement description"),
+        _with_affixes("the math maths word full", "question problem prompt", "text statement description"),
         ("request.messages", "body.messages", "input.messages"),  # as a log of API calls has them
         ("input", "inputs", "task", "text", "q"),
     ),
@@ -33,26 +41,18 @@ _USUAL_NAMES = {
         ("finalanswer", "expectedanswer", "groundtruth", "gold", "goldanswer", "rewardmodel.groundtruth"),
         ("answer", "answers", "answerkey"),
         ("correctanswer", "target", "targets", "label", "gt", "result"),
-        _dressed(
+        _with_affixes(
             "the right true correct expected reference numeric", "answer result", "text value number numeric"
         ),
         ("solution", "output", "response", "completion", "a"),
     ),
-    "solution": (
-        ("teachersolution",),
-        ("r1solution1",),
-        ("solution",),
-        ("rationale",),
-        ("completion",),
-        ("output",),
-        ("response",),
-    ),
-    "thinking": (("thinking",), ("reasoningcontent",), ("reasoning",), ("thought",), ("cot",)),
+    "solution": _in_order("teachersolution r1solution1 solution rationale completion output response"),
+    "thinking": _in_order("thinking reasoningcontent reasoning thought cot"),
     "system": (("system", "systemprompt", "systemmessage"), ("request.system", "body.system")),
     "history": (("history", "chathistory", "conversationhistory"),),
-    "choices": (("choices",), ("options",), ("question.choices",)),
+    "choices": _in_order("choices options question.choices"),
 }
-# Other tasks than maths have these too, as a last tier.
+# Tasks other than maths try these names too, as their last tier.
 _MORE_NAMES = {
     "question": ("ticket", "message", "utterance", "sentence", "review", "document", "content", "body"),
     "answer": ("expected", "expectedoutput", "reference", "category", "intent", "class", "sentiment"),
@@ -102,19 +102,19 @@ class Columns(Options):
     def recognises(self, cells: Sequence[str]) -> bool:
         """Tell whether a line of a table is its header."""
         usual = {name for tier in (*_USUAL_NAMES["question"], _MORE_NAMES["question"]) for name in tier}
-        return any(
-            column_key(cell) in usual or cell.strip() in (self.question, self.answer) for cell in cells
-        )
+        chosen = (self.question, self.answer)
+        return any(column_key(text) in usual or text.strip() in chosen for text in cells)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The column of each role in one file. `answer` is None where a conversation's last message has the gold.
+    """The column that plays each role in one file.
 
-    `choices` is one column with all of them, or a column for each. `distractors` hold wrong choices only.
-    `reply` holds what a model once replied. Where that is plain text, it is the `answer` column too.
-    `other_questions` stand in where a row leaves the question's column empty. `last_assistant` is the
-    setting.
+    `question` lists columns that are joined. `answer` is None where a conversation's last message has the
+    gold. `choices` is one column with all of them, or a column for each, and `distractors` hold only wrong
+    choices. `reply` holds a model's logged reply, and if that is plain text it is the `answer` column too.
+    `other_questions` stand in where a row leaves the question's column empty. `last_assistant` repeats the
+    setting of that name.
     """
 
     question: tuple[str, ...]
@@ -135,7 +135,7 @@ class Layout:
 
 
 class NoGoldsError(InputError):
-    """The data has prompts, and no golds."""
+    """The data has prompts, but no golds."""
 
     ADVICE = (
         "With --gold self, the original model's own answers are the golds. For free text, --verifier judge "
@@ -156,42 +156,27 @@ def find_layout(
     asked: bool = True,
     self_gold: bool = False,
 ) -> Layout:
-    """Find each role's column, for maths or another `verifier`.
+    """Find the column of each role, for maths or for another `verifier`. Columns that are `chosen` win.
 
-    Only `asked` rows need a question, and rows that will get a `self_gold` need no gold.
+    Rows that will not be `asked` need no question, and rows that will get a `self_gold` need no gold. It
+    raises `NoGoldsError` if no column holds the gold, and `InputError` if another column is missing or
+    ambiguous. `source` names the file in those messages.
     """
     names = _names(rows)
     taken = {column_key(name) for name in verifier.own_columns} if verifier else set()
-    tiers = {
-        role: [*usual, _MORE_NAMES.get(role, ()) if verifier else ()] for role, usual in _USUAL_NAMES.items()
-    }
-    if verifier:
-        tiers["answer"][:0] = [(name,) for name in verifier.gold_columns]
-        if "query" in verifier.gold_columns:  # it is the question only where nothing else is
-            tiers["question"] = [
-                *(tuple(key for key in tier if key != "query") for tier in tiers["question"]),
-                ("query",) * asked,
-            ]
+    tiers = _name_tiers(verifier, asked=asked)
     questions = (chosen.question,) if isinstance(chosen.question, str) else chosen.question or ()
-    for name in (
-        *questions,
-        chosen.answer,
-        chosen.solution,
-        chosen.thinking,
-        chosen.choices,
-        chosen.system,
-        chosen.history,
-    ):
+    named = chosen.answer, chosen.solution, chosen.thinking, chosen.choices, chosen.system, chosen.history
+    for name in (*questions, *named):
         if name and all(cell(row, name) is None for row in rows):
             raise InputError(f"'{source}' has no column '{name}'. {suggest(name, names.values())}")
 
+    def free_columns(keys: Sequence[str]) -> list[str]:
+        return [names[key] for key in keys if key in names and key not in taken]
+
     def guess(role: str) -> str | None:
         for tier in tiers[role]:
-            found = [
-                names[key]
-                for key in tier
-                if key in names and key not in taken and names[key] not in questions
-            ]
+            found = [name for name in free_columns(tier) if name not in questions]
             if any(len({str(value) for n in found if (value := cell(row, n))}) > 1 for row in rows):
                 if (role == "question" and not asked) or (role == "answer" and self_gold):
                     return None
@@ -207,18 +192,13 @@ def find_layout(
 
     others: tuple[str, ...] = ()
     if not questions and (question := guess("question")):
-        usual = (
-            names[key]
-            for tier in _USUAL_NAMES["question"][:3]
-            for key in tier
-            if key in names and key not in taken
-        )
+        usual = [name for tier in _USUAL_NAMES["question"][:3] for name in free_columns(tier)]
         others = tuple(n for n in usual if not any(cell(row, n) and cell(row, question) for row in rows))
         before = [names[key] for key in _BEFORE_QUESTION if key in names and names[key] != question]
         after = [names["input"]] if column_key(question) == "instruction" and "input" in names else []
         questions = (*before, question, *after)
     if not verifier and (chosen.choices or guess("choices") or _one_column_each(names, questions)):
-        tiers["answer"].insert(-1, _RIGHT_CHOICE)
+        tiers["answer"].append(_RIGHT_CHOICE)
     answer = chosen.answer or guess("answer") or chosen.solution
     reply = answer if answer and not chosen.answer and column_key(answer) in _LOGGED_REPLIES else None
     if reply and any(completion_message(cell(row, reply)) for row in rows):
@@ -254,6 +234,19 @@ def find_layout(
         history=None if chosen.history is False else chosen.history or guess("history"),
         last_assistant=chosen.last_assistant,
     )
+
+
+def _name_tiers(verifier: Verifier | None, *, asked: bool) -> dict[str, list[tuple[str, ...]]]:
+    """List the names to try for each role, best first. Verifiers other than that for maths add some."""
+    tiers = {role: list(usual) for role, usual in _USUAL_NAMES.items()}
+    if verifier:
+        for role, more in _MORE_NAMES.items():
+            tiers[role].append(more)
+        tiers["answer"][:0] = [(name,) for name in verifier.gold_columns]
+        if "query" in verifier.gold_columns:  # then it is the question only if no other column is
+            without_query = [tuple(key for key in tier if key != "query") for tier in tiers["question"]]
+            tiers["question"] = [*without_query, ("query",) if asked else ()]
+    return tiers
 
 
 def _one_column_each(names: Mapping[str, str], taken: Sequence[str | None]) -> tuple[str, ...]:

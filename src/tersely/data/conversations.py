@@ -25,10 +25,7 @@ _RENDERED = re.compile(
 def as_turns(value: Any) -> Any:
     """Parse a conversation that a CSV file holds as text. A prompt that is other JSON stays text."""
     turns = unpack(value)
-    spoken = isinstance(turns, list) and any(
-        isinstance(t, Mapping) and {"role", "from"} & {*t} for t in turns
-    )
-    return turns if spoken else value
+    return turns if isinstance(turns, list) and any(map(_is_turn, turns)) else value
 
 
 def read_messages(pieces: Sequence[Any]) -> list[Message]:
@@ -65,12 +62,12 @@ def with_context(messages: Sequence[Message], system: Any, history: Any) -> tupl
 
 
 def is_rendered(text: str) -> bool:
-    """Tell whether a prompt has a chat template written into it already."""
+    """Tell whether a prompt already has a chat template's markers written into it."""
     return bool(_RENDERED.match(text))
 
 
 def completion_message(value: Any) -> Any:
-    """Find the message in a chat completion as OpenAI's API returns it, or None if the value is none."""
+    """Return the message of a chat completion in the form of OpenAI's API, or None for any other value."""
     body = unpack(value)
     body = body.get("body", body) if isinstance(body, Mapping) else None
     choices = body.get("choices") if isinstance(body, Mapping) else None
@@ -87,29 +84,28 @@ def read_completion(value: Any) -> Message | None:
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Read tools in OpenAI's form, or bare functions. A column that only names tools defines none."""
+    """Read tools in OpenAI's form, or bare functions. A column that only lists tools' names gives none."""
     tools = unpack(value)
     if not isinstance(tools, list) or not any(isinstance(tool, Mapping) for tool in tools):
         return ()
     functions = [tool.get("function") or tool if isinstance(tool, Mapping) else None for tool in tools]
-    if not all(
-        isinstance(function, Mapping) and isinstance(function.get("name"), str) for function in functions
-    ):
+    if not all(isinstance(one, Mapping) and isinstance(one.get("name"), str) for one in functions):
         raise UnusableRowError("one of its tools is not a function with a name")
     text = encodable(json.dumps(functions, ensure_ascii=False, default=str))
-    return tuple(
-        {
-            "type": "function",
-            "function": {
-                k: unpack(v) if k == "parameters" else v for k, v in function.items() if k != "type"
-            },
-        }
-        for function in json_values.without_nulls(json.loads(text))
-    )
+    return tuple(map(_as_tool, json_values.without_nulls(json.loads(text))))
+
+
+def _as_tool(function: dict[str, Any]) -> dict[str, Any]:
+    fields = {k: unpack(v) if k == "parameters" else v for k, v in function.items() if k != "type"}
+    return {"type": "function", "function": fields}
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "from" in value)
 
 
 def _cleaned(text: str) -> str:
-    """Drop what an export or a spreadsheet adds to a text unseen."""
+    """Drop the invisible characters that an export or a spreadsheet adds to a text."""
     return INVISIBLE.sub("", text).replace("\u00a0", " ")
 
 
@@ -132,6 +128,7 @@ def _read_history(value: Any) -> list[Message]:
 
 
 def _message(turn: Any) -> Message:
+    """Convert one turn, in OpenAI's form or ShareGPT's, into a message."""
     if not isinstance(turn, Mapping) or not isinstance(role := turn.get("role", turn.get("from")), str):
         raise UnusableRowError("one of its messages lacks a role or a text")
     role, content = _ROLES.get(role.lower(), role.lower()), turn.get("content", turn.get("value"))

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from tersely.verifiers.math import verifier
 from tersely.verifiers.math.arithmetic import exact_value
 from tersely.verifiers.math.equivalence import equivalent
 from tersely.verifiers.math.extraction import extract_answer
-from tersely.verifiers.math.symbolic import SymbolicPool, SymbolicWorker
+from tersely.verifiers.workers import WorkerPool
 
 CASES = read_jsonl(ROOT / "tests/cases" / "grading.jsonl")
 
@@ -119,8 +120,11 @@ PIECES = [
 
 
 @given(*[st.lists(st.sampled_from(PIECES), max_size=12).map("".join)] * 2)
-def test_the_comparison_never_crashes(gold, answer):
-    assert equivalent(gold, answer, symbolic=lambda *_: False) in (True, False)
+def test_the_comparison_never_crashes_and_tells_a_text_from_a_word_that_it_lacks(gold, answer):
+    same = partial(equivalent, gold, symbolic=lambda *_: False)
+    assert isinstance(same(answer), bool)
+    assert same(f" {gold} ")
+    assert not same("zebra")
 
 
 def test_grading_works_from_many_threads():
@@ -129,31 +133,30 @@ def test_grading_works_from_many_threads():
     assert list(verdicts) == [n == 8 for n in range(4, 12)]
 
 
-@pytest.mark.parametrize(("failure", "status"), [("time.sleep(60)", "timeout"), ("sys.exit()", "error")])
-def test_a_worker_that_hangs_or_dies_is_counted_apart_and_replaced(tmp_path, monkeypatch, failure, status):
-    (tmp_path / "flaky.py").write_text(f"""
-import sys, time
-print('"ready"', flush=True)
-for line in sys.stdin:
-    if "z" in line:
-        {failure}
-    print("[true, 0]", flush=True)
-""")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(verifier, "_workers", SymbolicPool("flaky"))
+@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize(
+    ("failure", "status"),
+    [("time.sleep(60)", "timeout"), ("sys.exit()", "error"), ("os._exit(1)", "error"), ("1 / 0", "error")],
+)
+def test_a_worker_that_hangs_or_dies_is_counted_apart_and_replaced(
+    tmp_path, monkeypatch, failure, status, forks
+):
+    (tmp_path / "flaky.py").write_text(
+        f"import os, sys, time\ndef load():\n    return lambda gold, answer: answer != 'z' or {failure}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(verifier, "_algebra", WorkerPool("flaky:load", forks=forks))
     failed = grade("\\boxed{z}", "x")
     assert (failed.status, failed.correct) == (status, False)
     assert grade("\\boxed{y}", "x").correct
 
 
 def test_the_real_worker_survives_its_own_time_out():
-    worker = SymbolicWorker("tersely.verifiers.math.symbolic_process")
     with pytest.raises(TimeoutError):
-        worker.ask("(x+y+z+1)^{60}", "(x+y+z+2)^{60}", 0.001)
-    process = worker._process
-    assert worker.ask("x+x", "2x", 30)[0]
-    assert worker._process is process
-    worker.stop()
+        verifier._algebra.call(0.001, "(x+y+z+1)^{60}", "(x+y+z+2)^{60}")
+    worker = verifier._algebra._idle[-1]
+    assert verifier._algebra.call(30, "x+x", "2x")[0]
+    assert verifier._algebra._idle[-1] is worker
 
 
 def test_a_comparison_of_long_lists_gives_up_in_time():
@@ -188,3 +191,5 @@ WORDS = [
 def test_extraction_never_crashes_or_invents_a_digit(response):
     for mode in ("committed", "last-number"):
         assert {c for c in extract_answer(response, mode) or "" if c.isdigit()} <= set(response)
+        if "\\boxed" not in response:
+            assert extract_answer(f"{response}\n\n{'Then we add them all up. ' * 3}\\boxed{{7}}", mode) == "7"

@@ -1,4 +1,8 @@
-"""What spreadsheets do to numbers: decimal commas, and golds that became dates or were rounded."""
+"""Detecting what spreadsheets do to numbers.
+
+Some locales write 1.234,5 for 1234.5. A gold may also no longer be what its author wrote, because it was
+turned into a date, rounded, or split at a comma.
+"""
 
 import logging
 import re
@@ -10,7 +14,7 @@ from tersely.data.formats.row import Row, Table
 
 log = logging.getLogger(__name__)
 
-ADVICE = "set columns.decimal_comma to true or false"
+_ADVICE = "set columns.decimal_comma to true or false"
 
 _EUROPEAN = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:[. \u00a0\u202f']\d{3})+)(?:,\d+(?:[eE][-+]?\d+)?)?%?")
 _EITHER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -34,14 +38,14 @@ _MOST_EXACT = 10**15
 
 
 def has_decimal_commas(rows: Sequence[dict[str, Any]], delimiter: str | None) -> bool | None:
-    """Tell from all of a table's numbers how it writes decimals, or return None if they do not show it."""
+    """Tell from a table's numbers whether it writes 2,5 for 2.5. Return None if they do not show it."""
     numbers = {found["number"] for *_, found in _marked_numbers(rows)}
     either = sorted(filter(_EITHER.fullmatch, numbers))
     or_lists = sorted(filter(_OR_A_LIST.fullmatch, numbers.difference(either)))
     clear = numbers.difference(either, or_lists)
     european, english = any(map(_EUROPEAN.fullmatch, clear)), any(map(_ENGLISH.fullmatch, clear))
     both_marks = bool(or_lists) and any("." in number for number in either)
-    if delimiter == ",":  # it is English, unless the only numbers that show anything speak against that
+    if delimiter == ",":  # commas between cells suggest decimal points, unless the numbers speak against it
         return None if (european or both_marks) and not english else False
     if european or english:
         return None if european and english else european
@@ -50,27 +54,25 @@ def has_decimal_commas(rows: Sequence[dict[str, Any]], delimiter: str | None) ->
     if delimiter != ";" or both_marks:
         return None
     log.warning(
-        f"The file has semicolons, so {or_lists[0]} is read as a decimal, not a list; to decide, {ADVICE}."
+        f"The file has semicolons, so {or_lists[0]} is read as a decimal, not a list; to decide, {_ADVICE}."
     )
     return True
 
 
-def depends_on_the_locale(cell: str) -> bool:
-    return bool((found := _marked_number(cell)) and _EUROPEAN.fullmatch(found["number"]))
-
-
-def with_decimal_points(rows: Sequence[dict[str, Any]]) -> None:
-    """Rewrite numbers that have decimal commas, in place."""
+def rewrite_decimal_commas(rows: Sequence[dict[str, Any]]) -> None:
+    """Rewrite the numbers that have decimal commas with decimal points, in place."""
     for row, name, found in _marked_numbers(rows):
         if _EUROPEAN.fullmatch(found["number"]):
             number = re.sub(r"[^-+\d,eE%]", "", found["number"]).replace(",", ".")
             row[name] = f"{found['currency']}{number}{found['unit']}"
 
 
+def _has_european_form(text: str) -> bool:
+    return bool((found := _marked_number(text)) and _EUROPEAN.fullmatch(found["number"]))
+
+
 def _marked_numbers(rows: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], str, re.Match[str]]]:
-    return [
-        (row, name, found) for row in rows for name, cell in row.items() if (found := _marked_number(cell))
-    ]
+    return [(row, key, found) for row in rows for key, text in row.items() if (found := _marked_number(text))]
 
 
 def _marked_number(cell: Any) -> re.Match[str] | None:
@@ -80,7 +82,7 @@ def _marked_number(cell: Any) -> re.Match[str] | None:
 
 
 def damaged_golds(rows: Sequence[Row], column: str) -> dict[int, str]:
-    """Give the reason for each line whose gold a spreadsheet, or a missing quote, may have changed."""
+    """Map the line of each row whose gold a spreadsheet or a missing quote may have changed to the reason."""
     rows = [row for row in rows if row.table]
     if not rows or not (table := rows[0].table):
         return {}
@@ -90,8 +92,8 @@ def damaged_golds(rows: Sequence[Row], column: str) -> dict[int, str]:
 
 def _damage(gold: Any, table: Table) -> str | None:
     text, as_text = str(gold), f"format the column as text, {_AS_WRITTEN}"
-    if table.decimal_comma is None and isinstance(gold, str) and depends_on_the_locale(text):
-        return f"its gold {text} may be a decimal, a list or thousands; {ADVICE}"
+    if table.decimal_comma is None and isinstance(gold, str) and _has_european_form(gold):
+        return f"its gold {text} may be a decimal, a list or thousands; {_ADVICE}"
     if _DATE.fullmatch(text):
         return f"its gold {text} is a date, which a spreadsheet makes of 1/2; {as_text}"
     if _ROUNDED.fullmatch(text) or (isinstance(gold, int | float) and abs(gold) >= _MOST_EXACT):
@@ -107,13 +109,8 @@ def _split_at_thousands(rows: Sequence[Row], column: str) -> dict[int, str]:
     if column not in names[:-1]:
         return {}
     following = names[names.index(column) + 1]
-    split = {
-        row.line: number
-        for row in rows
-        if re.fullmatch(
-            r"-?\$?\d{1,3},\d{3}(?:\.\d+)?", number := f"{row.values[column]},{row.values[following]}"
-        )
-    }
+    joined = ((row.line, f"{row.values[column]},{row.values[following]}") for row in rows)
+    split = {line: text for line, text in joined if re.fullmatch(r"-?\$?\d{1,3},\d{3}(?:\.\d+)?", text)}
     others = [row.values[following] for row in rows if row.line not in split]
     if not others or any(re.fullmatch(r"-?[\d.]+", value) for value in others):
         return {}

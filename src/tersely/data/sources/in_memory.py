@@ -14,23 +14,23 @@ _held: WeakValueDictionary[str, "HeldRows"] = WeakValueDictionary()
 
 
 class HeldRows(str):
-    """The name by which a config refers to rows in memory. They are kept for as long as the name is."""
+    """A name by which a config refers to rows in memory. The rows stay alive for as long as the name does."""
 
     rows: list[Any] | dict[str, Any]  # or a DatasetDict
 
 
 def hold(data: Any) -> HeldRows:
-    """Take a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict."""
+    """Keep data in memory, and return the name that stands for it in a config.
+
+    The data is a list of dicts or of prompts, a DataFrame, a Dataset or a DatasetDict. Anything else raises
+    `InputError`.
+    """
     name = HeldRows(f"{_PREFIX}{uuid.uuid4().hex[:8]}>")
-    if (
-        isinstance(data, dict)
-        and data
-        and all(hasattr(split, "to_list") and hasattr(split, "features") for split in data.values())
-    ):
+    if isinstance(data, dict) and data and all(map(_is_dataset, data.values())):
         name.rows = data
     elif hasattr(data, "to_dict") and hasattr(data, "notna") and hasattr(data, "columns"):
         name.rows = _plain(data.astype(object).where(data.notna(), None).to_dict("records"))
-    elif hasattr(data, "to_list") and hasattr(data, "features"):
+    elif _is_dataset(data):
         name.rows = data.to_list()
     elif isinstance(data, list | tuple):
         name.rows = [{"prompt": row} if isinstance(row, str) else _plain(row) for row in data]
@@ -44,7 +44,7 @@ def hold(data: Any) -> HeldRows:
 
 
 def held_rows(source: str) -> list[Any] | dict[str, Any] | None:
-    """Return the rows that a source names, or None if it names none."""
+    """Return the rows that `hold` keeps under this name, or None if the source is a path or the like."""
     if not source.startswith(_PREFIX):
         return None
     if source not in _held:
@@ -52,6 +52,11 @@ def held_rows(source: str) -> list[Any] | dict[str, Any] | None:
             "This run's data was passed in from Python, and is not stored. Pass it again to resume."
         )
     return _held[source].rows
+
+
+def _is_dataset(data: Any) -> bool:
+    """Recognise a `datasets.Dataset` without importing that library, which is slow."""
+    return hasattr(data, "to_list") and hasattr(data, "features")
 
 
 def _plain(value: Any) -> Any:

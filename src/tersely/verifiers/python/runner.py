@@ -1,4 +1,4 @@
-"""What runs inside the sandbox: a whole program, a solution that serves its tests, or those tests."""
+"""What runs inside the sandbox: a whole program, a solution that answers its tests' calls, or those tests."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _OPEN_FILES = 64
 
 
 def run(role: str, limits: dict[str, int], packages: list[str], outcome: int, **job: Any) -> None:
+    """Apply the limits, and run the job in its role. How it ended is written to the descriptor `outcome`."""
     for kind, most in (
         (resource.RLIMIT_AS, limits["memory"]),
         (resource.RLIMIT_CPU, limits["seconds"]),
@@ -52,7 +53,7 @@ def _program(end: End, code: str) -> None:
 
 
 def _solution(end: End, pipes: tuple[int, int], prelude: str, code: str, names: list[str]) -> None:
-    peer, namespace = Peer(pipes, lambda: end(""), guarded=False), _new_module("solution")
+    peer, namespace = Peer(pipes, lambda: end(""), is_tests=False), _new_module("solution")
     try:
         for source in (prelude, code):
             exec(compile(source, "<code>", "exec", dont_inherit=True), namespace)
@@ -64,7 +65,7 @@ def _solution(end: End, pipes: tuple[int, int], prelude: str, code: str, names: 
 
 def _tests(end: End, pipes: tuple[int, int], prelude: str, steps: list[str], names: list[str]) -> None:
     namespace = _new_module("__main__")
-    peer = Peer(pipes, lambda: end(f"{FAILED}\nThe code exited before its tests had ended."), guarded=True)
+    peer = Peer(pipes, lambda: end(f"{FAILED}\nThe code exited before its tests had ended."), is_tests=True)
     try:
         exec(compile(prelude, "<prelude>", "exec", dont_inherit=True), namespace)
     except Exception as error:
@@ -94,6 +95,7 @@ def _new_module(name: str) -> dict[str, Any]:
 
 
 def _failure(error: BaseException, steps: list[str], last_result: list[Any]) -> str:
+    """Describe a failed test by its line, and by what the code last returned if an assertion failed."""
     line, frames = "", error.__traceback__
     while frames:
         if (file := frames.tb_frame.f_code.co_filename).startswith("<test "):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,14 +19,7 @@ from tersely.core.errors import InputError
 from tersely.core.rows import encodable, first_cell
 from tersely.core.values import Grade, Problem, Status
 from tersely.verifiers.python import suite
-from tersely.verifiers.python.sandbox import (
-    MOST_THREADS,
-    OUTPUT_BYTES,
-    Process,
-    Sandbox,
-    SandboxError,
-    steps_to_a_sandbox,
-)
+from tersely.verifiers.python.sandbox import Sandbox, SandboxError, steps_to_a_sandbox
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.verifier import Isolation, Verifier
 
@@ -113,47 +107,38 @@ class PythonVerifier(Verifier):
         return Sandbox(self.timeout, self.memory_mb * 2**20, confined=self.sandbox)
 
     def _run_tests(self, code: str, spec: Mapping[str, Any]) -> tuple[Status, str]:
-        start, names = self._sandbox.start, spec["names"]
+        """Run the code and its tests in two sandboxes, and return the status with its reason."""
+        start = partial(self._sandbox.start, names=spec["names"])
         with ExitStack() as running:
             with ExitStack() as pipes:  # each end must have one owner, or no exit would be noticed
                 requests, answers = os.pipe(), os.pipe()
                 for end in (*requests, *answers):
                     pipes.callback(os.close, end)
                 solution = running.enter_context(
-                    start(
-                        "solution",
-                        pipes=(requests[0], answers[1]),
-                        prelude=spec["prelude"],
-                        code=code,
-                        names=names,
-                    )
+                    start("solution", pipes=(requests[0], answers[1]), prelude=spec["prelude"], code=code)
                 )
                 tests = running.enter_context(
                     start(
-                        "tests",
-                        pipes=(answers[0], requests[1]),
-                        prelude=spec["setup"],
-                        steps=spec["steps"],
-                        names=names,
+                        "tests", pipes=(answers[0], requests[1]), prelude=spec["setup"], steps=spec["steps"]
                     )
                 )
             exit_status = tests.wait(solution)
             solution.kill()
             solution.finish()
-            if excess := _excess(solution, exit_status):
-                return "wrong", excess
+            if broken := solution.broken_limit(exit_status):
+                return "wrong", broken
             outcome, _, reason = tests.outcome.partition("\n")
-        return _STATUSES.get(
-            outcome, "wrong"
-        ), reason if outcome else "The tests crashed on what the code returned."
+        if not outcome:
+            return "wrong", "The tests crashed on what the code returned."
+        return _STATUSES.get(outcome, "wrong"), reason
 
     def _run_program(self, code: str, cases: Sequence[tuple[str, str]]) -> str | None:
-        """Say how a program first fails, if it does. The expected output never enters the sandbox."""
+        """Describe a program's first failure, if any. The expected output never enters the sandbox."""
         for given, wanted in cases:
             with self._sandbox.start("program", stdin=given, code=code) as program:
                 exit_status = program.wait(program)
-                if excess := _excess(program, exit_status):
-                    return excess
+                if broken := program.broken_limit(exit_status):
+                    return broken
                 if exit_status:
                     ending = program.outcome or f"exit status {exit_status}"
                     return f"On the input {given!r:.200} the program fails: {ending}"
@@ -163,14 +148,8 @@ class PythonVerifier(Verifier):
         return None
 
 
-def _excess(process: Process, exit_status: int | None) -> str | None:
-    if exit_status is None:
-        return f"The code starts more than {MOST_THREADS} threads."
-    return f"The code prints more than {OUTPUT_BYTES // 2**20} MB." if process.flooded else None
-
-
 def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
-    """Take the last block that defines what the tests need, with any helpers before it, and no examples."""
+    """Find a reply's code: the last block that defines what the tests need, and any helpers before it."""
     names, stub = spec.get("names", ()), spec.get("stub")
     blocks = code_blocks(reply, _LANGUAGES) or [reply.strip()]
     definitions = [re.compile(rf"^(?:(?:async )?def |class ){name}\b|^{name} ?[:=]", re.M) for name in names]
@@ -186,7 +165,7 @@ def _code_in(reply: str, spec: Mapping[str, Any]) -> str | None:
 
 
 def _same_output(printed: str, wanted: str) -> bool:
-    """Compare line by line, but for spacing. A decimal may be off by a millionth."""
+    """Compare line by line, ignoring spacing. A decimal may be off by a millionth."""
     found, expected = ([line.split() for line in text.strip().splitlines()] for text in (printed, wanted))
     if [*map(len, found)] != [*map(len, expected)]:
         return False
@@ -201,15 +180,15 @@ def _close(word: str, wanted: str) -> bool:
 
 
 def _with_hint(problem: Problem, spec: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return the problem's messages, adding the names to define and the form of the reply if needed."""
     said, hints = "\n".join(message["content"] for message in problem.messages), []
     unnamed = [name for name in spec.get("names", ()) if not re.search(rf"\b{name}[(`]|class {name}\b", said)]
     if unnamed:
         hints.append(f"Define {' and '.join(f'`{name}`' for name in unnamed)}.")
-        if len(spec["tests"]) > 1:  # code could pass a lone test by heart
+        if len(spec["tests"]) > 1:  # if the only test were shown, code could just return its answer
             hints.append(f"The code must pass tests such as this one:\n```python\n{spec['tests'][0]}\n```")
     if not problem.conversational:
         program = "a program that reads standard input and prints its answer"
-        hints.append(
-            f"Reply with {program if 'cases' in spec else 'the whole code'}, in one Python code block."
-        )
+        wanted = program if "cases" in spec else "the whole code"
+        hints.append(f"Reply with {wanted}, in one Python code block.")
     return with_instruction(problem.messages, "\n".join(hints).strip())

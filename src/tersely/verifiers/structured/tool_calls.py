@@ -47,7 +47,7 @@ def calls_in(reply: str, tools: Sequence[Mapping[str, Any]] = ()) -> list[Call]:
 
 
 def read_calls(value: Any) -> list[Call]:
-    """Read the calls in a message, in a list, or in one call's object. Anything else has none."""
+    """Read the calls in a message, a list or one call's object. Raise `ValueError` for bad arguments."""
     if isinstance(value, list):
         return [call for item in value for call in read_calls(item)]
     if not isinstance(value, Mapping):
@@ -65,9 +65,8 @@ def read_calls(value: Any) -> list[Call]:
 def _call(name: str, arguments: Any) -> Call:
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {name} are not an object")
-    return Call(
-        name=name, arguments=json_values.without_nulls(json_values.parse(json_values.dump(arguments)))
-    )
+    exact = json_values.parse(json_values.dump(arguments))  # which turns floats into decimals
+    return Call(name=name, arguments=json_values.without_nulls(exact))
 
 
 def _as_json(reply: str) -> Iterator[Call]:
@@ -82,6 +81,7 @@ def _as_json(reply: str) -> Iterator[Call]:
 
 
 def _named(reply: str) -> Iterator[Call]:
+    """Read calls that give the name and then the arguments, as Mistral, gpt-oss, DeepSeek and Gemma do."""
     for found in _NAMED_JSON.finditer(reply):
         yield _call(found["name"], json_values.parse(next(json_values.bracketed(reply, found.end()))))
     for found in _GEMMA_CALL.finditer(reply):
@@ -91,7 +91,7 @@ def _named(reply: str) -> Iterator[Call]:
 
 
 def _tagged(reply: str, tools: Sequence[Mapping[str, Any]]) -> Iterator[Call]:
-    """Read calls whose values are bare text, which is a string only where the tool's schema says so."""
+    """Read calls with a tag for each argument. A value is parsed, unless the tool's schema says "string"."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     _, *pieces = _TAGGED_CALL.split(reply)
     for name, body in zip(pieces[::2], pieces[1::2], strict=True):
@@ -112,7 +112,5 @@ def _as_python(reply: str) -> Iterator[Call]:
     for node in (getattr(statement, "value", None) for statement in statements):
         for call in getattr(node, "elts", [node]):
             if isinstance(call, ast.Call) and not call.args:
-                values = {
-                    str(keyword.arg): parse_literal(ast.unparse(keyword.value)) for keyword in call.keywords
-                }
+                values = {str(named.arg): parse_literal(ast.unparse(named.value)) for named in call.keywords}
                 yield _call(ast.unparse(call.func), values)
