@@ -10,7 +10,6 @@ from tersely.core.errors import InputError
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import keep_freed_memory
 from tersely.hardware.ranks import Ranks, RankState, in_order
-from tersely.inference.builtin.cpu.decoder import Decoder
 from tersely.inference.builtin.cpu.runner import PlainRunner
 from tersely.inference.builtin.runner import ModelRunner
 from tersely.inference.builtin.sampler import BuiltinSampler
@@ -37,7 +36,13 @@ def build_sampler(
     sampler: Sampler
     try:
         if has_fast_path(model.config):
-            runner = _runner(model, chat, settings, hardware, cuda_path)
+            runner: ModelRunner
+            if cuda_path:
+                from tersely.inference.builtin.cuda.runner import CudaRunner  # it needs Triton
+
+                runner = CudaRunner(model, chat, settings.rows, hardware)
+            else:
+                runner = PlainRunner(model, chat, settings, hardware)
             sampler = BuiltinSampler(runner, chat.stop_ids, settings, hardware.device)
         else:
             own = load_model(str(model.name_or_path), torch.float32) if sharded else model
@@ -49,16 +54,6 @@ def build_sampler(
             "the device, or serve the model on others with `tersely serve`."
         ) from None
     return sampler
-
-
-def _runner(
-    model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware, cuda_path: bool
-) -> ModelRunner:
-    if not cuda_path:
-        return PlainRunner(Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware)
-    from tersely.inference.builtin.cuda.runner import CudaRunner  # a CPU's torch brings no Triton
-
-    return CudaRunner(model, chat.vocab_size, chat.stop_ids, settings.rows, hardware)
 
 
 class MultiRankSampler:
@@ -85,7 +80,7 @@ class MultiRankSampler:
         self._ranks.all(_refresh_sampler)
 
 
-# The rest runs on every rank.
+# The functions below run on every rank.
 
 
 def _open_sampler(state: RankState, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:

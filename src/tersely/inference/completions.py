@@ -25,12 +25,12 @@ def read_completion(response: httpx.Response) -> dict[str, Any]:
     """
     if "text/event-stream" in response.headers.get("content-type", ""):
         try:
-            answer = _joined(event.data for event in EventSource(response).iter_sse() if event.data)
+            answer = _join_chunks(event.data for event in EventSource(response).iter_sse() if event.data)
         except (LookupError, TypeError, AttributeError):
             raise ValueError("its stream holds something other than a chat completion's chunks") from None
     else:
         answer = _without_error(response.json())
-    with suppress(LookupError, TypeError, AttributeError):  # what is no completion is named later
+    with suppress(LookupError, TypeError, AttributeError):  # the caller reports a malformed answer
         if (reason := _finish_reason(answer["choices"][0])) not in _FINISHED | _ENDED_EARLY:
             raise ValueError(f"its finish_reason is {reason!r}")
     return answer
@@ -40,7 +40,7 @@ def ended_early(choice: Mapping[str, Any]) -> bool:
     return _finish_reason(choice) in _ENDED_EARLY
 
 
-def _joined(events: Iterable[str]) -> dict[str, Any]:
+def _join_chunks(events: Iterable[str]) -> dict[str, Any]:
     """Put a stream's chunks together."""
     answer: dict[str, Any] = {"streamed": True}
     texts, thoughts, reason, done = [], [], None, False

@@ -16,9 +16,9 @@ from tersely.core.errors import InputError
 
 Parse = Callable[[httpx.Response], Any]
 
-_PASSING = {408, 409, 425, 429}
+_TEMPORARY_STATUSES = {408, 409, 425, 429}
 _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 300.0
-_RATE_LIMIT_SECONDS = 75.0  # for each retry that is allowed, since most limits are counted by the minute
+_RATE_LIMIT_SECONDS = 75.0  # the wait on a rate limit, for each allowed retry; most limits are per minute
 
 
 class RequestError(Exception):
@@ -35,8 +35,8 @@ class RequestError(Exception):
     @property
     def may_pass(self) -> bool:
         """Whether the same request may succeed later. OpenAI reports a spent budget as a rate limit."""
-        passing = self.status is None or self.status >= 500 or self.status in _PASSING
-        return passing and self.retry_after <= _LONGEST_WAIT and "insufficient_quota" not in self.answer
+        temporary = self.status is None or self.status >= 500 or self.status in _TEMPORARY_STATUSES
+        return temporary and self.retry_after <= _LONGEST_WAIT and "insufficient_quota" not in self.answer
 
 
 class JsonClient:

@@ -78,6 +78,7 @@ class StartupCheck:
         sampler = build_sampler(model, self._chat, SamplerSettings(rows=8), self._hardware, cuda_path=True)
         requests = [Request(ids, self._samples, self._tokens, seed) for seed, ids in enumerate(self._prompts)]
         completions = [completion for group in sampler.generate(requests, sampling) for completion in group]
+        # Fresh completions with the same seeds give the random numbers that the sampler has used.
         unused = [completion for request in requests for completion in Completion.start(request)]
         found, exact, noisy = [], [], []
         for completion, twin in zip(completions, unused, strict=True):
@@ -85,9 +86,8 @@ class StartupCheck:
             if set(example.token_ids[:-1]) & set(self._chat.stop_ids):
                 raise MismatchError("a response went on after a stop token")
             log_probs, rounded = (self._log_softmax(example, exact=own) for own in (True, False))
-            slack = (
-                _NOISE_ALLOWED * (rounded - log_probs).square().mean(1, keepdim=True).sqrt() + _ERROR_ALLOWED
-            )
+            noise = (rounded - log_probs).square().mean(1, keepdim=True).sqrt()
+            slack = _NOISE_ALLOWED * noise + _ERROR_ALLOWED
             _check_draws(log_probs, slack, example.token_ids, twin.uniforms(len(log_probs)))
             found.append(log_probs.new_tensor(completion.log_probs))
             exact.append(_scores(log_probs, example).log_probs)
@@ -101,11 +101,10 @@ class StartupCheck:
             for prompt in self._prompts
             for index in range(2)
         ]
-        (exact, exact_gradients), (noisy, noisy_gradients) = (
-            self._plain_pass(examples, e) for e in (True, False)
-        )
+        exact, exact_gradients = self._plain_pass(examples, exact=True)
+        noisy, noisy_gradients = self._plain_pass(examples, exact=False)
         learner = self._learner(cuda_path=True)
-        # Passes with and without a gradient are compiled apart.
+        # Passes with and without a gradient are compiled separately, so both are checked.
         _compare("log-probs", torch.cat(learner.log_probs(examples)).to(exact), exact, noisy)
         _compare("log-probs", torch.cat(learner.backward(examples, _Objective())[1]), exact, noisy)
         for name, found in _take_gradients(learner.model).items():
@@ -125,7 +124,7 @@ class StartupCheck:
         model = copy.deepcopy(self._original)
         arguments = model, self._chat, self._settings, self._hardware
         learner = Learner(*arguments, temperature=self._temperature, cuda_path=cuda_path)
-        _wake_adapters(model)
+        _randomise_adapters(model)
         return learner
 
     @cached_property
@@ -133,7 +132,7 @@ class StartupCheck:
         model = copy.deepcopy(self._original)
         if self._settings.lora_rank:
             add_adapters(model, self._settings.lora_rank, self._settings.lora_alpha, seed=0)
-            _wake_adapters(model)
+            _randomise_adapters(model)
         return torch.nn.Module.to(model, self._hardware.device)
 
     @cached_property
@@ -160,7 +159,7 @@ class StartupCheck:
 
 
 @torch.no_grad()
-def _wake_adapters(model: PreTrainedModel) -> None:
+def _randomise_adapters(model: PreTrainedModel) -> None:
     """Fill the adapters with random values. New ones add nothing, so a fault in them would not show."""
     for name, weight in model.named_parameters():
         if ".lora_B." in name:

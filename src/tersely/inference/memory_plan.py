@@ -107,32 +107,29 @@ class Workload:
 
 def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = None) -> Memory:
     """Choose the fastest plan that fits, or else the smallest. An `earlier` plan comes first, if it fits."""
-    if earlier and (memory := estimate_memory(work, device, _with_settings(earlier, work))).fits:
+    if earlier and (memory := estimate_memory(work, device, earlier)).fits:
         return memory
     if device.kind == "cpu":
-        plans = [
-            _with_settings(MemoryPlan(tokens, False, CPU_CACHE_GB), work) for tokens in _CPU_MICRO_BATCHES
-        ]
+        plans = [MemoryPlan(tokens, False, CPU_CACHE_GB) for tokens in _CPU_MICRO_BATCHES]
         sizes = [estimate_memory(work, device, plan) for plan in plans]
         modest = (one for one in sizes if one.activations <= _CPU_ACTIVATIONS_GB)
         return next((one for one in modest if one.total <= _PLANNED_SHARE * device.gb), sizes[-1])
     # Each rank needs room for one response. With `overlap`, the KV cache keeps a third of the device.
     budget, least_cache = _PLANNED_SHARE * device.gb, _cache_gb(work, device, 1)
     kept = max(least_cache, budget / 3) if work.overlap else least_cache
-    plans = [_with_settings(MemoryPlan(*batching, kept), work) for batching in _GPU_MICRO_BATCHES]
+    plans = [MemoryPlan(*batching, kept) for batching in _GPU_MICRO_BATCHES]
     options = [(plan, estimate_memory(work, device, plan)) for plan in plans]
     # Where the longest response decides the peak, tiny micro-batches would cost much time and save little.
     least = options[-1][1].total
     allowed = max(budget, least, min(least + _NEGLIGIBLE_SHARE * device.gb, device.gb))
     plan, memory = next(option for option in options if option[1].total <= allowed)
     taken = memory.total - memory.cache if work.overlap else _resident_gb(memory, device)
-    plan = replace(plan, cache_gb=max(least_cache, budget - taken))
-    return estimate_memory(work, device, _with_settings(plan, work))
+    return estimate_memory(work, device, replace(plan, cache_gb=max(least_cache, budget - taken)))
 
 
 def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
     """Add up what a rank holds at its peak."""
-    model, ranks = work.model, device.ranks
+    model, ranks, plan = work.model, device.ranks, _with_settings(plan, work)
     adapters = (work.learner.lora_rank or 0) * model.lora_sides
     trained = adapters or model.weights
     frozen = _frozen_bytes(model, device, under_adapters=bool(adapters)) / ranks
@@ -163,11 +160,8 @@ def cannot_fit(work: Workload, device: Device, memory: Memory) -> bool:
 
     A CPU can swap, and the user's own micro-batch shrinks by itself, so then only the weights decide.
     """
-    if (
-        device.kind == "cpu"
-        or work.learner.micro_batch_tokens
-        or work.learner.gradient_checkpointing is False
-    ):
+    users_batching = work.learner.micro_batch_tokens or work.learner.gradient_checkpointing is False
+    if device.kind == "cpu" or users_batching:
         return memory.weights + memory.optimiser + memory.reference + memory.sampler > device.gb
     return not memory.fits
 
@@ -275,9 +269,8 @@ def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float
     if plan.gradient_checkpointing:
         kept = checkpointed + (rounded if device.kind == "cpu" else 0)
     else:  # a response that is longer than a micro-batch is checkpointed all the same
-        kept = (
-            max(tokens * layer * (model.layers + 1), checkpointed if work.longest > tokens else 0) + rounded
-        )
+        oversized = checkpointed if work.longest > tokens else 0
+        kept = max(tokens * layer * (model.layers + 1), oversized) + rounded
     kept *= _HEAP if device.kind == "cpu" else 1
     logits = _PLAIN_LOGITS_GB * GB
     if device.cuda_learner:

@@ -100,8 +100,6 @@ def _obstacle(config: PreTrainedConfig, hardware: Hardware) -> str | None:
         interprets = os.environ.get("TRITON_INTERPRET") == "1"
         return None if interprets else "on a CPU the CUDA path needs TRITON_INTERPRET=1"
     major, minor = torch.cuda.get_device_capability(hardware.device)
-    return (
-        f"the CUDA path needs compute capability 8.0, and this card has {major}.{minor}"
-        if major < 8
-        else None
-    )
+    if major < 8:
+        return f"the CUDA path needs compute capability 8.0, and this card has {major}.{minor}"
+    return None

@@ -37,6 +37,11 @@ class Completion:
         return [cls(request, random.Random(derive_seed(request.seed, i))) for i in range(request.samples)]
 
     @property
+    def all_ids(self) -> tuple[int, ...]:
+        """The prompt's tokens, followed by the response's tokens so far."""
+        return (*self.request.prompt_ids, *self.token_ids)
+
+    @property
     def done(self) -> bool:
         return self.stopped or len(self.token_ids) == self.request.max_tokens
 

@@ -21,85 +21,12 @@ from tersely.models.precision import rounding_once, set_up_matmuls
 
 log = logging.getLogger(__name__)
 
-_PROBE_LENGTHS, _PROBE_STEPS = (3, 24), 3
+_SHORT_PROBE, _LONG_PROBE, _PROBE_STEPS = 3, 24, 3  # tokens
 _PROBE_KL = {torch.float32: 1e-5, torch.bfloat16: 2e-2}  # in bf16, rounding may send a token to other experts
+# A batch that has shrunk by this factor is stopped, and its unfinished responses join a later batch.
+_THIN_BATCH = 8
 
-Draw = Callable[[Sequence[Completion], Tensor], None]
-
-_THIN_BATCH = 8  # a batch that has shrunk by this factor makes way, and its rest joins a later one
-
-
-class PaddedBatch:
-    """Holds the `logits` of each row's next token.
-
-    Unlike `generate`, it reads a text that several rows share only once, and drops a row when it ends.
-    """
-
-    logits: Tensor
-
-    def __init__(self, model: Any, texts: Sequence[tuple[int, ...]], hardware: Hardware) -> None:
-        self._model, self._hardware = model, hardware
-        self._accepted = inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"  # by its release
-        self._cache: Any = None
-        self._attends = hasattr(model.config.get_text_config(), "num_attention_heads")
-        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-        rows = [torch.tensor(text) for text in places]
-        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        self._mask = (tokens >= 0).long().to(hardware.device)
-        self._run(tokens.clamp(min=0).to(hardware.device))
-        self.keep([places[text] for text in texts])
-
-    def keep(self, rows: Sequence[int]) -> None:
-        if list(rows) != list(range(len(self._mask))):
-            index = torch.tensor(rows, device=self._hardware.device)
-            self._cache.reorder_cache(index)
-            self._mask, self.logits = self._mask[index], self.logits[index]
-
-    def advance(self, tokens: Sequence[int]) -> None:
-        column = torch.tensor(tokens, device=self._hardware.device)[:, None]
-        self._mask = torch.cat([self._mask, torch.ones_like(column)], 1)
-        self._run(column)
-
-    def _run(self, tokens: Tensor) -> None:
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        with self._hardware.autocast():
-            output = self._model(
-                input_ids=tokens,
-                # A purely recurrent model masks its input, and has no past to mask.
-                attention_mask=self._mask if self._attends else self._mask[:, -tokens.shape[1] :],
-                use_cache=True,
-                **{self._cache_name: self._cache},
-                **{name: value for name, value in optional.items() if name in self._accepted},
-            )
-        self._cache, self.logits = output[self._cache_name], output.logits[:, -1]
-
-
-@torch.no_grad()
-def takes_padding(model: Any, vocab_size: int, hardware: Hardware) -> bool:
-    """Tell whether a `PaddedBatch` gives the logits that each text has alone.
-
-    Padding leaks into the state of some recurrent models, and some keep a cache of a kind of their own.
-    """
-    generator = torch.Generator().manual_seed(0)
-    short, long = (
-        torch.randint(vocab_size, (n + _PROBE_STEPS,), generator=generator) for n in _PROBE_LENGTHS
-    )
-    with hardware.autocast():
-        alone = model(input_ids=short[None].to(hardware.device), use_cache=False).logits[0, -_PROBE_STEPS:]
-    try:
-        texts = [tuple(text[:-_PROBE_STEPS].tolist()) for text in (long, short, short)]
-        batch, found = PaddedBatch(model, texts, hardware), []
-        batch.keep([2])
-        for token in short[-_PROBE_STEPS:].tolist():
-            batch.advance([token])
-            found.append(batch.logits[0])
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-        log.debug("The model cannot run in a padded batch.", exc_info=True)
-        return False
-    expected, padded = (logits.float().log_softmax(-1) for logits in (alone, torch.stack(found)))
-    return bool((expected.exp() * (expected - padded)).sum(-1).mean() < _PROBE_KL[hardware.dtype])
+Draw = Callable[[Sequence[Completion], Tensor], None]  # extends each response by a token from its logits
 
 
 class TransformersSampler:
@@ -146,7 +73,7 @@ class TransformersSampler:
         with rounding_once(self._model), metered("Sampling", sum(map(len, completions))) as count:
             while waiting := [one for sequences in completions for one in sequences if not one.done]:
                 waiting.sort(key=lambda one: len(one.request.prompt_ids) + len(one.token_ids))
-                self._within_memory(waiting, draw)
+                self._run_batch(waiting, draw)
         return completions
 
     @cached_property
@@ -158,25 +85,25 @@ class TransformersSampler:
             )
         return padded
 
-    def _within_memory(self, waiting: Sequence[Completion], draw: Draw) -> None:
+    def _run_batch(self, waiting: Sequence[Completion], draw: Draw) -> None:
         """Work on the first of the waiting sequences, or else halve the batch for the next attempt."""
         batch = waiting[: self._max_sequences]
         try:
             if self._padded:
                 self._decode(batch, draw, len(batch) // _THIN_BATCH if len(waiting) > len(batch) else 0)
             else:
-                self._generate([one for one in batch if len(_text(one)) == len(_text(batch[0]))], draw)
+                self._generate([one for one in batch if len(one.all_ids) == len(batch[0].all_ids)], draw)
             return
         except RuntimeError as error:
             if not is_out_of_memory(error) or len(batch) == 1:
                 raise
-        release_memory(self._hardware.device)  # only here, where the error no longer holds the batch
+        release_memory(self._hardware.device)  # outside `except`, since the error holds the batch's tensors
         self._max_sequences = len(batch) // 2
         log.warning(f"Sampling ran out of memory. It goes on with {self._max_sequences} responses at once.")
 
     def _decode(self, sequences: Sequence[Completion], draw: Draw, leave: int) -> None:
         """Decode until no more than `leave` sequences are unfinished."""
-        batch = PaddedBatch(self._model, [_text(sequence) for sequence in sequences], self._hardware)
+        batch = PaddedBatch(self._model, [sequence.all_ids for sequence in sequences], self._hardware)
         while True:
             draw(sequences, batch.logits)
             rows = [row for row, sequence in enumerate(sequences) if not sequence.done]
@@ -193,11 +120,10 @@ class TransformersSampler:
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
             draw(sequences, logits)
             chosen = [[stop_id if sequence.done else sequence.token_ids[-1]] for sequence in sequences]
-            return torch.full_like(logits, -torch.inf).scatter_(
-                1, logits.new_tensor(chosen, dtype=torch.long), 0
-            )
+            index = logits.new_tensor(chosen, dtype=torch.long)
+            return torch.full_like(logits, -torch.inf).scatter_(1, index, 0)
 
-        prompts = torch.tensor([_text(sequence) for sequence in sequences], device=self._hardware.device)
+        prompts = torch.tensor([sequence.all_ids for sequence in sequences], device=self._hardware.device)
         own_config = self._model.generation_config
         # Transformers fills every unset option from the model's config, so that has to step aside.
         self._model.generation_config = GenerationConfig(
@@ -216,6 +142,73 @@ class TransformersSampler:
             self._model.generation_config = own_config
 
 
-def _text(sequence: Completion) -> tuple[int, ...]:
-    """Give the prompt with the response so far, so that a sequence goes on where it was."""
-    return (*sequence.request.prompt_ids, *sequence.token_ids)
+class PaddedBatch:
+    """Holds the `logits` of each row's next token.
+
+    Unlike `generate`, it reads a text that several rows share only once, and drops a row when it ends.
+    """
+
+    logits: Tensor
+
+    def __init__(self, model: Any, texts: Sequence[tuple[int, ...]], hardware: Hardware) -> None:
+        self._model, self._hardware = model, hardware
+        self._accepted = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"  # models differ
+        self._cache: Any = None
+        self._attends = hasattr(model.config.get_text_config(), "num_attention_heads")
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        rows = [torch.tensor(text) for text in places]
+        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        self._mask = (tokens >= 0).long().to(hardware.device)
+        self._run(tokens.clamp(min=0).to(hardware.device))
+        self.keep([places[text] for text in texts])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if list(rows) != list(range(len(self._mask))):
+            index = torch.tensor(rows, device=self._hardware.device)
+            self._cache.reorder_cache(index)
+            self._mask, self.logits = self._mask[index], self.logits[index]
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        column = torch.tensor(tokens, device=self._hardware.device)[:, None]
+        self._mask = torch.cat([self._mask, torch.ones_like(column)], 1)
+        self._run(column)
+
+    def _run(self, tokens: Tensor) -> None:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        with self._hardware.autocast():
+            output = self._model(
+                input_ids=tokens,
+                # A purely recurrent model masks its input, and has no past to mask.
+                attention_mask=self._mask if self._attends else self._mask[:, -tokens.shape[1] :],
+                use_cache=True,
+                **{self._cache_name: self._cache},
+                **{name: value for name, value in optional.items() if name in self._accepted},
+            )
+        self._cache, self.logits = output[self._cache_name], output.logits[:, -1]
+
+
+@torch.no_grad()
+def takes_padding(model: Any, vocab_size: int, hardware: Hardware) -> bool:
+    """Tell whether a `PaddedBatch` gives the logits that each text has alone.
+
+    Padding leaks into the state of some recurrent models, and some keep a cache of a kind of their own.
+    """
+    generator = torch.Generator().manual_seed(0)
+    short = torch.randint(vocab_size, (_SHORT_PROBE + _PROBE_STEPS,), generator=generator)
+    long = torch.randint(vocab_size, (_LONG_PROBE + _PROBE_STEPS,), generator=generator)
+    with hardware.autocast():
+        alone = model(input_ids=short[None].to(hardware.device), use_cache=False).logits[0, -_PROBE_STEPS:]
+    try:
+        texts = [tuple(text[:-_PROBE_STEPS].tolist()) for text in (long, short, short)]
+        batch, found = PaddedBatch(model, texts, hardware), []
+        batch.keep([2])
+        for token in short[-_PROBE_STEPS:].tolist():
+            batch.advance([token])
+            found.append(batch.logits[0])
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        log.debug("The model cannot run in a padded batch.", exc_info=True)
+        return False
+    expected, padded = (logits.float().log_softmax(-1) for logits in (alone, torch.stack(found)))
+    return bool((expected.exp() * (expected - padded)).sum(-1).mean() < _PROBE_KL[hardware.dtype])

@@ -1,18 +1,14 @@
 """Which blocks of the KV cache hold which tokens. The cache's tensors belong to the model runner."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
-    from tersely.inference.sampler import Completion
-    from tersely.models.prefix_tree import Ids
+from tersely.inference.sampler import Completion
+from tersely.models.prefix_tree import Ids
 
 _NO_BLOCK = -1
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tersely.inference.builtin.block_manager import Running
 from tersely.inference.builtin.weights import SamplerWeights
 from tersely.inference.settings import Sampling
-from tersely.models.prefix_tree import Ids, PrefixTree
+from tersely.models.prefix_tree import PrefixTree
 
 Drawn = list[tuple[list[int], list[float]]]  # for each sequence, its new tokens and their log-probs
 
@@ -26,15 +26,14 @@ class ModelRunner(Protocol):
     """Holds the weights and the KV cache. It reads sequences and never changes them."""
 
     weights: SamplerWeights
+    tree_type: type[PrefixTree]  # the kind of tree that `prefill` takes
     block_size: int  # tokens
     block_bytes: int
     decode_steps: int  # the most tokens that one `decode` draws for a sequence
-    prefill_tokens: int  # how many a prefill should take at once
+    prefill_tokens: int  # the most tokens that one prefill should run
 
     def kv_cache(self, blocks: int) -> AbstractContextManager[None]:
         """Hold a KV cache within the context, and give its memory back afterwards."""
-
-    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree: ...
 
     def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
         """Run the tree's new nodes and return their hidden states. `reads` has its cached ones, in order."""

@@ -35,17 +35,15 @@ class _Span:
 
     @property
     def ids(self) -> Ids:
-        return (*self.prompt.ids, *self.response.completion.token_ids) if self.response else self.prompt.ids
+        return self.response.completion.all_ids if self.response else self.prompt.ids
 
     def places(self, block_size: int) -> NDArray[np.int64]:
         """Give each token's block and its offset there, as two rows."""
-        runs = [(len(self.prompt.ids), self.prompt.blocks)]
-        if self.response:
-            runs.append((len(self.response.completion.token_ids), self.response.blocks))
-        places = [
-            (np.repeat(blocks, block_size)[:count], np.arange(count) % block_size) for count, blocks in runs
-        ]
-        return np.concatenate(places, axis=1)
+        table = self.response.block_table if self.response else self.prompt.blocks
+        places = np.arange(len(self.ids))
+        # A response starts in a new block, so its tokens skip the unused end of the prompt's last block.
+        places[len(self.prompt.ids) :] += -len(self.prompt.ids) % block_size
+        return np.stack([np.array(table)[places // block_size], places % block_size])
 
 
 class BuiltinSampler:
@@ -79,7 +77,7 @@ class BuiltinSampler:
                 except RuntimeError as error:
                     if not (is_out_of_memory(error) and self._shrink(unfinished, budget)):
                         raise
-                release_memory(self._device)  # only here, where the error no longer holds the failed pass
+                release_memory(self._device)  # outside `except`, since the error holds the failed pass
         return groups
 
     def _run(
@@ -131,7 +129,8 @@ class BuiltinSampler:
             spans = [span for index, span in enumerate(spans) if index not in members]
 
     def _run_pack(self, spans: Sequence[_Span], cached: Sequence[int]) -> Tensor:
-        tree, reads, writes = self.runner.tree([span.ids for span in spans], cached), [], []
+        tree = self.runner.tree_type([span.ids for span in spans], self._device, cached)
+        reads, writes = [], []
         for path, span, known in zip(tree.paths, spans, cached, strict=True):
             slots = np.stack([path, *span.places(self.runner.block_size)])
             reads.append(slots[:, :known][:, path[:known] >= len(tree.tokens)])

@@ -39,8 +39,9 @@ class Stacked:
             return
         self.tensor = torch.empty((sum(self._sizes), *parts[0].shape[1:]), dtype=dtype, device=device)
         self._fill(weights)
-        for part, own in zip(parts, self.tensor.split(self._sizes), strict=True) if shares else ():
-            part.data = own
+        if shares:  # the model's tensors become views of the stack, which frees their own memory
+            for part, own in zip(parts, self.tensor.split(self._sizes), strict=True):
+                part.data = own
 
     def load(self, weights: PlainWeights) -> None:
         if not self._frozen:
@@ -95,10 +96,6 @@ class JoinedLinear:
         outputs = self.outputs(linear, inputs)
         return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0]
 
-    def load(self, weights: PlainWeights) -> None:
-        for matmul in self.matmuls:
-            matmul.load(weights)
-
 
 class LayerWeights:
     """One layer's weights. `head_norms`, if the family has them, holds those of each query and key head."""
@@ -116,26 +113,22 @@ class LayerWeights:
             return JoinedLinear([f"{prefix}.{name}_proj" for name in names], weights, hardware, fuse)
 
         def norm(*names: str) -> Stacked:
-            return Stacked(
-                [f"{prefix}.{name}.weight" for name in names], weights, hardware.device, torch.float32
-            )
+            keys = [f"{prefix}.{name}.weight" for name in names]
+            return Stacked(keys, weights, hardware.device, torch.float32)
 
         self.rotates = kind.rotates
         self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
         self.qkv, self.output = linear("self_attn.q", "self_attn.k", "self_attn.v"), linear("self_attn.o")
         self.gate_up, self.down = linear("mlp.gate", "mlp.up"), linear("mlp.down")
-        self.head_norms = None
-        if kind.head_norms:
-            self.head_norms = norm(
-                *["self_attn.q_norm"] * shape.heads, *["self_attn.k_norm"] * shape.kv_heads
-            )
+        by_head = ["self_attn.q_norm"] * shape.heads + ["self_attn.k_norm"] * shape.kv_heads
+        self.head_norms = norm(*by_head) if kind.head_norms else None
 
     def load(self, weights: PlainWeights) -> None:
-        norms = self.attention_norm, self.mlp_norm, self.head_norms
-        for norm in filter(None, norms):
+        for norm in filter(None, (self.attention_norm, self.mlp_norm, self.head_norms)):
             norm.load(weights)
         for linear in (self.qkv, self.output, self.gate_up, self.down):
-            linear.load(weights)
+            for matmul in linear.matmuls:
+                matmul.load(weights)
 
 
 class SamplerWeights:

@@ -33,7 +33,8 @@ _HOST = "127.0.0.1"
 _FREE_SHARE = 0.85
 _CAN_SLEEP = ("cuda",)
 _POLL_SECONDS, _STOP_SECONDS = 0.5, 20
-# Its input closes however this process ends, even by a kill, and then the server's process group ends too.
+# This shell runs the server, and kills the server's process group when its own standard input closes. That
+# happens however our process ends, even if it is killed, so no server is left behind.
 _TETHERED = ["/bin/sh", "-c", 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" 3<&- </dev/null', "sh"]
 
 
@@ -62,15 +63,9 @@ class ManagedServer(Server):
         flags = ["--dtype", str(hardware.dtype).removeprefix("torch."), "--max-num-seqs", str(settings.rows)]
         flags += ["--max-model-len", "auto", *["--enable-sleep-mode"] * self._sleeps]
         memory_flags, variables = _memory(hardware.device, gb, settings)
-        command, environment = server_command(
-            find_interpreter(settings.vllm_python, "sampler.vllm_python"),
-            model,
-            _HOST,
-            port,
-            lora_rank,
-            False,
-            [*flags, *memory_flags, *settings.vllm_args],
-        )
+        flags += [*memory_flags, *settings.vllm_args]
+        python = find_interpreter(settings.vllm_python, "sampler.vllm_python")
+        command, environment = server_command(python, model, _HOST, port, lora_rank, nccl=False, extra=flags)
         with log_file.open("ab") if log_file else _temporary_log() as output:
             self._log_file = Path(output.name)
             log.info(f"Starting vLLM. Its log is '{self._log_file}'.")
@@ -132,10 +127,8 @@ class ManagedServer(Server):
 
     def _check_running(self, fix: str) -> None:
         if self._process.poll() is not None:
-            lines = self._log_file.read_text(errors="replace").splitlines()
-            cause = next(
-                (line for line in lines[::-1] if "Error" in line and "See root cause" not in line), ""
-            )
+            lines = reversed(self._log_file.read_text(errors="replace").splitlines())
+            cause = next((line for line in lines if "Error" in line and "See root cause" not in line), "")
             raise ServiceError(f"vLLM has ended ({cause.strip()[-300:]}); see '{self._log_file}'. {fix}.")
 
 

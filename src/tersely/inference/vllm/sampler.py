@@ -5,7 +5,6 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
@@ -23,75 +22,15 @@ from tersely.inference.vllm.weight_sync import TAG, WeightSync
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
 
-# Long enough to fill a block of the prefix cache, so that a stale cache shows too.
-PROMPT = "Tom has 12 apples and buys 30 more. Then he gives a third of them away. How many are left? " * 6
-TOKENS = 24
-
-_NOTICEABLE = 1e-3
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RECOVERIES = 3
-
-
-@dataclass(frozen=True)
-class _Reading:
-    sample: Completion
-    learner: list[float]
-
-
-class Probe:
-    """Checks a server's weights: it samples with a fixed seed, and the learner scores the same tokens.
-
-    They must agree within the tolerance. A small update hides below that, so the server's log-probs must also
-    move from one sync to the next if the learner's did.
-    """
-
-    def __init__(self, url: str, learner: Trainable, tolerance: float) -> None:
-        self.gap = 0.0
-        self._url = url
-        self._learner = learner
-        self._tolerance = tolerance
-        self._last: _Reading | None = None
-
-    def check_new(self, sample: Completion) -> None:
-        samples = [sample, *([self._last.sample] if self._last else [])]
-        scores = self._learner.log_probs([Example(s.request.prompt_ids, tuple(s.token_ids)) for s in samples])
-        self._require_close(sample.log_probs, scores[0].tolist())
-        if (last := self._last) and last.sample.token_ids == sample.token_ids:
-            moved = _distance(scores[1].tolist(), last.learner)
-            if moved > _NOTICEABLE and _distance(sample.log_probs, last.sample.log_probs) < moved / 10:
-                raise ServiceError(
-                    f"The server at {self._url} still samples from the old weights after a sync. Restart it "
-                    "with `tersely serve`, then go on with --resume."
-                )
-        self._last = _Reading(sample, scores[0].tolist())
-
-    def check_again(self, sample: Completion) -> None:
-        """Check a restarted server against the learner's last scores, since it may be in an update now."""
-        assert self._last
-        pairs = enumerate(zip(sample.token_ids, self._last.sample.token_ids, strict=False))
-        shared = next((index for index, (one, other) in pairs if one != other), TOKENS)
-        self._require_close(sample.log_probs[:shared], self._last.learner[:shared])
-
-    def _require_close(self, served: list[float], learnt: list[float]) -> None:
-        self.gap = _distance(served, learnt) if served else float("inf")
-        if not self.gap <= self._tolerance:
-            raise ServiceError(
-                f"The server at {self._url} is {self.gap:.3g} a token from the learner's log-probs, above "
-                "sampler.probe_tolerance. It runs other weights, or reports raw log-probs. Start it with "
-                "`tersely serve` on the same model."
-            )
-
-
-def probe_request(prompt_ids: tuple[int, ...]) -> Request:
-    return Request(prompt_ids, 1, TOKENS, seed=0)
-
-
-def _distance(first: list[float], second: list[float]) -> float:
-    return fmean(abs(one - other) for one, other in zip(first, second, strict=False))
+_RECOVERIES = 3  # the attempts that a failing server gets
+# The probe's prompt is long enough to fill a block of the prefix cache, so that a stale cache shows too.
+_PROMPT = "Tom has 12 apples and buys 30 more. Then he gives a third of them away. How many are left? " * 6
+_PROBE_TOKENS = 24
+_NOTICEABLE = 1e-3  # a smaller change in the log-probs may be lost in the server's rounding
 
 
 class VllmSampler:
@@ -123,8 +62,7 @@ class VllmSampler:
         before, self._tag = self._tag, f"{TAG}{uuid.uuid4().hex[:12]}"
         self._weight_sync.publish(self._tag)
         for server in self._servers:
-            sample = self._with_recovery(server, partial(self._deliver, server, before))
-            if sample:
+            if sample := self._with_recovery(server, partial(self._deliver, server, before)):
                 self._probes[server].check_new(sample)
 
     def generate(
@@ -168,8 +106,8 @@ class VllmSampler:
         server.set_version(self._tag)
         if not self._probes:
             return None
-        room = (self._chat.context_length or math.inf) - TOKENS
-        request = probe_request(self._chat.encode(PROMPT)[: int(min(room, 160))])
+        room = (self._chat.context_length or math.inf) - _PROBE_TOKENS
+        request = Request(self._chat.encode(_PROMPT)[: int(min(room, 160))], 1, _PROBE_TOKENS, seed=0)
         return server.complete(request, Sampling(temperature=self._temperature), self._chat)[0]
 
     def _with_recovery(self, server: Server, work: Callable[[], T]) -> T:
@@ -188,6 +126,55 @@ class VllmSampler:
             f"The server at {server.url} failed {_RECOVERIES} times in a row ({failure}). Check its log, "
             "and that it can read sampler.sync_folder. Then go on with --resume."
         )
+
+
+class Probe:
+    """Checks a server's weights: it samples with a fixed seed, and the learner scores the same tokens.
+
+    They must agree within the tolerance. A small update hides below that, so the server's log-probs must also
+    move from one sync to the next if the learner's did.
+    """
+
+    def __init__(self, url: str, learner: Trainable, tolerance: float) -> None:
+        self._url = url
+        self._learner = learner
+        self._tolerance = tolerance
+        self._sample: Completion | None = None  # the server's sample after the last sync
+        self._scores: list[float] = []  # the learner's log-probs of that sample at that time
+
+    def check_new(self, sample: Completion) -> None:
+        last = self._sample
+        samples = [sample, last] if last else [sample]
+        scores = self._learner.log_probs([Example(s.request.prompt_ids, tuple(s.token_ids)) for s in samples])
+        self._require_close(sample.log_probs, scores[0].tolist())
+        if last and last.token_ids == sample.token_ids:
+            moved = _distance(scores[1].tolist(), self._scores)
+            if moved > _NOTICEABLE and _distance(sample.log_probs, last.log_probs) < moved / 10:
+                raise ServiceError(
+                    f"The server at {self._url} still samples from the old weights after a sync. Restart it "
+                    "with `tersely serve`, then go on with --resume."
+                )
+        self._sample, self._scores = sample, scores[0].tolist()
+
+    def check_again(self, sample: Completion) -> None:
+        """Check a restarted server against the learner's last scores, since it may be in an update now."""
+        assert self._sample
+        pairs = enumerate(zip(sample.token_ids, self._sample.token_ids, strict=False))
+        shared = next((index for index, (one, other) in pairs if one != other), _PROBE_TOKENS)
+        self._require_close(sample.log_probs[:shared], self._scores[:shared])
+
+    def _require_close(self, served: list[float], learnt: list[float]) -> None:
+        gap = _distance(served, learnt) if served else float("inf")
+        if not gap <= self._tolerance:
+            raise ServiceError(
+                f"The server at {self._url} is {gap:.3g} a token from the learner's log-probs, above "
+                "sampler.probe_tolerance. It runs other weights, or reports raw log-probs. Start it with "
+                "`tersely serve` on the same model."
+            )
+
+
+def _distance(first: list[float], second: list[float]) -> float:
+    return fmean(abs(one - other) for one, other in zip(first, second, strict=False))
 
 
 def _in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:

@@ -1,6 +1,7 @@
 """One vLLM server, as its HTTP routes offer it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from time import monotonic, sleep
 from typing import Any
@@ -15,7 +16,7 @@ from tersely.models.chat_format import ChatFormat
 
 _POLL_SECONDS = 1.0
 _CACHE_RESETS = 10
-_MOST_BIASES = 1024  # that vLLM takes in a request
+_MOST_BIASES = 1024  # the most logit biases that vLLM takes in one request
 
 
 class Server:
@@ -51,9 +52,8 @@ class Server:
         self.post("/update_weight_version", {"new_version": tag})
 
     def reload(self, folder: str) -> None:
-        self.post(
-            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}, parse=False
-        )
+        call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        self.post("/collective_rpc", call, parse=False)
 
     def reset_cache(self) -> None:
         for _ in range(_CACHE_RESETS):  # it fails while a request still holds blocks
@@ -66,11 +66,9 @@ class Server:
         deadline = monotonic() + self._wait
         while monotonic() < deadline:
             sleep(_POLL_SECONDS)
-            try:
+            with suppress(RequestError):
                 self.version()
                 return
-            except RequestError:
-                continue
         raise ServiceError(
             f"The server at {self.url} failed ({cause}) and was not back in {self._wait:g} s. Start it "
             "again, then go on with --resume."

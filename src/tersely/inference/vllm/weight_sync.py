@@ -20,7 +20,7 @@ from tersely.models.saved.adapter import write_adapter
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import Weights, saved_tensors, write_weights
 
-TAG = "tersely-"
+TAG = "tersely-"  # begins the name of each published version of the weights
 
 
 class WeightSync(Protocol):
@@ -113,11 +113,9 @@ class NcclSync:
         self._communicators: dict[Server, Any] = {}
 
     def publish(self, tag: str) -> None:
-        learner = self._learner
-        self._tensors.clear()
-        self._tensors = dict(
-            saved_tensors(self._original, Weights.of(learner.weights()), learner.hardware.dtype)
-        )
+        self._tensors.clear()  # first, so that two copies of the model are never held at once
+        weights = Weights.of(self._learner.weights())
+        self._tensors.update(saved_tensors(self._original, weights, self._learner.hardware.dtype))
 
     def deliver(self, server: Server, *, fresh: bool) -> None:
         device = self._learner.hardware.device
@@ -171,7 +169,6 @@ def _meeting_point(url: str) -> dict[str, Any]:
     target = urlsplit(url)
     with socket.create_connection((target.hostname, target.port or 80), timeout=10) as connection:
         address = connection.getsockname()[0]
-    with socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    ) as free:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family) as free:
         return {"master_address": address, "master_port": free.getsockname()[1]}

@@ -20,6 +20,34 @@ Kernel = Callable[..., None]
 _SOURCE = Path(__file__).with_suffix(".c")
 
 
+class PlainAttention:
+    """Caches each row's key and value, and attends over its sequence. A sequence may have only one row."""
+
+    def __init__(self, cache: KVCache, rows: Sequence[Row], heads: int) -> None:
+        self._cache, self._slots = cache, cache.reserve_rows(rows)
+        readers: dict[int, list[int]] = {}
+        for index, row in enumerate(rows):
+            for block in row.sequence.block_table:
+                readers.setdefault(block, []).append(index)
+        # A matmul pads each block to the most readers, so blocks with about as many go together.
+        alike: dict[int, dict[int, list[int]]] = {}
+        for block, own in readers.items():
+            alike.setdefault(len(own).bit_length() // 2, {})[block] = own
+        self._readers = [_BlockReader(cache, blocks, heads) for blocks in alike.values()]
+        table = _pieces_by_target(np.concatenate([reader.targets for reader in self._readers]))
+        pieces = torch.from_numpy(table).to(cache.values.device)
+        # Padding repeats a piece of its own row at weight 0, since an unused block's piece may be NaN.
+        self._pieces, self._absent = pieces.where(pieces >= 0, pieces[:, :1]), pieces < 0
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._cache.write(layer, *self._slots, keys, values)
+        by_head = queries.flatten(0, 1)
+        mixed, log_sums = zip(*(reader.attend(layer, by_head) for reader in self._readers), strict=True)
+        shares = torch.cat(log_sums).take(self._pieces).masked_fill_(self._absent, -torch.inf).softmax(-1)
+        merged = F.embedding_bag(self._pieces, torch.cat(mixed), per_sample_weights=shares, mode="sum")
+        return merged.view(queries.shape)
+
+
 class _BlockReader:
     """Attends some blocks for the sequences that read each. A piece is one block read by one query head."""
 
@@ -54,34 +82,6 @@ class _BlockReader:
         return torch.bmm(weights, values).flatten(0, 1), log_sum.flatten()
 
 
-class PlainAttention:
-    """Caches each row's key and value, and attends over its sequence. A sequence may have only one row."""
-
-    def __init__(self, cache: KVCache, rows: Sequence[Row], heads: int) -> None:
-        self._cache, self._slots = cache, cache.reserve_rows(rows)
-        readers: dict[int, list[int]] = {}
-        for index, row in enumerate(rows):
-            for block in row.sequence.block_table:
-                readers.setdefault(block, []).append(index)
-        # A matmul pads each block to the most readers, so blocks with about as many go together.
-        alike: dict[int, dict[int, list[int]]] = {}
-        for block, own in readers.items():
-            alike.setdefault(len(own).bit_length() // 2, {})[block] = own
-        self._readers = [_BlockReader(cache, blocks, heads) for blocks in alike.values()]
-        table = _pieces_by_target(np.concatenate([reader.targets for reader in self._readers]))
-        pieces = torch.from_numpy(table).to(cache.values.device)
-        # Padding repeats a piece of its own row at weight 0, since an unused block's piece may be NaN.
-        self._pieces, self._absent = pieces.where(pieces >= 0, pieces[:, :1]), pieces < 0
-
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self._cache.write(layer, *self._slots, keys, values)
-        by_head = queries.flatten(0, 1)
-        mixed, log_sums = zip(*(reader.attend(layer, by_head) for reader in self._readers), strict=True)
-        shares = torch.cat(log_sums).take(self._pieces).masked_fill_(self._absent, -torch.inf).softmax(-1)
-        merged = F.embedding_bag(self._pieces, torch.cat(mixed), per_sample_weights=shares, mode="sum")
-        return merged.view(queries.shape)
-
-
 def _pieces_by_target(targets: NDArray[np.int64]) -> NDArray[np.int64]:
     """Invert `targets`: row t lists the pieces whose target is t, padded with -1."""
     pieces = np.argsort(targets, kind="stable")[np.count_nonzero(targets < 0) :]
@@ -89,13 +89,6 @@ def _pieces_by_target(targets: NDArray[np.int64]) -> NDArray[np.int64]:
     table = np.full((len(counts), counts.max()), -1)
     table[np.arange(counts.max()) < counts[:, None]] = pieces
     return table
-
-
-class _Cache(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("keys", "values", "starts", "blocks", "prompts", "lengths")),
-        ("layer_size", ctypes.c_int64),
-    )
 
 
 class KernelAttention:
@@ -110,17 +103,23 @@ class KernelAttention:
             (len(row.sequence.prompt.ids) for row in rows),
             (row.length for row in rows),
         )
-        self._arrays = [np.fromiter(column, np.int32) for column in columns]  # kept alive
+        self._arrays = [np.fromiter(column, np.int32) for column in columns]  # the kernel holds only pointers
         addresses = (array.ctypes.data for array in self._arrays)
-        self._cache = _Cache(
-            cache.keys.data_ptr(), cache.values.data_ptr(), *addresses, cache.values.stride(0)
-        )
+        layer_size = cache.values.stride(0)
+        self._cache = _Cache(cache.keys.data_ptr(), cache.values.data_ptr(), *addresses, layer_size)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         heads, mixed = torch.cat([queries, keys, values], dim=1), queries.new_empty(queries.shape)
         cache, scale, threads = ctypes.byref(self._cache), queries.shape[-1] ** -0.5, torch.get_num_threads()
         self._kernel(heads.data_ptr(), mixed.data_ptr(), cache, layer, len(queries), scale, threads)
         return mixed
+
+
+class _Cache(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("keys", "values", "starts", "blocks", "prompts", "lengths")),
+        ("layer_size", ctypes.c_int64),
+    )
 
 
 def load_kernel(shape: ModelShape, dtype: torch.dtype) -> Kernel | None:

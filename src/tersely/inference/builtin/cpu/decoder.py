@@ -43,9 +43,8 @@ class Decoder:
             queries, keys = qk.split(heads, dim=1)
             mixed = attend(index, queries, keys, values)
             stream += layer.output.apply(fastest_linear, mixed.flatten(1).to(self._dtype))
-            gate_up = layer.gate_up.outputs(
-                fastest_linear, self._norm(stream, layer.mlp_norm).to(self._dtype)
-            )
+            normed = self._norm(stream, layer.mlp_norm).to(self._dtype)
+            gate_up = layer.gate_up.outputs(fastest_linear, normed)
             gate, up = gate_up if gate_up[1:] else gate_up[0].chunk(2, dim=1)
             stream += layer.down.apply(fastest_linear, F.silu(gate).mul_(up).to(self._dtype))
         return stream

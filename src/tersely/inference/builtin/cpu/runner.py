@@ -7,6 +7,7 @@ from itertools import cycle, islice, takewhile
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import release_memory
@@ -18,27 +19,30 @@ from tersely.inference.builtin.runner import Drawn, Slots
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.sampler import Completion
 from tersely.inference.settings import SamplerSettings, Sampling
-from tersely.models.prefix_tree import Ids, PrefixTree
+from tersely.models.chat_format import ChatFormat
+from tersely.models.prefix_tree import PrefixTree
 
 _Attention = Callable[[KVCache, Sequence[Row]], Attend]
 
-# Up to so many rows, a CPU's matmul takes as long as it does for one.
+# Up to this many rows, a CPU's matmul takes no longer than it does for one row.
 _FREE_ROWS = {torch.bfloat16: 16, torch.float32: 8}
-
-_MATCHES = (16, 8, 4, 2, 1)  # tokens; a longer match is likelier to go on, and so earns a longer draft
+# The lengths of match that a draft looks for, in tokens. A longer match is likelier to go on, so it gets a
+# longer draft.
+_MATCHES = (16, 8, 4, 2, 1)
 
 
 class PlainRunner:
     """The plain path's model runner, which needs no Triton and runs on any device."""
 
+    tree_type: type[PrefixTree] = PrefixTree
     block_size, prefill_tokens = BLOCK, 1024
 
     def __init__(
-        self, decoder: Decoder, stop_ids: Collection[int], settings: SamplerSettings, hardware: Hardware
+        self, model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware
     ) -> None:
-        self.weights = decoder.weights
-        self._decoder, shape = decoder, decoder.shape
-        self._stop_ids = frozenset(stop_ids)
+        self._decoder = Decoder(model, chat.vocab_size, hardware)
+        self.weights, shape = self._decoder.weights, self._decoder.shape
+        self._stop_ids = frozenset(chat.stop_ids)
         self._device = hardware.device
         compiles = settings.compiled_attention and hardware.device.type == "cpu"
         kernel = load_kernel(shape, hardware.dtype) if compiles else None
@@ -62,9 +66,6 @@ class PlainRunner:
             del self._cache
             self._texts = {}
             release_memory(self._device)
-
-    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree:
-        return PrefixTree(sequences, self._device, cached)
 
     def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
         self._cache.reserve(writes.blocks, writes.offsets)
@@ -92,7 +93,7 @@ class PlainRunner:
             for place, token in enumerate([sequence.completion.token_ids[-1], *draft])
         ]
         attend = self._attention(self._cache, rows)
-        if spare > 0:
+        if spare > 0:  # in so small a batch, equal texts cost nothing extra
             self._texts = {}
         elif len(distinct := self._number_texts(sequences)) < len(sequences):
             return _draw(self._shared_logits(rows, distinct, attend), sequences, drafts, sampling)
@@ -117,7 +118,7 @@ class PlainRunner:
         gather = torch.tensor(distinct, device=self._device)
 
         def attend_each(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            # Each keeps its own blocks, for when it parts from its equals.
+            # Each sequence still fills its own blocks, since its text may differ after the next token.
             return attend(layer, queries[spread], keys[spread], values[spread])[gather]
 
         return self._logits([rows[index] for index in distinct], attend_each)[spread]
@@ -156,7 +157,7 @@ def draft_tokens(completions: Sequence[Completion], most: int, stop_ids: Collect
 
 
 def _guess(completion: Completion, stop_ids: Collection[int]) -> list[int]:
-    ids = [*completion.request.prompt_ids, *completion.token_ids]
+    ids = completion.all_ids
     text = "".join(map(chr, ids))  # a string can be searched without a loop in Python
     for length in _MATCHES:
         if (start := text.rfind(text[-length:], 0, -1)) >= 0:

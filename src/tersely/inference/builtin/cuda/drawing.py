@@ -17,7 +17,7 @@ from tersely.inference.builtin.runner import Drawn
 from tersely.inference.drawing import NOT_FINITE
 from tersely.inference.settings import Sampling
 
-STEPS = 16  # between two visits by the host
+STEPS = 16  # the decoding steps that the device takes before the host reads their tokens
 
 _TILE = 4096  # logits
 _ROWS_SORTED_AT_ONCE = 64  # a sort takes several times its input's memory, which a graph would keep
@@ -74,9 +74,8 @@ class DeviceBatch:
 
     def drawn(self, rows: int) -> Drawn:
         """Wait for the device, and read what the first rows have drawn."""
-        made, tokens, log_probs = (
-            buffer[:rows].tolist() for buffer in (self.made, self.tokens, self.log_probs)
-        )
+        made = self.made[:rows].tolist()
+        tokens, log_probs = self.tokens[:rows].tolist(), self.log_probs[:rows].tolist()
         drawn = [(ids[:count], own[:count]) for count, ids, own in zip(made, tokens, log_probs, strict=True)]
         if not np.isfinite([sum(own) for _, own in drawn]).all():
             raise FloatingPointError(NOT_FINITE)

@@ -1,6 +1,6 @@
 """The CUDA path's model runner, with its fused layers. Each decoding step is one CUDA graph."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,8 +20,9 @@ from tersely.inference.builtin.cuda.layer_kernels import add_and_norm, rotate_an
 from tersely.inference.builtin.runner import Drawn, Slots
 from tersely.inference.builtin.weights import SamplerWeights, Stacked
 from tersely.inference.settings import Sampling
+from tersely.models.chat_format import ChatFormat
 from tersely.models.flash_tree import FlashTree
-from tersely.models.prefix_tree import Ids, PrefixTree
+from tersely.models.prefix_tree import PrefixTree
 from tersely.models.shape import ModelShape
 
 Step = Callable[[], None]
@@ -30,10 +31,106 @@ Step = Callable[[], None]
 Attend = Callable[[int, Tensor], Tensor]
 
 
-def padded_rows(count: int) -> int:
-    """Round a batch up to a size that has a graph. Beyond 32 rows, at most a fifth of it is idle."""
-    unit = max(8, int(next_power_of_2(count)) // 8)
-    return -(-count // unit) * unit
+class CudaRunner:
+    """The CUDA path's model runner, which replays a CUDA graph for each decoding step."""
+
+    tree_type: type[PrefixTree] = FlashTree
+    block_size, decode_steps, prefill_tokens = BLOCK, STEPS, 8192
+
+    def __init__(self, model: PreTrainedModel, chat: ChatFormat, rows: int, hardware: Hardware) -> None:
+        self._shape = ModelShape.of(model)
+        self._chat, self._rows, self._hardware = chat, padded_rows(rows), hardware
+        rotary: Any = model.get_submodule("model.rotary_emb")
+        self._frequencies = rotary.inv_freq.to(hardware.device).float()
+        self._rotary_scale = rotary.attention_scaling
+        self._epsilon = model.config.rms_norm_eps
+        self._cache = KVCache(self._shape, hardware)
+        self.block_bytes = self._cache.block_bytes
+        self.weights = SamplerWeights(model, self._shape, hardware, fuse_frozen=True)
+        self._reset(model.config.max_position_embeddings // BLOCK + 3)
+
+    @contextmanager
+    def kv_cache(self, blocks: int) -> Iterator[None]:
+        with self._hardware.current(), self._cache.allocated(blocks):
+            yield
+
+    def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
+        heads = self._shape.heads
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            cache = self._cache.memory[:, layer]
+            keys_and_values = torch.cat([qkv[:, heads:], cache[reads.blocks, :, reads.offsets]])
+            # A node may have a place in several prompts' blocks, so the kernel's one slot would not do.
+            cache[writes.blocks, :, writes.offsets] = keys_and_values[writes.nodes]
+            return tree.attend(qkv[:, :heads], *keys_and_values.chunk(2, dim=1)).flatten(1)
+
+        no_slots = torch.full_like(tree.tokens, -1, dtype=torch.int32)
+        return self._hidden(tree.tokens, tree.positions, no_slots, attend)
+
+    def draw(self, hidden: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
+        self._widen_tables(sequences)
+        self._batch.load(sequences, 1, sampling)
+        draw_and_advance(self._logits(hidden), self._chat.vocab_size, self._batch, sampling)
+        return self._batch.drawn(len(sequences))
+
+    def decode(self, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
+        self._widen_tables(sequences)
+        if (key := (padded_rows(len(sequences)), sampling)) not in self._graphs:
+            self._batch.idle()  # so that the run before the capture changes nothing
+            self._graphs[key] = self._recorder.capture(partial(self._step, *key))
+        for _ in range(self._batch.load(sequences, STEPS, sampling)):
+            self._graphs[key]()
+        return self._batch.drawn(len(sequences))
+
+    def _step(self, rows: int, sampling: Sampling) -> None:
+        """Decode one token. Nothing here may read a value back to the host, or depend on one that changes."""
+        batch = self._batch
+        slots, ends = batch.places(rows)
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            return paged_attention(qkv, self._cache, layer, batch.block_tables, batch.prompt_lengths, ends)
+
+        hidden = self._hidden(batch.latest[:rows], batch.positions[:rows], slots, attend)
+        draw_and_advance(self._logits(hidden), self._chat.vocab_size, batch, sampling)
+
+    def _hidden(self, tokens: Tensor, positions: Tensor, slots: Tensor, attend: Attend) -> Tensor:
+        """Run the layers and the final norm. Keys and values go to `slots` before `attend` is called."""
+        stream = self.weights.embedding.tensor.index_select(0, tokens).float()
+        angles = positions[:, None] * self._frequencies
+        rotation = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
+        # A layer without the rotary embedding turns by no angle, so that every layer runs the same kernel.
+        no_rotation = torch.ones_like(angles), torch.zeros_like(angles)
+
+        def norm(delta: Tensor | None, weight: Stacked) -> Tensor:
+            return add_and_norm(stream, delta, weight.tensor, self._epsilon, self._hardware.dtype)
+
+        delta = None
+        for index, layer in enumerate(self.weights.layers):
+            qkv = layer.qkv.apply(adapted_linear, norm(delta, layer.attention_norm))
+            qkv = qkv.unflatten(1, (-1, self._shape.head_size))
+            head_norms = layer.head_norms.tensor if layer.head_norms else None
+            turn = rotation if layer.rotates else no_rotation
+            rotate_and_cache(qkv, head_norms, turn, self._cache, slots, index, self._epsilon)
+            attended = layer.output.apply(adapted_linear, attend(index, qkv))
+            gate_up = layer.gate_up.apply(adapted_linear, norm(attended, layer.mlp_norm))
+            delta = layer.down.apply(adapted_linear, silu_and_multiply(gate_up))
+        return norm(delta, self.weights.final_norm)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """Compute the logits with the head's padding rows, since an odd number slows the matmul badly."""
+        return matmul_fp32(hidden, self.weights.head.tensor.T)
+
+    def _widen_tables(self, sequences: Sequence[Running]) -> None:
+        """Widen the block tables for a sequence beyond the model's context. A finished row reads one more."""
+        width = 1 + max(len(sequence.prompt.blocks) + len(sequence.blocks) for sequence in sequences)
+        if width > self._batch.block_tables.shape[1]:
+            self._reset(2 * width)
+
+    def _reset(self, table_width: int) -> None:
+        self._graphs: dict[tuple[int, Sampling], Step] = {}
+        chat, device = self._chat, self._hardware.device
+        self._recorder = GraphRecorder(device)
+        self._batch = DeviceBatch(self._rows, table_width, chat.vocab_size, chat.stop_ids, device)
 
 
 class GraphRecorder:
@@ -56,123 +153,7 @@ class GraphRecorder:
         return graph.replay
 
 
-class CudaDecoder:
-    """Runs the model's layers. The residual stream and the logits are fp32, as they are in the learner."""
-
-    def __init__(self, model: PreTrainedModel, shape: ModelShape, cache: KVCache, hardware: Hardware) -> None:
-        rotary: Any = model.get_submodule("model.rotary_emb")
-        self._frequencies = rotary.inv_freq.to(hardware.device).float()
-        self._rotary_scale = rotary.attention_scaling
-        self._epsilon, self._head_size = model.config.rms_norm_eps, shape.head_size
-        self._cache, self._dtype = cache, hardware.dtype
-        self.weights = SamplerWeights(model, shape, hardware, fuse_frozen=True)
-
-    def hidden(self, tokens: Tensor, positions: Tensor, slots: Tensor, attend: Attend) -> Tensor:
-        """Run the layers and the final norm. Keys and values go to `slots` before `attend` is called."""
-        stream = self.weights.embedding.tensor.index_select(0, tokens).float()
-        angles = positions[:, None] * self._frequencies
-        rotation = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
-        # A layer without the rotary embedding turns by no angle, so that every layer runs the same kernel.
-        no_rotation = torch.ones_like(angles), torch.zeros_like(angles)
-
-        def norm(delta: Tensor | None, weight: Stacked) -> Tensor:
-            return add_and_norm(stream, delta, weight.tensor, self._epsilon, self._dtype)
-
-        delta = None
-        for index, layer in enumerate(self.weights.layers):
-            qkv = layer.qkv.apply(adapted_linear, norm(delta, layer.attention_norm))
-            qkv = qkv.unflatten(1, (-1, self._head_size))
-            head_norms = layer.head_norms.tensor if layer.head_norms else None
-            turn = rotation if layer.rotates else no_rotation
-            rotate_and_cache(qkv, head_norms, turn, self._cache, slots, index, self._epsilon)
-            attended = layer.output.apply(adapted_linear, attend(index, qkv))
-            gate_up = layer.gate_up.apply(adapted_linear, norm(attended, layer.mlp_norm))
-            delta = layer.down.apply(adapted_linear, silu_and_multiply(gate_up))
-        return norm(delta, self.weights.final_norm)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Compute the logits with the head's padding rows, since an odd number slows the matmul badly."""
-        return matmul_fp32(hidden, self.weights.head.tensor.T)
-
-
-class CudaRunner:
-    """The CUDA path's model runner, which replays a CUDA graph for each decoding step."""
-
-    block_size, decode_steps, prefill_tokens = BLOCK, STEPS, 8192
-
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        vocab_size: int,
-        stop_ids: Collection[int],
-        rows: int,
-        hardware: Hardware,
-    ) -> None:
-        self._shape = ModelShape.of(model)
-        self._vocab_size, self._hardware = vocab_size, hardware
-        self._cache = KVCache(self._shape, hardware)
-        self.block_bytes = self._cache.block_bytes
-        self._decoder = CudaDecoder(model, self._shape, self._cache, hardware)
-        self.weights = self._decoder.weights
-        self._new_batch = partial(
-            DeviceBatch, padded_rows(rows), vocab_size=vocab_size, stop_ids=stop_ids, device=hardware.device
-        )
-        self._reset(model.config.max_position_embeddings // BLOCK + 3)
-
-    @contextmanager
-    def kv_cache(self, blocks: int) -> Iterator[None]:
-        with self._hardware.current(), self._cache.allocated(blocks):
-            yield
-
-    def tree(self, sequences: Sequence[Ids], cached: Sequence[int]) -> PrefixTree:
-        return FlashTree(sequences, self._hardware.device, cached)
-
-    def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
-        heads = self._shape.heads
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            cache = self._cache.memory[:, layer]
-            keys_and_values = torch.cat([qkv[:, heads:], cache[reads.blocks, :, reads.offsets]])
-            # A node may have a place in several prompts' blocks, so the kernel's one slot would not do.
-            cache[writes.blocks, :, writes.offsets] = keys_and_values[writes.nodes]
-            return tree.attend(qkv[:, :heads], *keys_and_values.chunk(2, dim=1)).flatten(1)
-
-        no_slots = torch.full_like(tree.tokens, -1, dtype=torch.int32)
-        return self._decoder.hidden(tree.tokens, tree.positions, no_slots, attend)
-
-    def draw(self, hidden: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        self._fit(sequences)
-        self._batch.load(sequences, 1, sampling)
-        draw_and_advance(self._decoder.logits(hidden), self._vocab_size, self._batch, sampling)
-        return self._batch.drawn(len(sequences))
-
-    def decode(self, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        self._fit(sequences)
-        if (key := (padded_rows(len(sequences)), sampling)) not in self._graphs:
-            self._batch.idle()  # so that the run before the capture changes nothing
-            self._graphs[key] = self._recorder.capture(partial(self._step, *key))
-        for _ in range(self._batch.load(sequences, STEPS, sampling)):
-            self._graphs[key]()
-        return self._batch.drawn(len(sequences))
-
-    def _step(self, rows: int, sampling: Sampling) -> None:
-        """Decode one token. Nothing here may read a value back to the host, or depend on one that changes."""
-        batch = self._batch
-        slots, ends = batch.places(rows)
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            return paged_attention(qkv, self._cache, layer, batch.block_tables, batch.prompt_lengths, ends)
-
-        hidden = self._decoder.hidden(batch.latest[:rows], batch.positions[:rows], slots, attend)
-        draw_and_advance(self._decoder.logits(hidden), self._vocab_size, batch, sampling)
-
-    def _fit(self, sequences: Sequence[Running]) -> None:
-        """Widen the block tables for a sequence beyond the model's context. A finished row reads one more."""
-        width = 1 + max(len(sequence.prompt.blocks) + len(sequence.blocks) for sequence in sequences)
-        if width > self._batch.block_tables.shape[1]:
-            self._reset(2 * width)
-
-    def _reset(self, table_width: int) -> None:
-        self._graphs: dict[tuple[int, Sampling], Step] = {}
-        self._recorder = GraphRecorder(self._hardware.device)
-        self._batch = self._new_batch(table_width)
+def padded_rows(count: int) -> int:
+    """Round a batch up to a size that has a graph. Beyond 32 rows, at most a fifth of it is idle."""
+    unit = max(8, int(next_power_of_2(count)) // 8)
+    return -(-count // unit) * unit
