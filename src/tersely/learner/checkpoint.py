@@ -29,11 +29,10 @@ def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, fold
             tensors |= {f"{name}/{moment}": own_rows(state[moment])[0].contiguous() for moment in _MOMENTS}
     # A file's tensors are all copied from the GPU before it is written, so each holds only some.
     ends = accumulate(tensor.nbytes for tensor in tensors.values())
-    for part, entries in groupby(
-        zip(ends, tensors.items(), strict=True), lambda entry: entry[0] // _FILE_BYTES
-    ):
-        name = f"rank-{rank:05d}-{part:05d}" if part else f"rank-{rank:05d}"
-        write_entries(dict(named for _, named in entries), folder / f"{name}.safetensors", "a checkpoint")
+    parts = {name: end // _FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
+    for part, names in groupby(tensors, parts.__getitem__):
+        file = f"rank-{rank:05d}-{part:05d}" if part else f"rank-{rank:05d}"
+        write_entries({name: tensors[name] for name in names}, folder / f"{file}.safetensors", "a checkpoint")
 
 
 @torch.no_grad()
@@ -46,10 +45,9 @@ def restore_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, f
             read_own_rows(saved[name], weight)
             optimizer.state.pop(weight, None)
             if steps := saved.get(f"{name}/step"):
-                moments = {
-                    key: read_own_rows(saved[f"{name}/{key}"], torch.zeros_like(weight)) for key in _MOMENTS
-                }
-                optimizer.state[weight] = {"step": steps[0].read().to(weight.device), **moments}
+                state = optimizer.state[weight] = {"step": steps[0].read().to(weight.device)}
+                for moment in _MOMENTS:
+                    state[moment] = read_own_rows(saved[f"{name}/{moment}"], torch.zeros_like(weight))
     except (InputError, LookupError) as error:
         raise InputError(
             f"The checkpoint '{folder}' is damaged: {first_line(error.__cause__ or error)}. Delete it to "

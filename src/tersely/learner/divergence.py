@@ -28,10 +28,13 @@ def reverse_kl(
 ) -> Tensor:
     """Compute KL(student || teacher) at each token. `weight` gets the gradient of the student's head."""
     if student.head is None:
-        sides = (side.log_softmax(slice(None), vocab_size, temperature) for side in (student, teacher))
-        return _terms(*sides).sum(-1)
+        return _divergence((student, teacher), slice(None), vocab_size, temperature)
     divergence: Tensor = _ChunkedKL.apply(*student, weight, *teacher, (vocab_size, temperature))  # type: ignore[no-untyped-call]
     return divergence
+
+
+def _divergence(sides: tuple[Predictions, ...], rows: slice, size: int, temperature: float) -> Tensor:
+    return _terms(*(side.log_softmax(rows, size, temperature) for side in sides)).sum(-1)
 
 
 def _terms(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -57,12 +60,7 @@ class _ChunkedKL(torch.autograd.Function):
         softmax: tuple[int, float],
     ) -> Tensor:
         sides = Predictions(states, head), Predictions(teacher_states, teacher_head)
-        divergence = torch.cat(
-            [
-                _terms(*(s.log_softmax(rows, *softmax) for s in sides)).sum(-1)
-                for rows in _chunks(states, head)
-            ]
-        )
+        divergence = torch.cat([_divergence(sides, rows, *softmax) for rows in _chunks(states, head)])
         ctx.save_for_backward(*sides[0], *sides[1], divergence)
         ctx.softmax = softmax
         return divergence

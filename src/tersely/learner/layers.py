@@ -74,8 +74,9 @@ def compiles(device: torch.device) -> bool:
 
 @cache
 def _halves(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    halves = _before_attention, _after_attention
-    return (torch.compile(halves[0]), torch.compile(halves[1])) if compiled else halves
+    if compiled:
+        return torch.compile(_before_attention), torch.compile(_after_attention)
+    return _before_attention, _after_attention
 
 
 def _any_length(tensor: Tensor) -> Tensor:
@@ -95,9 +96,8 @@ def _before_attention(
     inputs = _normed(stream, norm, dtype)
     queries, keys, values = (_project(inputs, linear).unflatten(1, (-1, head_size)) for linear in qkv)
     if head_norms:
-        queries, keys = (
-            _normed(own, by, torch.float32) for own, by in zip((queries, keys), head_norms, strict=True)
-        )
+        queries = _normed(queries, head_norms[0], torch.float32)
+        keys = _normed(keys, head_norms[1], torch.float32)
     if rotation:
         queries, keys = _rotated(queries, *rotation), _rotated(keys, *rotation)
     return queries.to(dtype), keys.to(dtype), values
@@ -129,7 +129,7 @@ def _project(inputs: Tensor, linear: Linear) -> Tensor:
 
 def _normed(inputs: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     inputs = inputs.float()
-    if torch.compiler.is_compiling():  # which fuses the gradient by itself
+    if torch.compiler.is_compiling():  # the compiler fuses the gradient by itself
         scale = torch.rsqrt(inputs.square().mean(-1, keepdim=True) + norm.epsilon)
         return (inputs * scale * norm.weight).to(dtype)
     normed: Tensor = _RmsNorm.apply(inputs, *norm, dtype)  # type: ignore[no-untyped-call]

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -118,12 +118,11 @@ class Learner:
         self._temperature = temperature
         self._seed = seed
         self._cuda_path = cuda_path
-        self._frozen, teachers_model = None, None
-        if settings.lora_rank:  # the reference is then the model without its adapters
+        # Under LoRA nothing is copied: the reference and the teacher differ only in their adapters.
+        if settings.lora_rank:
             add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
-        else:
-            self._frozen = self._prepare(_frozen_copy(model)) if reference else None
-            teachers_model = _frozen_copy(model) if teacher else None
+        self._reference = self._prepare(_frozen_copy(model)) if reference and not settings.lora_rank else None
+        teachers_model = _frozen_copy(model) if teacher and not settings.lora_rank else None
         teachers_scorer = self._prepare(teachers_model) if teachers_model else None
         self._scorer = self._prepare(model)
         self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -136,14 +135,13 @@ class Learner:
 
     @torch.no_grad()
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
-        scorer = self._frozen if reference and self._frozen else self._scorer
+        scorer = self._reference if reference and self._reference else self._scorer
         with without_adapters(self.model) if reference else nullcontext():
             return _downloaded(self._within_memory(scorer, examples, None)[1])
 
-    def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+    def backward(self, examples: Sequence[Example], objective: Objective) -> Passes:
         """Compute the gradient of the weighted token losses. The results stay on the device."""
-        loss, log_probs = self._within_memory(self._scorer, examples, objective)
-        return self._sum_over_ranks(loss), log_probs
+        return self._within_memory(self._scorer, examples, objective)
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
         """Take one optimiser step. The host waits for the device only at the end, to read the results."""
@@ -177,10 +175,9 @@ class Learner:
         return self._trainable | {f"teacher/{name}": weight for name, weight in teachers.items()}
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        adapted, widens = bool(self._settings.lora_rank), self.hardware.device.type == "cpu"
-        narrow_frozen_weights(
-            model, self.hardware.dtype, under_adapters=adapted, keep_bf16=widens and not self._cuda_path
-        )
+        adapted = bool(self._settings.lora_rank)
+        keep_bf16 = self.hardware.device.type == "cpu" and not self._cuda_path
+        narrow_frozen_weights(model, self.hardware.dtype, under_adapters=adapted, keep_bf16=keep_bf16)
         torch.nn.Module.to(model, self.hardware.device)
         return self._new_scorer(model)
 
@@ -189,12 +186,6 @@ class Learner:
         if self._cuda_path:
             from tersely.learner.cuda.scorer import CudaScorer as kind  # noqa: N813 - it imports Triton
         return kind(model, self._chat.vocab_size, self._temperature, self.micro_batching, self.hardware)
-
-    def _score(
-        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
-    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
-        for members in scorer.micro_batches(examples):
-            yield members, self._score_batch(scorer, [examples[member] for member in members], entropy)
 
     def _score_batch(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
         """Score one micro-batch, and against the teacher if there is one and a gradient is wanted."""
@@ -242,15 +233,19 @@ class Learner:
         total = torch.zeros((), device=self.hardware.device)
         found: dict[int, Tensor] = {}
         entropy = objective is not None and objective.needs_entropy
-        # Ranks must make the same passes, and a teacher's weights take the student's place between them.
+        # The common start gets a pass of its own only on one rank, since all ranks must make the same passes,
+        # and only without a teacher, whose weights take the student's place between micro-batches.
         shares = self.ranks == 1 and not self._teacher
+        # A GPU rounds a matrix faster than it finds the memory to keep it, and a shard has no room for all.
+        keeps_rounded = self.ranks == 1 and self.hardware.device.type == "cpu"
         with (
-            self._rounding(),
+            rounding_once(self.model) if keeps_rounded else nullcontext(),
             metered("Learning" if objective else "Scoring", len(examples)) as count,
             scorer.sharing_the_start(examples) if shares else nullcontext(),
         ):
-            for members, scores in self._score(scorer, examples, entropy=entropy):
+            for members in scorer.micro_batches(examples):
                 batch = [examples[member] for member in members]
+                scores = self._score_batch(scorer, batch, entropy)
                 if objective:
                     loss = _loss(objective, batch, scores)
                     (loss * self.ranks).backward()  # FSDP averages gradients that should add up
@@ -259,17 +254,13 @@ class Learner:
                 count(len(batch), sum(len(example.token_ids) for example in batch))
         return total, [found[index] for index in range(len(examples))]
 
-    def _rounding(self) -> AbstractContextManager[None]:
-        """Keep the rounded matrices on a CPU. A GPU rounds one faster than it finds the memory to keep it."""
-        return rounding_once(self.model) if self.hardware.device.type == "cpu" else nullcontext()
-
     def _most_tokens(self, examples: Sequence[Example]) -> int:
         return sum(len(example.prompt_ids) + len(example.token_ids) for example in examples)
 
     def _step(self, lr: float, skip: Tensor) -> None:
         optimizer: Any = self._optimizer
         optimizer.param_groups[0]["lr"] = lr
-        optimizer.found_inf = skip.float()  # as torch's GradScaler has a fused step skipped on the device
+        optimizer.found_inf = skip.float()  # how GradScaler skips a fused step without waiting for the device
         try:
             optimizer.step()
         except torch.OutOfMemoryError:  # the first step makes the moments, before it changes any weight
@@ -278,9 +269,6 @@ class Learner:
             raise InputError(_OUT_OF_MEMORY) from None
         finally:
             optimizer.zero_grad()
-
-    def _sum_over_ranks(self, value: Tensor) -> Tensor:
-        return value
 
 
 def _frozen_copy(model: PreTrainedModel) -> PreTrainedModel:

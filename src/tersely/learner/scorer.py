@@ -27,9 +27,8 @@ from tersely.models.prefix_tree import Ids, PrefixTree, pack
 
 Indices = NDArray[np.int64]
 
-_START_SHARE = 4  # a common start is checkpointed if it has more than a micro-batch's tokens over this
-
-_FEWEST_TOKENS = 64  # fewer are not worth a pass
+_FEWEST_TOKENS = 64  # a shorter common start is not worth a pass of its own
+_START_SHARE = 4  # a common start is checkpointed if it is longer than a micro-batch divided by this
 
 
 @dataclass
@@ -76,14 +75,16 @@ class Scorer:
         return self._fast or _has_plain_head(self._model, self._vocab_size, self._hardware)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        inputs = model_inputs(examples)
+        inputs = _model_inputs(examples)
         return pack(inputs, self._micro_batching.tokens, shared=self._fast, cached=self._cached(inputs))
 
     @contextmanager
     def sharing_the_start(self, examples: Sequence[Example]) -> Iterator[None]:
         """Compute what these examples' prompts all begin with once, for all micro-batches in the context."""
-        start = CommonStart.of(examples) if self._fast else None
-        if start is None or len(list(self.micro_batches(examples))) < 2:
+        # A prompt's last token predicts its response's first, so each micro-batch runs that itself.
+        prompts = [example.prompt_ids[:-1] for example in examples]
+        start = CommonStart(tuple(commonprefix(prompts)))  # noqa: RUF071 - these are no paths
+        if not self._fast or len(start.ids) < _FEWEST_TOKENS or len(list(self.micro_batches(examples))) < 2:
             yield
             return
         # Its activations stay beside those of each micro-batch, so a long one keeps only a part of them.
@@ -106,7 +107,7 @@ class Scorer:
         self, examples: Sequence[Example], *, entropy: bool = False, teacher: Predictions | None = None
     ) -> list[TokenScores]:
         """Score one micro-batch. `teacher` holds a teacher's predictions of the same tokens."""
-        inputs = model_inputs(examples)
+        inputs = _model_inputs(examples)
         oversized = max(map(len, inputs)) - self._cached(inputs)[0] > self._micro_batching.tokens
         self._checkpointing = self._micro_batching.checkpointing or oversized
         with self._hardware.current():
@@ -127,14 +128,15 @@ class Scorer:
 
     def _forward(self, examples: Sequence[Example]) -> tuple[Tensor, Indices]:
         """Run the model. Returns its outputs, and for each response token the row that predicts it."""
-        inputs = model_inputs(examples)
-        outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs, self._chunked)
-        return outputs, predicting_nodes(paths, examples)
+        inputs = _model_inputs(examples)
+        outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs)
+        rows = [path[len(example.prompt_ids) - 1 :] for path, example in zip(paths, examples, strict=True)]
+        return outputs, np.concatenate(rows)
 
     def _predictions(self, outputs: Tensor, nodes: Indices) -> Predictions:
         head = rounded_weight(self._model.get_output_embeddings()).detach() if self._chunked else None
         rows = upload(nodes, self._hardware.device)
-        # Each of the two adds up a shared node's gradients in a fixed order on its own device alone.
+        # A shared node's gradients add up in a fixed order by `index_select` on a CPU, and indexing on a GPU.
         return Predictions(outputs.index_select(0, rows) if outputs.is_cpu else outputs[rows], head)
 
     def _for_divergence(self, predictions: Predictions) -> Predictions:
@@ -173,10 +175,10 @@ class Scorer:
             stream = layer(stream, instead=run)
         return stream
 
-    def _run_padded(self, inputs: Sequence[Ids], chunked: bool) -> tuple[Tensor, Sequence[Any]]:
+    def _run_padded(self, inputs: Sequence[Ids]) -> tuple[Tensor, Sequence[Any]]:
         """Run right-padded rows. A causal model cannot see that padding, so no mask hides anything."""
         rows = pad_sequence([torch.tensor(ids) for ids in inputs], batch_first=True).to(self._hardware.device)
-        run = self._model.base_model if chunked else self._model
+        run = self._model.base_model if self._chunked else self._model
         with self._hardware.autocast():
             outputs = run(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
         paths = [row * rows.shape[1] + np.arange(len(ids)) for row, ids in enumerate(inputs)]
@@ -188,9 +190,8 @@ class Scorer:
             layer, size = self._model.get_output_embeddings(), self._vocab_size
             head = layer.weight if len(layer.weight) == size else layer.weight[:size]
             rounded = rounded_weight(layer).detach()[:size]
-            return chunked_log_probs(
-                outputs.to(self._hardware.dtype), head, rounded, targets, entropy=entropy
-            )
+            hidden = outputs.to(self._hardware.dtype)
+            return chunked_log_probs(hidden, head, rounded, targets, entropy=entropy)
         log_probs = outputs[:, : self._vocab_size].log_softmax(-1)
         entropies = -(log_probs.exp() * log_probs).sum(-1) if entropy else None
         return log_probs.gather(1, targets[:, None])[:, 0], entropies
@@ -208,29 +209,6 @@ class Scorer:
         return run(*args)
 
 
-def model_inputs(examples: Sequence[Example]) -> list[Ids]:
-    """Join each prompt and response. The last token predicts nothing, so it is left out."""
-    return [example.prompt_ids + example.token_ids[:-1] for example in examples]
-
-
-def predicting_nodes(paths: Sequence[Indices], examples: Sequence[Example]) -> Indices:
-    """List the node before each response token, given the nodes of each example's input."""
-    return np.concatenate([path[len(e.prompt_ids) - 1 :] for path, e in zip(paths, examples, strict=True)])
-
-
-@torch.no_grad()
-def _has_plain_head(model: PreTrainedModel, vocab_size: int, hardware: Hardware) -> bool:
-    """Tell whether the logits are exactly hidden @ head.T, with no bias, scale or soft cap."""
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or head.bias is not None or model.base_model is model:
-        return False
-    probe = torch.arange(min(8, vocab_size), device=model.device)[None]
-    with hardware.autocast():
-        hidden = model.base_model(input_ids=probe, use_cache=False)[0]
-        logits = model(input_ids=probe, use_cache=False).logits
-        return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())
-
-
 class CommonStart:
     """Holds each layer's keys and values of the common tokens, `ids`."""
 
@@ -238,12 +216,6 @@ class CommonStart:
         self.ids = ids
         self._computed: dict[int, Tensor] = {}
         self._shared: dict[int, Tensor] = {}
-
-    @classmethod
-    def of(cls, examples: Sequence[Example]) -> "CommonStart | None":
-        # A prompt's last token predicts its response's first, so each micro-batch runs that itself.
-        ids = tuple(commonprefix([example.prompt_ids[:-1] for example in examples]))  # noqa: RUF071 - no paths
-        return cls(ids) if len(ids) >= _FEWEST_TOKENS else None
 
     def record(self, tree: PrefixTree, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend within the common tokens, and keep their keys and values."""
@@ -263,3 +235,21 @@ class CommonStart:
         if grads:
             computed = [self._computed[layer] for layer in grads]
             torch.autograd.backward(computed, [grad.to(computed[0].dtype) for grad in grads.values()])
+
+
+def _model_inputs(examples: Sequence[Example]) -> list[Ids]:
+    """Join each prompt and response. The last token predicts nothing, so it is left out."""
+    return [example.prompt_ids + example.token_ids[:-1] for example in examples]
+
+
+@torch.no_grad()
+def _has_plain_head(model: PreTrainedModel, vocab_size: int, hardware: Hardware) -> bool:
+    """Tell whether the logits are exactly hidden @ head.T, with no bias, scale or soft cap."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None or model.base_model is model:
+        return False
+    probe = torch.arange(min(8, vocab_size), device=model.device)[None]
+    with hardware.autocast():
+        hidden = model.base_model(input_ids=probe, use_cache=False)[0]
+        logits = model(input_ids=probe, use_cache=False).logits
+        return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())

@@ -33,14 +33,12 @@ class MultiRankLearner:
 
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
         shares = divide(examples, self.ranks)
-        calls = [("log_probs", ([examples[i] for i in share],), {"reference": reference}) for share in shares]
-        return in_order(shares, self._ranks.each(_call_learner, calls))
+        calls = [([examples[i] for i in share], reference) for share in shares]
+        return in_order(shares, self._ranks.each(_log_probs, calls))
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
         shares = divide(examples, self.ranks)
-        calls: list[tuple[Any, ...]] = [
-            ("update", ([examples[i] for i in share], objective, lr), {}) for share in shares
-        ]
+        calls = [("update", [examples[i] for i in share], objective, lr) for share in shares]
         updates: list[Update] = self._ranks.each(_call_learner, calls)
         self.updates += updates[0].applied
         return replace(
@@ -50,7 +48,7 @@ class MultiRankLearner:
         )
 
     def refresh_teacher(self) -> None:
-        self._ranks.all(_call_learner, "refresh_teacher", (), {})
+        self._ranks.all(_call_learner, "refresh_teacher")
 
     def weights(self) -> Mapping[str, Tensor]:
         return _GatheredWeights(self._ranks)
@@ -60,10 +58,10 @@ class MultiRankLearner:
         return adapters
 
     def save(self, folder: Path) -> None:
-        self._ranks.all(_call_learner, "save", (folder.resolve(),), {})
+        self._ranks.all(_call_learner, "save", folder.resolve())
 
     def restore(self, folder: Path) -> None:
-        self._ranks.all(_call_learner, "restore", (folder.resolve(),), {})
+        self._ranks.all(_call_learner, "restore", folder.resolve())
 
 
 def divide(examples: Sequence[Example], ranks: int) -> list[list[int]]:
@@ -96,22 +94,22 @@ class _GatheredWeights(Mapping[str, Tensor]):
         return len(self._names)
 
 
-# The rest runs on every rank.
+# The functions below run on every rank.
 
 
 def _open_learner(
-    state: RankState,
-    model: str,
-    chat: ChatFormat,
-    settings: LearnerSettings,
-    options: dict[str, Any],
+    state: RankState, model: str, chat: ChatFormat, settings: LearnerSettings, options: dict[str, Any]
 ) -> None:
-    unload(state)  # the stage before must be gone before this one takes its memory
+    unload(state)  # free the previous stage's learner before this one takes its memory
     state.learner = ShardLearner(open_original(model), chat, settings, state.hardware, **options)
 
 
-def _call_learner(state: RankState, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return getattr(state.learner, method)(*arguments, **options)
+def _call_learner(state: RankState, method: str, *arguments: Any) -> Any:
+    return getattr(state.learner, method)(*arguments)
+
+
+def _log_probs(state: RankState, examples: list[Example], reference: bool) -> Any:
+    return state.learner.log_probs(examples, reference=reference)
 
 
 def _gather_weight(state: RankState, name: str) -> None:

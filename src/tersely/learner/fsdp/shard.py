@@ -1,7 +1,7 @@
 """One rank's shard of the learner, under FSDP2."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -27,62 +27,10 @@ from tersely.models.precision import narrow_frozen_weights
 from tersely.models.saved.model import SavedModel
 from tersely.models.shards import own_rows, read_own_rows
 
-# torch 2.11 can neither reset FSDP after an error, nor has it the collectives under these names.
+# torch 2.11 cannot reset FSDP after an error, and lacks `all_gather_single` and `reduce_scatter_single`.
 CAN_CATCH_UP = hasattr(FSDPModule, "reset_iter_state")
 
 _FILLER = Example((0,), (0,), teacher_prompt_ids=(0,))
-
-
-class Collectives:
-    """Counts FSDP's collectives, and can skip as many again."""
-
-    def __init__(self) -> None:
-        self._made = self._to_skip = 0
-
-    def watch(self, module: Any) -> None:
-        if CAN_CATCH_UP:
-            module.set_custom_all_gather(_Counted(self, dist.all_gather_single))
-            module.set_custom_reduce_scatter(_Counted(self, dist.reduce_scatter_single))
-
-    def restart(self) -> None:
-        self._made = self._to_skip = 0
-
-    def rewind(self) -> None:
-        """Have the next collectives skipped, as many as were made since the restart."""
-        self._to_skip = self._made
-
-    def call(self, collective: Callable[..., Any], output: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._to_skip:
-            self._to_skip -= 1
-            output.zero_()
-            return None
-        work = collective(output, *args, **kwargs)
-        self._made += 1
-        return work
-
-
-class _Counted:
-    """Wraps a collective in the form that FSDP asks of a custom all-gather or reduce-scatter."""
-
-    def __init__(self, collectives: Collectives, collective: Callable[..., Any]) -> None:
-        self._collectives, self._collective = collectives, collective
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        return self._collectives.call(self._collective, output_tensor, input_tensor, **options)
-
-
-class _Root(nn.Module):
-    """Wraps scoring in a forward call, around which FSDP gathers the embedding and the head."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, run: Callable[[], Any]) -> Any:
-        return run()
 
 
 class ShardLearner(Learner):
@@ -92,12 +40,18 @@ class ShardLearner(Learner):
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._saved = saved
         self._roots: dict[Scorer, Any] = {}
-        self._collectives = Collectives()
-        self._rounds = 0  # the passes of the present attempt, on the rank that has most
+        self._collectives = _Tally()
+        # The micro-batches of the present attempt: on this rank, and on the rank that has the most.
+        self._own_rounds = self._rounds = 0
         super().__init__(outline_model(str(saved.folder), own_head=saved.falsely_tied), *arguments, **options)
 
+    def backward(self, examples: Sequence[Example], objective: Objective) -> Passes:
+        loss, log_probs = super().backward(examples, objective)
+        dist.all_reduce(loss)
+        return loss, log_probs
+
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        # A shard is filled straight from the files, so it is narrow only where that rounds nothing.
+        # A shard is filled straight from the files, so it is kept in bf16 only if the files are.
         lossless = stored_in_bf16(load_config(str(self._saved.folder))) and has_fast_path(model.config)
         dtype = self.hardware.dtype if lossless else torch.float32
         narrow_frozen_weights(model, dtype, under_adapters=bool(self._settings.lora_rank))
@@ -105,9 +59,13 @@ class ShardLearner(Learner):
         mesh = init_device_mesh(self.hardware.device.type, (self.ranks,))
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         root = self._roots[scorer] = _Root(model)
-        for module in [*(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)), root]:
+        modules: list[Any] = [one for one in model.modules() if isinstance(one, GradientCheckpointingLayer)]
+        modules.append(root)
+        for module in modules:
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
-            self._collectives.watch(module)
+            if CAN_CATCH_UP:
+                module.set_custom_all_gather(_Collective(dist.all_gather_single, self._collectives))
+                module.set_custom_reduce_scatter(_Collective(dist.reduce_scatter_single, self._collectives))
         root.to_empty(device=self.hardware.device)
         with torch.no_grad():
             for name, buffer in model.named_buffers():
@@ -131,14 +89,10 @@ class ShardLearner(Learner):
         else:
             read_own_rows([saved], weight)
 
-    def _score(
-        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
-    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
-        made = 0
-        for scored in super()._score(scorer, examples, entropy=entropy):
-            made += 1
-            yield scored
-        self._fill_in(scorer, self._rounds - made)
+    def _passes(self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None) -> Passes:
+        result = super()._passes(scorer, examples, objective)
+        self._fill_in(scorer, self._rounds - self._own_rounds)
+        return result
 
     def _predict(self, teacher: Teacher, batch: Sequence[Example]) -> Predictions:
         def predict() -> tuple[Tensor, Tensor | None]:
@@ -162,8 +116,9 @@ class ShardLearner(Learner):
         self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
     ) -> Passes | None:
         """Run the passes. If memory runs out on any rank, the attempt fails on all."""
-        self._rounds = _most_of_ranks(len(list(scorer.micro_batches(examples))))
-        self._collectives.restart()
+        self._own_rounds = len(list(scorer.micro_batches(examples)))
+        self._rounds = _most_of_ranks(self._own_rounds)
+        self._collectives.made = self._collectives.to_skip = 0
         if (result := super()._attempt(scorer, examples, objective)) is None:
             if not CAN_CATCH_UP:
                 raise OSError(
@@ -173,29 +128,61 @@ class ShardLearner(Learner):
             for root in self._roots.values():
                 root.reset_iter_state()
             release_memory(self.hardware.device)
-            self._collectives.rewind()
+            self._collectives.to_skip = self._collectives.made
             self._fill_in(scorer, self._rounds)
         return None if _most_of_ranks(result is None) else result
-
-    def _rounding(self) -> AbstractContextManager[None]:
-        return nullcontext()  # a rank has no room for the whole model
 
     def _most_tokens(self, examples: Sequence[Example]) -> int:
         return _most_of_ranks(super()._most_tokens(examples))
 
-    def _sum_over_ranks(self, value: Tensor) -> Tensor:
-        dist.all_reduce(value)
-        return value
+
+@dataclass
+class _Tally:
+    """How many collectives this rank has made in the present attempt, and how many it must still skip."""
+
+    made: int = 0
+    to_skip: int = 0
+
+
+@dataclass
+class _Collective:
+    """A counted all-gather or reduce-scatter, in the form that FSDP asks of a custom one."""
+
+    collective: Callable[..., Any]
+    tally: _Tally
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        if self.tally.to_skip:
+            self.tally.to_skip -= 1
+            output_tensor.zero_()
+            return None
+        work = self.collective(output_tensor, input_tensor, **options)
+        self.tally.made += 1
+        return work
+
+
+class _Root(nn.Module):
+    """Wraps scoring in a forward call, around which FSDP gathers the embedding and the head."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
 
 
 def _most_of_ranks(number: int) -> int:
     most = torch.tensor(int(number))
-    dist.all_reduce(most, dist.ReduceOp.MAX, _hosts())
+    dist.all_reduce(most, dist.ReduceOp.MAX, _cpu_group())
     return int(most)
 
 
 @cache
-def _hosts() -> dist.ProcessGroup:
+def _cpu_group() -> dist.ProcessGroup:
     """Make a group on the CPUs, in which ranks agree without waiting for their devices."""
     group: dist.ProcessGroup = dist.new_group(backend="gloo")
     return group
