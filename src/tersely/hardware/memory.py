@@ -23,13 +23,12 @@ _WORKSPACE_GB, _WORKSPACE_SHARE = 2.0, 0.1
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _WORTH_RELEASING = 0.3  # of main memory; a smaller process would only pay to fault its pages in again
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from its malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.5, 30.0
 
 log = logging.getLogger(__name__)
 
-Count = Callable[[int, int], None]
-
-_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.5, 30.0
+Count = Callable[[int, int], None]  # takes the responses and the tokens that were just finished
 
 
 def available_gb(device: torch.device) -> float:

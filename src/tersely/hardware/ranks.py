@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import Store
 
 from tersely.core.errors import InputError, ServiceError, first_line
 from tersely.hardware.device import Hardware, rank_counts
@@ -96,11 +95,9 @@ class Ranks:
 
 def in_order(shares: Sequence[Sequence[int]], results: Sequence[Sequence[T]]) -> list[T]:
     """Put the ranks' results back in order. `shares` holds the indices that each rank was given."""
-    found = {
-        i: item
-        for share, own in zip(shares, results, strict=True)
-        for i, item in zip(share, own, strict=True)
-    }
+    found: dict[int, T] = {}
+    for share, own in zip(shares, results, strict=True):
+        found.update(zip(share, own, strict=True))
     return [found[index] for index in range(len(found))]
 
 
@@ -154,9 +151,8 @@ def _naming_lost_peers(rank: int) -> Iterator[None]:
         yield
     except BaseException as error:
         atexit.unregister(dist.destroy_process_group)  # it can wait for a rank that is gone
-        if isinstance(error, dist.DistError) or (
-            isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
-        ):
+        disconnected = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+        if disconnected or isinstance(error, dist.DistError):
             log.debug("The lost connection: %s", first_line(error))
             raise ServiceError(
                 f"Rank {rank} lost another rank, which failed or was killed. See its message, then go on "
@@ -177,21 +173,19 @@ def _ignoring_signals() -> Iterator[None]:
 
 
 @contextmanager
-def heartbeat(store: Store, rank: int, watched: Sequence[int], timeout: float) -> Iterator[None]:
+def heartbeat(store: dist.Store, rank: int, watched: Sequence[int], timeout: float) -> Iterator[None]:
     stopped = threading.Event()
     heard = dict.fromkeys(watched, (0, time.monotonic()))
 
     def listen() -> None:
         while not stopped.wait(min(timeout / 10, 2)):
-            try:
+            with suppress(RuntimeError):  # the store's node is gone, and `judge` will notice the silence
                 store.add(f"beat/{rank}", 1)
                 for other, (count, _) in heard.items():
                     if (now := store.add(f"beat/{other}", 0)) != count:
                         heard[other] = now, time.monotonic()
-            except RuntimeError:  # the store's node is gone, which the silence will show
-                continue
 
-    def judge() -> None:  # apart from listening, which blocks if the store's node freezes
+    def judge() -> None:  # a thread of its own, since `listen` blocks if the store's node freezes
         while not stopped.wait(min(timeout / 10, 2)):
             for other, (_, last) in heard.items():
                 if time.monotonic() - last > timeout:

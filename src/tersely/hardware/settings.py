@@ -11,7 +11,8 @@ Engine = Literal["auto", "cuda", "plain"]
 GB = 1e9
 # Main memory is shared with other programs, and larger batches gain a CPU little.
 CPU_CACHE_GB, CPU_MICRO_BATCH_TOKENS = 1.8, 1024
-# With the copies that its branches read, a micro-batch has at most so many keys for each of its tokens.
+# Each branch of a prefix tree reads its own copy of the keys before it. A micro-batch may hold this many
+# keys, copies included, for each token of its budget.
 KEY_COPIES = 8
 
 

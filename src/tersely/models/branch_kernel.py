@@ -70,19 +70,16 @@ class _Attention(torch.autograd.Function):
         (tokens, kv_heads, size), queries_grad = tensors["keys"].shape, torch.empty_like(tensors["queries"])
         # Each share adds into a gradient of its own, so that the sums have a fixed order.
         grads = torch.zeros(_shares(tensors), 2, kv_heads, tokens, size, dtype=torch.float32)
-        _run(
-            tensors
-            | {"mixed_grad": mixed_grad.contiguous(), "queries_grad": queries_grad, "context_grads": grads}
-        )
+        tensors.update(mixed_grad=mixed_grad.contiguous(), queries_grad=queries_grad, context_grads=grads)
+        _run(tensors)
         keys_grad, values_grad = (grads.sum(0) if len(grads) > 1 else grads[0]).transpose(1, 2)
         return queries_grad, keys_grad, values_grad, None, None
 
 
 def _shares(tensors: dict[str, Tensor]) -> int:
     """Count the parts to deal a branch's queries into, so that a few long branches keep every thread busy."""
-    return math.ceil(
-        2 * torch.get_num_threads() / ((len(tensors["key_starts"]) - 1) * tensors["keys"].shape[1])
-    )
+    branches, kv_heads = len(tensors["key_starts"]) - 1, tensors["keys"].shape[1]
+    return math.ceil(2 * torch.get_num_threads() / (branches * kv_heads))
 
 
 def _run(tensors: dict[str, Tensor]) -> None:

@@ -8,7 +8,7 @@ lost.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import product, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tersely.chat.messages import (
     Tools,
@@ -95,6 +95,9 @@ def _stand_in(shape: Sequence[TurnShape], has_tools: bool) -> tuple[list[Message
         marks[text := f"mark{len(marks)}end"] = meaning
         return text
 
+    def tool_call(name: str) -> dict[str, Any]:
+        return {"id": name, "type": "function", "function": {"name": "f", "arguments": {"x": mark("a call")}}}
+
     messages: list[Message] = []
     unanswered: list[str] = []
     for number, turn in enumerate(shape, 1):
@@ -104,14 +107,7 @@ def _stand_in(shape: Sequence[TurnShape], has_tools: bool) -> tuple[list[Message
             message["reasoning_content"] = "thinking"
         if turn.calls:
             unanswered = [f"c{number:04d}{call:04d}" for call in range(turn.calls)]
-            message["tool_calls"] = [
-                {
-                    "id": name,
-                    "type": "function",
-                    "function": {"name": "f", "arguments": {"x": mark("a call")}},
-                }
-                for name in unanswered
-            ]
+            message["tool_calls"] = [tool_call(name) for name in unanswered]
         if turn.role == "tool" and unanswered:
             message |= {"tool_call_id": unanswered.pop(0), "name": "f"}
         messages.append(message)

@@ -12,11 +12,9 @@ from torch.nn.attention.varlen import varlen_attn
 from tersely.hardware.device import upload
 from tersely.models.prefix_tree import Ids, PrefixTree
 
-# torch 2.11 takes grouped heads unasked, and later releases need the flag.
-_GROUPED: dict[str, Any] = dict.fromkeys(
-    {"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True
-)
-_CAUSAL = (-1, 0)
+_OPTIONS: dict[str, Any] = {"window_size": (-1, 0)}  # this window means causal attention
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes grouped heads without it
+    _OPTIONS["enable_gqa"] = True
 
 
 def has_flash_attention(queries: Tensor) -> bool:
@@ -35,27 +33,16 @@ class FlashTree(PrefixTree):
     def __init__(self, sequences: Sequence[Ids], device: torch.device, cached: Sequence[int] = ()) -> None:
         super().__init__(sequences, device, cached)
         sizes = np.array([[0, *self._branch_sizes], [0, *self._context_sizes]])
-        self._starts = [upload(row.cumsum(dtype=np.int32), device) for row in sizes]
-        # Upper bounds. At 1, flash attention would take its path for decoding, which has no backward.
-        self._longest = [max(2, int(row.max())) for row in sizes]
+        starts_q, starts_k = (upload(row.cumsum(dtype=np.int32), device) for row in sizes)
+        # These are upper bounds. At 1, flash attention would take its decoding path, which has no backward.
+        longest_q, longest_k = (max(2, int(row.max())) for row in sizes)
+        self._layout = starts_q, starts_k, longest_q, longest_k
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if not has_flash_attention(queries):
             return super().attend(queries, keys, values)
         # Indexing adds up a shared prefix's gradients in a fixed order, where index_select uses atomics.
         keys, values = keys[self._contexts], values[self._contexts]
-        starts_q, starts_k = self._starts
-        longest_q, longest_k = self._longest
-        mixed = varlen_attn(
-            queries.contiguous(),
-            keys,
-            values,
-            starts_q,
-            starts_k,
-            longest_q,
-            longest_k,
-            window_size=_CAUSAL,
-            **_GROUPED,
-        )
+        mixed = varlen_attn(queries.contiguous(), keys, values, *self._layout, **_OPTIONS)
         assert isinstance(mixed, Tensor)
         return mixed

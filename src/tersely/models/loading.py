@@ -55,9 +55,8 @@ def load_first_layers(name: str, count: int) -> PreTrainedModel:
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # it would list every weight that is left out
     try:
-        return load_model(
-            name, torch.float32, num_hidden_layers=min(count, load_config(name).num_hidden_layers)
-        )
+        layers = min(count, load_config(name).num_hidden_layers)
+        return load_model(name, torch.float32, num_hidden_layers=layers)
     finally:
         transformers_logging.set_verbosity(verbosity)
 
@@ -86,8 +85,7 @@ def outline_model(name: str, *, own_head: bool = False) -> PreTrainedModel:
     model.tie_weights()
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)
-    model.eval()
-    return _freeze_towers(model)
+    return _freeze_towers(model.eval())
 
 
 def text_decoder(model: PreTrainedModel) -> torch.nn.Module:
@@ -129,7 +127,8 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"'{name}' is not a model: it has no config.json. {fix}")
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"There is no model folder '{name}'. Give a folder or a Hugging Face model name.")
-    if _has_adapter_files(name):
+    adapted = (folder / ADAPTER_CONFIG_NAME).exists() if folder.is_dir() else _hub_has_adapter_files(name)
+    if adapted:
         raise InputError(
             f"The model '{name}' has adapter files beside it, which transformers would apply on top of its "
             "weights. If the weights have the adapter merged in, move adapter_config.json away. If not, "
@@ -145,12 +144,6 @@ def loading(name: str) -> Iterator[None]:
             f"Cannot load the model '{name}': {first_line(error)}. "
             "Give a causal language model's folder or Hugging Face name; a gated one needs `hf auth login`."
         ) from error
-
-
-def _has_adapter_files(name: str) -> bool:
-    return (
-        (Path(name) / ADAPTER_CONFIG_NAME).exists() if Path(name).is_dir() else _hub_has_adapter_files(name)
-    )
 
 
 @cache  # each search asks the hub

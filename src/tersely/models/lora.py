@@ -47,8 +47,8 @@ class PlainWeights(Mapping[str, Tensor]):
     """
 
     def __init__(self, model: nn.Module) -> None:
-        tensors = model.state_dict(keep_vars=True).items()
-        self._tensors = {original_name(name): tensor for name, tensor in tensors if ".lora_" not in name}
+        state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self._tensors = {original_name(name): state[name] for name in state if ".lora_" not in name}
         self._adapted: dict[str, Any] = {
             f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)
         }
@@ -62,8 +62,7 @@ class PlainWeights(Mapping[str, Tensor]):
 
     def stored(self, name: str) -> Tensor:
         """Give the model's own tensor: with no adapter merged in, and perhaps only this rank's shard."""
-        tensor: Tensor = self._tensors[name]
-        return tensor
+        return self._tensors[name]
 
     def adapter(self, name: str) -> Adapter | None:
         adapter = adapter_of(self._adapted.get(name))

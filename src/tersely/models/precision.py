@@ -56,8 +56,9 @@ def narrow_frozen_weights(
     whole_model = under_adapters and has_fast_path(model.config)
     narrowed: dict[Any, str] = {embedding.weight: "embedding"} if whole_model else {}
     for name, module, _ in matrices(model):
-        if isinstance(module, nn.Linear) and (whole_model or module is not head):
-            narrowed |= {} if module.weight.requires_grad else {module.weight: name}
+        frozen_linear = isinstance(module, nn.Linear) and not module.weight.requires_grad
+        if frozen_linear and (whole_model or module is not head):
+            narrowed[module.weight] = name
     kept = _read_only_by_their_layers(model) if keep_bf16 else set()
     for weight in model.parameters():
         if weight in kept and weight.dtype == torch.bfloat16:
@@ -85,11 +86,12 @@ def set_up_matmuls(model: nn.Module, hardware: Hardware) -> None:
 
     Autocast would round those to nearest, and peft would add an adapter's output to a rounded result.
     """
-    dithers = hardware.dtype == torch.bfloat16
     for layer in model.modules():
         if type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D):
             layer.forward = partial(_forward_linear, layer, hardware.dtype)
-    for name, module, key in matrices(model) if dithers else ():
+    if hardware.dtype != torch.bfloat16:
+        return
+    for name, module, key in matrices(model):
         if (weight := getattr(module, key)).dtype == torch.float32:
             if (rounding := _rounding_of(module)) is None:
                 rounding = vars(module)["_rounding"] = _Rounding()
@@ -109,8 +111,7 @@ def weight_to_round(linear: nn.Module) -> tuple[Tensor, Dither | None]:
 def rounded_weight(linear: nn.Module) -> Tensor:
     """Give a linear layer's weight as its matmul reads it. A gradient passes through to the weight itself."""
     rounding = _rounding_of(linear)
-    weight: Any = rounding.rounded(linear, "weight") if rounding else linear.weight
-    return cast(Tensor, weight)
+    return rounding.rounded(linear, "weight") if rounding else cast(Tensor, linear.weight)
 
 
 @contextmanager
@@ -135,9 +136,8 @@ def _forward_linear(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     base, adapter = getattr(layer, "base_layer", layer), adapter_of(layer)
     weight = rounded_weight(base).T if isinstance(base, Conv1D) else rounded_weight(base)
     linear = fastest_linear if inputs.is_cpu and not torch.is_grad_enabled() else adapted_linear
-    outputs = linear(
-        inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, base.bias, adapter and adapter.matrices(dtype)
-    )
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    outputs = linear(rows, weight, base.bias, adapter and adapter.matrices(dtype))
     return outputs.to(dtype).view(*inputs.shape[:-1], len(weight))
 
 

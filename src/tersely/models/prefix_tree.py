@@ -42,10 +42,8 @@ class PrefixTree:
             shared = _shared_length(before, sequence)
             start = max(shared, cached_lengths.get(sequence, 0))
             # Cached nodes count down from -1, until it is known how many others there are.
-            old, new = (
-                -1 - cached_nodes - np.arange(start - shared),
-                len(tokens) + np.arange(len(sequence) - start),
-            )
+            old = -1 - cached_nodes - np.arange(start - shared)
+            new = len(tokens) + np.arange(len(sequence) - start)
             path = paths[sequence] = np.concatenate([path[:shared], old, new])
             cached_nodes += len(old)
             tokens += sequence[start:]

@@ -25,6 +25,7 @@ _OPTIONS: dict[str, Any] = {
 _ROUND_TRIP = "So 12 + 30 is 42,\n\n    and that is all."
 _QUESTION = [{"role": "user", "content": "?"}]
 _THOUGHT, _REPLY = "\u241fthought\u241f", "\u241freply\u241f"
+_TURN = {"role": "assistant", "content": _REPLY}
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -53,13 +54,10 @@ def _faithful_tokenizer(name: str) -> PreTrainedTokenizerBase:
                 f"{type(labelled).__name__} garbles this model's text, so tokenizer.json is used as it is."
             )
             return as_saved
-    # One that has every letter and still changes the words is broken. A small one may only lack letters.
+    # A tokenizer that knows every letter and still loses the spaces is broken. A small one may lack letters.
     has_letters = labelled.unk_token_id not in labelled.encode(_ROUND_TRIP, add_special_tokens=False)
-    if (
-        has_letters
-        and all(word in back for word in re.findall(r"\w+", _ROUND_TRIP))
-        and "and that" not in back
-    ):
+    has_words = all(word in back for word in re.findall(r"\w+", _ROUND_TRIP))
+    if has_letters and has_words and "and that" not in back:
         raise InputError(
             f"The tokenizer of '{name}' turns {_ROUND_TRIP!r} into {back!r}, so it would garble every "
             "prompt. Check its tokenizer files, or try another release of transformers."
@@ -82,9 +80,7 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """Find the special token that closes a reply in the template. Base models often do not declare it."""
     if not tokenizer.chat_template:
         return None
-    _, found, closing = render(tokenizer, [*_QUESTION, {"role": "assistant", "content": _REPLY}]).rpartition(
-        _REPLY
-    )
+    _, found, closing = render(tokenizer, [*_QUESTION, _TURN]).rpartition(_REPLY)
     token_ids = tokenizer.encode(closing.strip(), add_special_tokens=False) if found else []
     added = tokenizer.added_tokens_decoder.get(token_ids[0]) if token_ids else None
     return token_ids[0] if added and added.special else None
@@ -100,11 +96,10 @@ def thinking_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat:
 
 def _written_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat | None:
     """Have the template write a turn with thinking, and see what it puts around that."""
-    turn = {"role": "assistant", "content": _REPLY}
     fields = dict.fromkeys(THINKING_FIELDS, _THOUGHT)
     try:
         prompt = render(tokenizer, _QUESTION, add_generation_prompt=True)
-        plain, thoughtful = (render(tokenizer, [*_QUESTION, one]) for one in (turn, turn | fields))
+        plain, thoughtful = (render(tokenizer, [*_QUESTION, one]) for one in (_TURN, _TURN | fields))
     except InputError:
         return None
     before, _, rest = thoughtful.partition(_THOUGHT)

@@ -21,23 +21,11 @@ _OTHER_FORMATS = (
     *("consolidated*", "params.json"),
 )
 # A trained model gets published, and its original's folder may hold anything, so only these are copied.
-_NEEDED_FILES = (
-    *(CONFIG, GENERATION, "*processor_config.json", "chat_template.jinja", "chat_template.json"),
-    *(
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "tekken.json",
-    ),
-    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "*piece*.model", "*.tiktoken"),
-    *(
-        "configuration_*.py",
-        "modeling_*.py",
-        "tokenization_*.py",
-        "*processing_*.py",
-    ),  # a config may name them
-)
+_CONFIGS = (CONFIG, GENERATION, "*processor_config.json", "chat_template.jinja", "chat_template.json")
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "*piece*.model", "*.tiktoken")
+_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")  # named by a config
+_NEEDED_FILES = (*_CONFIGS, _TEMPLATES, *_TOKENIZER, *_VOCABULARIES, "tekken.json", *_CODE)
 _LICENCE = re.compile(
     r"(?:[\w-]+[_-])?(?:licen[cs]e|notice|copying|(?:use|usage)_policy)(?:-[\w-]+)?(?:\.(?:md|txt|rst|pdf))?",
     re.I,
@@ -72,7 +60,7 @@ def run_of(path: Path) -> RunFolder | None:
 
 def side_files(folder: Path) -> list[Path]:
     """List what a model needs beside its weights: its configs, tokenizer, processor and licence."""
-    needed = {file for pattern in (*_NEEDED_FILES, _TEMPLATES) for file in folder.glob(pattern)}
+    needed = {file for pattern in _NEEDED_FILES for file in folder.glob(pattern)}
     licences = {file for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
     return sorted(file for file in needed | licences if file.is_file())
 

@@ -171,9 +171,7 @@ class SavedModel:
             if (first := first_names.setdefault(weight, name)) != name:
                 self.tied[name] = first
         saved_twice = (pair for pair in self.tied.items() if self.tensors.keys() >= {*pair})
-        self.falsely_tied = any(
-            _differ(self.tensors[name], self.tensors[first]) for name, first in saved_twice
-        )
+        self.falsely_tied = any(_differ(self.tensors[one], self.tensors[other]) for one, other in saved_twice)
         if self.falsely_tied:
             self.outline, self.tied = outline_model(str(self.folder), own_head=True), {}
         for name, first in self.tied.items():
@@ -206,9 +204,8 @@ def check_match(original: SavedModel, trained: SavedModel, fix: str) -> None:
 
 
 def _differ(one: LazyTensor, other: LazyTensor) -> bool:
-    return not all(
-        torch.equal(one.read(rows).float(), other.read(rows).float()) for rows in pieces(one.shape)
-    )
+    pairs = ((one.read(rows).float(), other.read(rows).float()) for rows in pieces(one.shape))
+    return not all(torch.equal(*pair) for pair in pairs)
 
 
 @lru_cache(maxsize=2)  # a merge reads two models side by side, in pieces

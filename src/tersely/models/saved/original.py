@@ -37,7 +37,7 @@ def open_original(name: str) -> SavedModel:
             f"The model '{name}' is quantised with {method}, and such weights cannot be trained. Give the "
             "model that it was made from."
         )
-    if not quantisation and any((folder / file).exists() for file in (WEIGHTS, INDEX)):
+    if not quantisation and _has_safetensors(folder):
         return SavedModel(folder)
     stamps = [] if folder != Path(name) else sorted(file.stat().st_mtime_ns for file in folder.iterdir())
     copy = cache_folder("models") / f"{derive_seed(str(folder.resolve()), *stamps):x}"
@@ -50,32 +50,13 @@ def open_original(name: str) -> SavedModel:
     return SavedModel(copy)
 
 
-def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -> None:
-    model = load_model(name, torch.bfloat16 if quantised else "auto")
-    own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
-    outline = outline_model(
-        name, own_head=own_head
-    )  # the loaded model would try to quantise its weights again
-    outline.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
-    with without_progress_bars():
-        outline.save_pretrained(copy, state_dict=model.state_dict())
-    (copy / GENERATION).unlink(missing_ok=True)
-    copy_side_files([folder], copy, model.dtype, own_head=own_head)
-    if (folder / CARD).exists():
-        (copy / CARD).write_bytes((folder / CARD).read_bytes())
-    if quantised:
-        config = read_json(copy / CONFIG)
-        del config["quantization_config"]
-        (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-
-
 def load_frozen(name: str) -> PreTrainedModel:
     """Load a model with the values that it has in fp32, but leave bf16 weights mapped from their files."""
     if not stored_in_bf16(load_config(name)):
         return load_model(name, torch.float32).requires_grad_(False)
     model = load_model(name, torch.bfloat16).requires_grad_(False)
     folder = Path(cached_file(name, CONFIG) or name).parent
-    if not any((folder / file).exists() for file in (WEIGHTS, INDEX)):
+    if not _has_safetensors(folder):
         return load_model(name, torch.float32).requires_grad_(False)
     # Transformers has rounded whatever the files keep in fp32 on purpose, and the constants that it computes.
     saved = SavedModel(folder)
@@ -88,3 +69,25 @@ def load_frozen(name: str) -> PreTrainedModel:
         elif key in constants and tensor.is_floating_point():
             tensor.data = tensor.float() if entry else constants[key]
     return model
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
+
+
+def _write_plain_copy(name: str, folder: Path, copy: Path, *, quantised: bool) -> None:
+    model = load_model(name, torch.bfloat16 if quantised else "auto")
+    own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    # An outline does the saving, since the loaded model would try to quantise its weights again.
+    outline = outline_model(name, own_head=own_head)
+    outline.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
+    with without_progress_bars():
+        outline.save_pretrained(copy, state_dict=model.state_dict())
+    (copy / GENERATION).unlink(missing_ok=True)
+    copy_side_files([folder], copy, model.dtype, own_head=own_head)
+    if (folder / CARD).exists():
+        (copy / CARD).write_bytes((folder / CARD).read_bytes())
+    if quantised:
+        config = read_json(copy / CONFIG)
+        del config["quantization_config"]
+        (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

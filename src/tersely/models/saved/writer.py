@@ -89,9 +89,8 @@ def write_weights(
     original: SavedModel, weights: Weights, dtype: torch.dtype, folder: Path, shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Write `saved_tensors` as safetensors, with one shard in memory at a time."""
-    shards = list(
-        _shards((entry for group in original.groups for entry in group.entries), dtype, shard_bytes)
-    )
+    entries = (entry for group in original.groups for entry in group.entries)
+    shards = list(_shards(entries, dtype, shard_bytes))
     tensors, total = saved_tensors(original, weights, dtype), 0
     files: dict[str, str] = {}
     for number, count in enumerate(shards, 1):
@@ -132,10 +131,9 @@ def copy_side_files(
 
 def _declare_untied(config: Path) -> None:
     values = read_json(config)
-    if values.get("tie_word_embeddings") is not False or values.get("text_config", {}).get(
-        "tie_word_embeddings"
-    ):
-        for table in filter(None, (values, values.get("text_config"))):
+    text_config = values.get("text_config", {})
+    if values.get("tie_word_embeddings") is not False or text_config.get("tie_word_embeddings"):
+        for table in filter(None, (values, text_config)):
             table["tie_word_embeddings"] = False
         config.write_text(json.dumps(values, indent=2) + "\n")
 
