@@ -1,4 +1,4 @@
-"""Building a C kernel for this very processor, on the spot, where there is a compiler."""
+"""Compiling a C kernel for this machine's processor when it is first needed."""
 
 import ctypes
 import logging
@@ -16,9 +16,10 @@ _FLAGS += ["-Werror=implicit-function-declaration"]  # so that a missing instruc
 
 @cache
 def build_kernel(source: Path, **constants: int) -> ctypes.CDLL | None:
-    """Compile a source file in under a second, or return None where that fails, so that torch does the work.
+    """Compile and load a C file, with `constants` as its macros. That takes under a second.
 
-    The result links no OpenMP of its own, so it runs on torch's threads.
+    It returns None if there is no compiler or the build fails, and the caller then uses torch. The library
+    links no OpenMP of its own, so it runs on torch's threads.
     """
     compiler = os.environ.get("CC", "cc").split()
     defines = [f"-D{name}={value:d}" for name, value in constants.items()]

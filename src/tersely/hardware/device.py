@@ -15,7 +15,7 @@ from tersely.hardware.settings import Engine, HardwareSettings
 
 @dataclass(frozen=True)
 class Hardware:
-    """The device that a process uses, the `dtype` of its matmuls, and the path that the settings ask for."""
+    """The device that a process uses, the `dtype` of its matmuls, and the `engine` setting."""
 
     device: torch.device
     dtype: torch.dtype
@@ -23,6 +23,11 @@ class Hardware:
 
     @classmethod
     def detect(cls, settings: HardwareSettings) -> "Hardware":
+        """Resolve the settings for this machine.
+
+        Raises:
+            InputError: The device does not exist, or the machine has a GPU that torch cannot use.
+        """
         device = _device(settings.device)
         interpreted = settings.engine == "cuda" and device.type == "cpu"  # Triton's interpreter has no bf16
         suits = _has_bf16_unit(device) and not interpreted
@@ -45,7 +50,10 @@ class Hardware:
 
 
 def detect_profile(settings: Mapping[str, Any]) -> str:
-    """Choose the profile for this machine, or for the device that the settings ask for."""
+    """Name the profile for this machine: `cpu`, `gpu`, `node` or `cluster`.
+
+    `settings` is the raw config, whose `hardware` table may ask for a device.
+    """
     hardware = settings.get("hardware")
     wanted = HardwareSettings.parse(hardware) if isinstance(hardware, Mapping) else HardwareSettings()
     if _device(wanted.device).type == "cpu":
@@ -60,7 +68,7 @@ def rank_counts() -> tuple[int, int]:
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """Copy a list, an array or a tensor to the device. Unless it is pinned first, that waits for a GPU."""
+    """Copy a list, an array or a tensor to the device. It is pinned, so the host need not wait for a GPU."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 

@@ -9,7 +9,7 @@ import triton
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """Make a Triton kernel that is not compiled again for other values of the `varying` arguments.
 
-    One binary then serves every batch size and layer, so the start-up check runs the very code that trains.
+    One binary then serves every batch size and layer, so the start-up check runs the same code as training.
     """
     decorator: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=varying)
     return decorator

@@ -1,4 +1,8 @@
-"""Matrix products on a CPU, by torch or by the kernel in matmul.c where that is faster."""
+"""Linear layers and matrix products for any device.
+
+On a CPU they use the kernel in matmul.c where that is faster than torch. `multiply_few` and `multiply_many`
+call the kernel, and return None where it cannot serve.
+"""
 
 from collections.abc import Callable
 from ctypes import c_int, c_int64, c_void_p
@@ -43,7 +47,10 @@ def adapted_linear(
 def fastest_linear(
     inputs: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: LoraMatrices | None = None
 ) -> Tensor:
-    """Apply the same layer without gradients, into an fp32 result. It is fast at any number of rows."""
+    """Apply a linear layer and its LoRA adapter without gradients, and return fp32.
+
+    It is fast at any number of rows, which decoding needs.
+    """
     if (outputs := multiply_few(inputs, weight)) is None:
         return adapted_linear(inputs, weight, bias, adapter).float()
     for term in (_low_rank(inputs, adapter), bias):
@@ -100,7 +107,10 @@ def _low_rank(inputs: Tensor, adapter: LoraMatrices | None) -> Tensor | None:
 
 
 def multiply_few(inputs: Tensor, weight: Tensor) -> Tensor | None:
-    """Compute inputs @ weight.T in fp32. It is fast from one row on, since the weight is only read."""
+    """Compute inputs @ weight.T in fp32 by the kernel, or return None.
+
+    It is fast even for a single row of inputs, since it reads the weight in place and does not pack it.
+    """
     if not (_suits(inputs, weight) and _can_stream(weight)):
         return None
     if kernel := _load(inputs.dtype, weight.dtype, many=False, transposed=False):
@@ -110,9 +120,10 @@ def multiply_few(inputs: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def multiply_many(inputs: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor | None:
-    """Compute inputs @ weight.T in the inputs' dtype, or add it to a dense `addend` in place, rounding once.
+    """Compute inputs @ weight.T in the inputs' dtype by the kernel, or return None.
 
-    The weight may be transposed.
+    With a contiguous `addend`, the product is added to that in place, and the sum is rounded only once. The
+    weight may be a transposed view.
     """
     inputs, transposed = inputs.contiguous(), weight.stride(1) != 1
     dense = (weight.T if transposed else weight).is_contiguous()
@@ -125,6 +136,7 @@ def multiply_many(inputs: Tensor, weight: Tensor, addend: Tensor | None = None) 
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    """Tell whether the kernel supports these tensors, and is faster than torch for them."""
     narrow, wide = torch.bfloat16, torch.float32
     if not (inputs.is_cpu and weight.is_cpu and inputs.shape[1] == weight.shape[1]):
         return False
@@ -140,7 +152,7 @@ def _can_stream(matrix: Tensor) -> bool:
 
 @cache
 def _has_amx() -> bool:
-    """Tell whether the processor has Intel's matrix unit. Only the library uses it, and then it is faster."""
+    """Tell whether the processor has Intel's matrix unit, which torch uses and our kernel does not."""
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
@@ -159,7 +171,7 @@ def _load(
 def _run(
     kernel: Callable[..., None], packed: Tensor, streamed: Tensor, outputs: Tensor, step: int, *, adds: bool
 ) -> Tensor:
-    """Fill `outputs`, in which the results of one packed row lie `step` entries after those of the last."""
+    """Call the kernel to fill `outputs`, where the results of successive packed rows are `step` apart."""
     (rows, depth), (across, down) = packed.shape, packed.stride()
     stride = depth if down == 1 else down  # torch may give a single row any stride
     dtype = packed.dtype if packed.dtype == streamed.dtype else torch.float32

@@ -1,4 +1,8 @@
-"""Measuring a device's memory, giving it back, and recognising that it has run out."""
+"""A device's memory, and the progress meter that reports on it.
+
+The functions here measure memory, give it back, and recognise that it has run out. `metered` shows the
+progress of a long step: the finished responses, the tokens a second, and the memory in use.
+"""
 
 import ctypes
 import logging
@@ -32,7 +36,7 @@ Count = Callable[[int, int], None]  # takes the responses and the tokens that we
 
 
 def available_gb(device: torch.device) -> float:
-    """Measure what one rank can still allocate. On a CPU it is the rank's share of all main memory."""
+    """Return the GB that one rank can still allocate. On a CPU, that is its share of all main memory."""
     if device.type != "cuda":
         return psutil.virtual_memory().total / GB / rank_counts()[1]
     release_memory(device)
@@ -42,7 +46,7 @@ def available_gb(device: torch.device) -> float:
 
 
 def room_for_cache(device: torch.device) -> float:
-    """Work out the bytes that a KV cache can take at this moment. A CPU pays only for the pages in use."""
+    """Return the bytes that a KV cache can take now. A CPU has no limit, since unused pages cost nothing."""
     if device.type != "cuda":
         return math.inf
     free = available_gb(device)
@@ -73,22 +77,23 @@ def release_memory(device: torch.device) -> None:
 
 
 def in_use_gb() -> float:
-    """Measure what this process holds: on its GPUs if it uses any, and otherwise in main memory."""
+    """Return the GB that this process holds: on its GPUs if it uses any, and otherwise in main memory."""
     if torch.cuda.is_initialized():
         return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))) / GB
     return psutil.Process().memory_info().rss / GB
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise running out of memory, which cuBLAS, Triton and the CPU report only in words."""
+    """Tell whether an error means that memory ran out. cuBLAS, Triton and the CPU say so only in words."""
     return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextmanager
 def metered(phase: str, responses: int) -> Iterator[Count]:
-    """Yield the function that counts more finished responses and more tokens, from any thread.
+    """Show the progress of a `phase` that has so many `responses`, and yield the function that counts it.
 
-    A terminal shows a bar, and a log gets a line now and then. Under torchrun, rank 0 shows its own share.
+    Any thread may call that function. A terminal shows a bar, and a log gets a line now and then. Under
+    torchrun, only rank 0 reports, on its own share.
     """
     if os.environ.get("RANK", "0") != "0":
         yield lambda *_: None

@@ -1,4 +1,8 @@
-"""Calls from rank 0 to all ranks."""
+"""Running a job on the ranks that torchrun starts.
+
+Rank 0 runs the job, and the other ranks run the functions that it sends them. A heartbeat ends the job if a
+rank freezes or vanishes.
+"""
 
 import atexit
 import gc
@@ -34,7 +38,7 @@ _LOST_PEER = re.compile(r"gloo|connection (closed|reset)|broken pipe", re.IGNORE
 
 @dataclass
 class RankState:
-    """This holds what one rank keeps between calls."""
+    """What one rank keeps between calls. `gathered` is the last weight that it gathered from the shards."""
 
     hardware: Hardware
     learner: Any = None
@@ -44,6 +48,8 @@ class RankState:
 
 @dataclass(frozen=True)
 class _Ending:
+    """The last message from rank 0, with the job's result or the error that ended it."""
+
     result: Any = None
     error: BaseException | None = None
 
@@ -58,13 +64,17 @@ class Ranks:
         self._control = control
 
     def each(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
-        """Run function(state, *arguments[rank]) on every rank."""
+        """Run `function(state, *arguments[rank])` on every rank, and return the results by rank.
+
+        The function, its arguments and its results must be picklable.
+        """
         self.in_call = True
         results = self._answer(*self._receive([(function, own) for own in arguments]))
         self.in_call = False
         return results
 
     def all(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """Run `function(state, *arguments)` on every rank, and return the results by rank."""
         return self.each(function, [arguments] * self.count)
 
     def unload(self) -> None:
@@ -72,6 +82,7 @@ class Ranks:
         self.all(unload)
 
     def serve(self) -> Any:
+        """Run rank 0's calls until it ends the job. Then return the job's result, or raise its error."""
         while not isinstance(call := self._receive(None), _Ending):
             self._answer(*call)
         if call.error:
@@ -107,7 +118,13 @@ def unload(state: RankState) -> None:
 
 
 def drive(job: Callable[[Ranks | None], T], settings: HardwareSettings) -> T:
-    """Run the job on rank 0 while the others serve it. Every rank returns its result."""
+    """Run `job` on rank 0 while the other ranks serve its calls, and return its result on every rank.
+
+    Without torchrun, the job is given None in place of the ranks.
+
+    Raises:
+        ServiceError: Another rank failed or was lost.
+    """
     if rank_counts()[0] == 1:
         return job(None)
     hardware = Hardware.detect(settings)
@@ -134,6 +151,7 @@ def drive(job: Callable[[Ranks | None], T], settings: HardwareSettings) -> T:
 
 @cache
 def _join(device: torch.device) -> tuple[dist.Store, dist.ProcessGroup]:
+    """Join the process group, once. Return a store for the heartbeat, and a CPU group for rank 0's calls."""
     shared, rank, count = next(dist.rendezvous("env://"))
     prefix = f"tersely/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if device.type == "cuda":
@@ -147,6 +165,7 @@ def _join(device: torch.device) -> tuple[dist.Store, dist.ProcessGroup]:
 
 @contextmanager
 def _naming_lost_peers(rank: int) -> Iterator[None]:
+    """Turn torch's errors about a lost connection into one that tells the user what to do."""
     try:
         yield
     except BaseException as error:
@@ -174,6 +193,10 @@ def _ignoring_signals() -> Iterator[None]:
 
 @contextmanager
 def heartbeat(store: dist.Store, rank: int, watched: Sequence[int], timeout: float) -> Iterator[None]:
+    """Within the context, end this process if a `watched` rank is silent for `timeout` seconds.
+
+    Otherwise a collective would wait forever for a rank that has frozen or vanished.
+    """
     stopped = threading.Event()
     heard = dict.fromkeys(watched, (0, time.monotonic()))
 

@@ -31,7 +31,21 @@ def build_sampler(
     sharded: bool = False,
     cuda_path: bool = False,
 ) -> Sampler:
-    """Build a sampler that holds the model's present weights. `cuda_path` is for one whose check passed."""
+    """Return a sampler that holds the model's present weights.
+
+    A family on the fast path gets the built-in sampler, and any other is sampled through transformers.
+
+    Args:
+        model: The model, which may have LoRA adapters.
+        chat: Its chat format, which gives the vocabulary size and the stop tokens.
+        settings: The sizes of the batch and of the KV cache.
+        hardware: The device and the precision.
+        sharded: Whether FSDP has sharded the model, so that the sampler needs a whole copy of its own.
+        cuda_path: Whether to take the CUDA path. Set it only if the start-up check has passed.
+
+    Raises:
+        InputError: The weights do not fit on the device.
+    """
     keep_freed_memory(hardware.device)
     sampler: Sampler
     try:
@@ -57,7 +71,11 @@ def build_sampler(
 
 
 class MultiRankSampler:
-    """Runs a built-in sampler on every rank. A response depends on its seed, and not on its rank."""
+    """The sampler as rank 0 sees it, which divides the requests among a sampler on every rank.
+
+    The ranks must already hold a learner. A response depends on its seed, and not on the rank that samples
+    it.
+    """
 
     def __init__(self, ranks: Ranks, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
         self._ranks = ranks

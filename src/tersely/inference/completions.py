@@ -17,11 +17,11 @@ _ENDED_EARLY = {"length", "max_tokens", "model_length", "content_filter", "repet
 
 
 def read_completion(response: httpx.Response) -> dict[str, Any]:
-    """Parse an answer. One that came as a stream has the key `streamed`.
+    """Parse a server's answer into a chat completion. If it was streamed, it has the key `streamed`.
 
     Raises:
         RequestError: The answer carries an error, though its status is 200.
-        ValueError: It is no JSON, or the server did not finish it.
+        ValueError: The answer is not JSON, or the server did not finish it.
     """
     if "text/event-stream" in response.headers.get("content-type", ""):
         try:
@@ -37,11 +37,12 @@ def read_completion(response: httpx.Response) -> dict[str, Any]:
 
 
 def ended_early(choice: Mapping[str, Any]) -> bool:
+    """Tell whether the server cut off this choice of a completion, such as at a limit or by a filter."""
     return _finish_reason(choice) in _ENDED_EARLY
 
 
 def _join_chunks(events: Iterable[str]) -> dict[str, Any]:
-    """Put a stream's chunks together."""
+    """Join the chunks of a stream into the completion that the server would have sent in one piece."""
     answer: dict[str, Any] = {"streamed": True}
     texts, thoughts, reason, done = [], [], None, False
     calls: dict[Any, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
@@ -73,7 +74,10 @@ def _join_chunks(events: Iterable[str]) -> dict[str, Any]:
 
 
 def _without_error(body: Any) -> dict[str, Any]:
-    """Pass a body on, unless it reports an error. Gateways send one with status 200 once they have begun."""
+    """Return the body, or raise the error that it reports.
+
+    A gateway that has begun to answer with status 200 can report a later failure only in the body.
+    """
     if not isinstance(body, dict):
         return {}
     if error := body.get("error"):

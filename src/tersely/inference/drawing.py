@@ -1,4 +1,4 @@
-"""Drawing the next token."""
+"""Drawing the next token from the logits, in plain torch."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,13 @@ _TILE = 256  # tokens
 
 
 def draw_tokens(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Draw a token for each row, and its log-prob after temperature and before any truncation.
+    """Draw a token from each row of logits, and return the tokens and their log-probs.
 
-    Each row brings its own number from [0, 1), so a response does not depend on its neighbours.
+    A log-prob is taken after the temperature, and before top-k, top-p and min-p. Each row brings its own
+    random number from [0, 1) in `uniforms`, so a response does not depend on the rest of its batch.
+
+    Raises:
+        FloatingPointError: The logits are not finite.
     """
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
@@ -31,9 +35,10 @@ def draw_tokens(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -
 
 
 def _reach(masses: Tensor, shares: Tensor) -> Tensor:
-    """Find where each row's running sum reaches its share, from (0, 1], of the total. That token has mass.
+    """Find the token at which each row's running sum reaches the given share of the row's total.
 
-    A running sum is slow, so it is taken over the sums of tiles, and then only within the tile that it finds.
+    A share lies in (0, 1], so a token of mass 0 is never found. A running sum is slow, so it is first taken
+    over the sums of tiles, and then only within the tile that holds the point.
     """
     rows, whole = len(masses), masses.shape[1] // _TILE * _TILE
     tiles = masses[:, :whole].view(rows, -1, _TILE).sum(-1) if whole else masses[:, :0]

@@ -22,7 +22,13 @@ _RATE_LIMIT_SECONDS = 75.0  # the wait on a rate limit, for each allowed retry; 
 
 
 class RequestError(Exception):
-    """A request failed. `status` is None if no answer came, and `answer` is the whole of one."""
+    """An HTTP request failed.
+
+    Attributes:
+        status: The HTTP status, or None if no answer came.
+        answer: The whole text of the answer.
+        retry_after: The seconds that the server asked us to wait.
+    """
 
     def __init__(
         self, cause: str, status: int | None = None, answer: str = "", retry_after: float = 0
@@ -34,13 +40,16 @@ class RequestError(Exception):
 
     @property
     def may_pass(self) -> bool:
-        """Whether the same request may succeed later. OpenAI reports a spent budget as a rate limit."""
+        """Whether a retry may succeed. OpenAI reports a spent budget as a rate limit, though it lasts."""
         temporary = self.status is None or self.status >= 500 or self.status in _TEMPORARY_STATUSES
         return temporary and self.retry_after <= _LONGEST_WAIT and "insufficient_quota" not in self.answer
 
 
 class JsonClient:
-    """Sends JSON with retries, from any thread. It follows no redirect, so the key goes to one host alone."""
+    """An HTTP client that sends JSON and retries temporary failures. Any thread may use it.
+
+    It follows no redirects, so the API key goes only to the host that the user named.
+    """
 
     def __init__(self, settings: Endpoint) -> None:
         self._settings = settings
@@ -58,13 +67,21 @@ class JsonClient:
     def post(
         self, url: str, body: Mapping[str, Any] | None = None, *, parse: Parse = httpx.Response.json
     ) -> Any:
-        """Send a request. An answer on which `parse` raises `ValueError` or `RequestError` has failed."""
+        """Post `body` as JSON, and return what `parse` makes of the answer.
+
+        If `parse` raises `ValueError` or `RequestError`, the attempt counts as failed.
+
+        Raises:
+            RequestError: The failure is permanent, or the retries are used up.
+        """
         return self._retrying()(self._send, "POST", url, body, parse)
 
     def get(self, url: str) -> Any:
+        """Return the JSON at `url`. It retries and raises as `post` does."""
         return self._retrying()(self._send, "GET", url, None, httpx.Response.json)
 
     def _retrying(self) -> Retrying:
+        """Make one request's retry policy. Rate limits are bounded by time, and other failures by count."""
         retries, failures = self._settings.retries, 0
 
         def gives_up(state: RetryCallState) -> bool:
@@ -105,7 +122,7 @@ class JsonClient:
         return httpx.Response(response.status_code, headers=response.headers, content=bytes(content))
 
     def redact(self, text: str) -> str:
-        """Hide the key, which servers quote in their errors. A short one is a placeholder, such as EMPTY."""
+        """Hide the API key, which servers quote in errors. A short key is only a placeholder like EMPTY."""
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
     def _quote(self, text: str) -> str:

@@ -40,7 +40,7 @@ class MismatchError(Exception):
 
 
 class _Objective:
-    """Weighs the tokens unequally, so that a gradient that reaches the wrong token shows."""
+    """A loss that weighs the tokens unequally, so that a gradient that reaches the wrong token is noticed."""
 
     needs_entropy = True
 
@@ -51,7 +51,11 @@ class _Objective:
 
 
 class StartupCheck:
-    """Runs the CUDA path's sampler or learner on a few tokens, beside plain transformers."""
+    """Compares the CUDA path's sampler or learner with plain transformers on a few tokens.
+
+    In its methods, `found` comes from the CUDA path, `exact` from transformers in fp32, and `noisy` from
+    transformers in the run's precision.
+    """
 
     def __init__(self, model: str, chat: ChatFormat, hardware: Hardware, lora_rank: int) -> None:
         self._hardware, self._settings = hardware, LearnerSettings(lora_rank=lora_rank)
@@ -113,6 +117,7 @@ class StartupCheck:
             _compare(f"the gradients of {name}", *(gradient / scale for gradient in gradients))
 
     def _plain_pass(self, examples: Sequence[Example], exact: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the log-probs and the gradients that plain transformers gives for the examples."""
         log_probs = []
         for example in examples:
             scores = _scores(self._log_softmax(example, exact=exact), example)
@@ -137,8 +142,9 @@ class StartupCheck:
 
     @cached_property
     def _temperature(self) -> float:
-        """A temperature at which neither one token nor all win, since part of a model has logits of any
-        scale.
+        """A temperature that makes the distribution neither flat nor all on one token.
+
+        It is measured, since a model that is cut off after a few layers can have logits of any scale.
         """
         with torch.no_grad():
             return float(self._logits(self._prompts[1], exact=True).std(-1).mean())
@@ -173,7 +179,10 @@ def _scores(log_probs: Tensor, example: Example) -> TokenScores:
 
 
 def _take_gradients(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Project each matrix on a few random directions, which keeps the size of an error and little else."""
+    """Return the model's gradients by name, and clear them.
+
+    Each matrix is projected on a few random directions. That saves memory and keeps the size of any error.
+    """
     gradients = {}
     for name, weight in model.named_parameters():
         if (gradient := weight.grad) is not None:
@@ -184,6 +193,7 @@ def _take_gradients(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _compare(what: str, found: Tensor, exact: Tensor, noisy: Tensor) -> None:
+    """Raise `MismatchError` if `found` lies much further from `exact` than rounding alone puts `noisy`."""
     error, noise = (float((values - exact).square().mean().sqrt()) for values in (found, noisy))
     if not error <= (allowed := _NOISE_ALLOWED * noise + _ERROR_ALLOWED):
         raise MismatchError(f"{what} are off by {error:.2g}, where rounding explains {allowed:.2g}")

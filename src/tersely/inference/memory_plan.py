@@ -76,7 +76,16 @@ class Memory:
 
 @dataclass(frozen=True)
 class Device:
-    """The memory that each of `ranks` ranks has, and whether its sampler and learner take the CUDA path."""
+    """The device that a run is planned for.
+
+    Attributes:
+        kind: `cpu` or `cuda`.
+        gb: The memory that each rank has.
+        matmul_bytes: The size of a number in a matmul, which is 2 in bf16 and 4 in fp32.
+        ranks: The number of ranks.
+        cuda_sampler: Whether the sampler takes the CUDA path.
+        cuda_learner: Whether the learner does.
+    """
 
     kind: str
     gb: float
@@ -88,9 +97,19 @@ class Device:
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload is a step's `responses`, of up to `longest` tokens with their prompts.
+    """What a run has to hold in memory.
 
-    `sampler` is None where nothing is sampled on this device. `others` are the local critics and judges.
+    Attributes:
+        model: The shape of the model that is trained.
+        learner: The learner's settings.
+        sampler: The sampler's settings, or None if nothing is sampled on this device.
+        responses: The responses in one step.
+        longest: The tokens of the longest prompt and response in training.
+        longest_evaluated: The same in an evaluation, or 0 if there is none.
+        reference: Whether the learner keeps the starting model for a KL penalty.
+        teacher: Whether it keeps a teacher for distillation.
+        overlap: Whether sampling and learning run at the same time.
+        others: The shapes of the critics and judges that run on this device.
     """
 
     model: ModelShape
@@ -106,7 +125,10 @@ class Workload:
 
 
 def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = None) -> Memory:
-    """Choose the fastest plan that fits, or else the smallest. An `earlier` plan comes first, if it fits."""
+    """Choose the fastest plan that fits, or else the smallest, and return it with the memory it needs.
+
+    The `earlier` plan of a run that is being resumed is kept if it still fits.
+    """
     if earlier and (memory := estimate_memory(work, device, earlier)).fits:
         return memory
     if device.kind == "cpu":
@@ -128,7 +150,7 @@ def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = Non
 
 
 def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
-    """Add up what a rank holds at its peak."""
+    """Add up what a rank holds at its peak under this plan. The user's settings override the plan's."""
     model, ranks, plan = work.model, device.ranks, _with_settings(plan, work)
     adapters = (work.learner.lora_rank or 0) * model.lora_sides
     trained = adapters or model.weights
@@ -156,9 +178,10 @@ def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
 
 
 def cannot_fit(work: Workload, device: Device, memory: Memory) -> bool:
-    """Tell whether to refuse a run.
+    """Tell whether to refuse a run, given the `memory` that `plan_memory` found for it.
 
-    A CPU can swap, and the user's own micro-batch shrinks by itself, so then only the weights decide.
+    A CPU can swap, and a micro-batch that the user chose shrinks when memory runs out. In those cases a run
+    is refused only if the weights and the optimiser's state do not fit.
     """
     users_batching = work.learner.micro_batch_tokens or work.learner.gradient_checkpointing is False
     if device.kind == "cpu" or users_batching:
@@ -167,7 +190,10 @@ def cannot_fit(work: Workload, device: Device, memory: Memory) -> bool:
 
 
 def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator[str]:
-    """Name the changes with which a run would fit. `max_tokens` is its token limit, if it samples."""
+    """Yield the changes that would make a run fit, as flags or phrases for an error message.
+
+    `max_tokens` is the run's token limit, or None if it does not sample.
+    """
 
     def fits(changed: Workload, ranks: int = device.ranks) -> bool:
         return plan_memory(changed, replace(device, ranks=ranks)).fits
@@ -206,6 +232,7 @@ def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator
 
 
 def _with_settings(plan: MemoryPlan, work: Workload) -> MemoryPlan:
+    """Replace each value of the plan that the user has set."""
     checkpointing = work.learner.gradient_checkpointing
     return MemoryPlan(
         work.learner.micro_batch_tokens or plan.micro_batch_tokens,
@@ -220,11 +247,13 @@ def _gradients_gb(memory: Memory) -> float:
 
 
 def _resident_gb(memory: Memory, device: Device) -> float:
+    """Add up what stays in memory during both sampling and learning."""
     held = memory.weights + memory.optimiser - _gradients_gb(memory) + memory.reference + memory.sampler
     return held + _RUNTIME_GB[device.kind]
 
 
 def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) -> float:
+    """Count the bytes of a frozen copy of the model, in the dtypes that the learner would store it in."""
     if device.ranks > 1 and not model.stored_in_bf16:  # shards are narrowed only where that loses nothing
         return 4 * model.weights
     if device.kind == "cpu" and device.ranks == 1 and under_adapters and model.stored_in_bf16:
@@ -234,6 +263,8 @@ def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) ->
 
 
 def _sampler_bytes(work: Workload, device: Device) -> float:
+    """Count the bytes of the sampler's own copy of the weights, and of any local critics and judges."""
+
     def frozen(model: ModelShape) -> float:
         as_stored = device.kind == "cpu" and model.stored_in_bf16
         return (2 if as_stored else device.matmul_bytes) * model.weights
@@ -244,6 +275,7 @@ def _sampler_bytes(work: Workload, device: Device) -> float:
 
 
 def _cache_gb(work: Workload, device: Device, running: float) -> float:
+    """Work out the size of a KV cache in which `running` responses can all reach their full length."""
     if work.sampler is None:
         return 0
     model, tokens = work.model, max(work.longest, work.longest_evaluated) + 128  # two part-filled blocks

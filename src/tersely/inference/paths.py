@@ -1,4 +1,8 @@
-"""Choosing between the CUDA path and the plain path. No kernel is used before it has passed its check."""
+"""Choosing how the sampler and the learner run.
+
+The CUDA path uses Triton kernels, CUDA graphs and flash attention. The plain path uses ordinary torch, and
+runs anywhere. A part takes the CUDA path only after it has passed the start-up check on this machine.
+"""
 
 import gc
 import logging
@@ -33,7 +37,13 @@ _TRITON_NEEDS = "Triton needs a C compiler and Python's headers, such as Debian'
 
 @dataclass(frozen=True)
 class Paths:
-    """The parts that take the CUDA path, and for each that was meant to and does not, the reason."""
+    """Which parts, of the sampler and the learner, take the CUDA path.
+
+    Attributes:
+        cuda: The parts that passed the start-up check.
+        reasons: For each part that was meant to take the CUDA path and cannot, the reason.
+        seconds: How long the check took.
+    """
 
     cuda: frozenset[Part] = frozenset()
     reasons: dict[Part, str] = field(default_factory=dict)
@@ -46,6 +56,7 @@ class Paths:
         return cls(ranks[0].cuda - set(reasons), reasons, max(paths.seconds for paths in ranks))
 
     def announce(self) -> None:
+        """Log which parts passed the check, and warn about those that fall back to the plain path."""
         if self.cuda:
             parts = " and ".join(sorted(self.cuda, reverse=True))
             log.info(f"The CUDA path's {parts} passed the start-up check ({self.seconds:.0f} s).")
@@ -55,13 +66,18 @@ class Paths:
 
 
 def wants_cuda_path(hardware: Hardware) -> bool:
+    """Tell whether the settings ask for the CUDA path on this device. It may still fail its check."""
     return hardware.engine == "cuda" or (hardware.engine == "auto" and hardware.device.type == "cuda")
 
 
 def choose_paths(
     model: str, chat: ChatFormat, hardware: Hardware, parts: Sequence[Part], lora_rank: int = 0
 ) -> Paths:
-    """Run the start-up check for each part. Do so before the whole model takes the device's memory."""
+    """Run the start-up check for each of `parts`, and return which of them take the CUDA path.
+
+    `model` is a folder or a name on the hub. A part that fails gets a reason, and no error is raised for it.
+    Call this before the whole model takes the device's memory.
+    """
     if not wants_cuda_path(hardware):
         return Paths()
     if obstacle := _obstacle(load_config(model), hardware):
@@ -83,7 +99,13 @@ def choose_paths(
 
 
 def open_saved_model(model: str, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware) -> Sampler:
-    """Open a sampler for a model that is not being trained, with the arithmetic that it has in training."""
+    """Load `model`, a folder or a name on the hub, and return a sampler for it.
+
+    This is for a model that is not being trained. It is sampled with the same arithmetic as in training.
+
+    Raises:
+        InputError: The model cannot be loaded, or does not fit on the device.
+    """
     paths = choose_paths(model, chat, hardware, ["sampler"])
     paths.announce()
     weights = load_frozen(model)
@@ -93,6 +115,7 @@ def open_saved_model(model: str, chat: ChatFormat, settings: SamplerSettings, ha
 
 
 def _obstacle(config: PreTrainedConfig, hardware: Hardware) -> str | None:
+    """Say why this model or device rules out the CUDA path, or return None if it is worth checking."""
     if not has_fast_path(config):
         names = ", ".join(family.name for family in FAMILIES.values())
         return f"the CUDA path covers only {names}, and not this {config.model_type}"

@@ -1,4 +1,4 @@
-"""What every sampler takes and gives."""
+"""The interface that every sampler implements, with its requests and completions."""
 
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +23,15 @@ class Request:
 
 @dataclass(eq=False)
 class Completion:
-    """One response as it grows. `stopped` says that it ended on a stop token, and not at the token limit."""
+    """One response, which a sampler extends token by token.
+
+    Attributes:
+        request: The request that it answers.
+        generator: Its own source of random numbers, which makes it independent of the rest of the batch.
+        token_ids: The tokens so far, including any stop token.
+        log_probs: The log-prob of each token under the sampler.
+        stopped: Whether it ended on a stop token, and not at the token limit.
+    """
 
     request: Request
     generator: random.Random
@@ -34,6 +42,7 @@ class Completion:
 
     @classmethod
     def start(cls, request: Request) -> list["Completion"]:
+        """Make a request's empty completions, each with a seed of its own."""
         return [cls(request, random.Random(derive_seed(request.seed, i))) for i in range(request.samples)]
 
     @property
@@ -47,12 +56,14 @@ class Completion:
 
     @property
     def room(self) -> int:
+        """How many more tokens the limit allows."""
         return self.request.max_tokens - len(self.token_ids)
 
     def uniforms(self, count: int) -> list[float]:
-        """Give the numbers from [0, 1) that draw the next tokens.
+        """Return the random numbers from [0, 1) that will draw the next `count` tokens.
 
-        A number is spent only with its token, so neither looking ahead nor a retry changes a response.
+        A number is used up only when its token is added, so neither looking ahead nor a retry changes a
+        response.
         """
         self._unused += [self.generator.random() for _ in range(count - len(self._unused))]
         return self._unused[:count]
@@ -68,7 +79,10 @@ OnDone = Callable[[list[Completion]], object]
 
 
 def watch(completions: Sequence[list[Completion]], on_done: OnDone) -> Callable[[Completion], None]:
-    """Make the function to call as each completion ends. It passes a request's on once all have ended."""
+    """Return a function for a sampler to call whenever a completion ends.
+
+    That function calls `on_done` with a request's completions as soon as all of them have ended.
+    """
     siblings = {sequences[0].request: sequences for sequences in completions}
 
     def ended(sequence: Completion) -> None:
@@ -84,9 +98,10 @@ class Sampler(Protocol):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_done: OnDone = ...
     ) -> list[list[Completion]]:
-        """Return exactly `samples` completions for each request, in order.
+        """Return exactly `samples` finished completions for each request, in the order of the requests.
 
-        `on_done` gets them as they are ready.
+        `on_done` is called with each request's completions as soon as they are ready, so that grading can
+        begin while sampling goes on.
         """
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""How many tokens a chat server allows: from its list of models, or from the words of its refusal."""
+"""Finding out how many tokens a chat server allows, from its list of models or from an error message."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _TOO_MANY = re.compile(
 
 
 def listed_bound(settings: Endpoint, model: str) -> int | None:
-    """Read the most tokens that the server's list of models gives this one. Many servers list none."""
+    """Return the token limit that the server's list of models gives `model`, or None if it gives none."""
     once = settings.model_copy(update={"retries": 0, "timeout": min(settings.timeout, _LISTING_SECONDS)})
     with suppress(RequestError, LookupError, TypeError, AttributeError):
         models = JsonClient(once).get(f"{settings.url}/models")["data"]
@@ -48,10 +48,11 @@ def ollamas_context(settings: Endpoint, model: str) -> int | None:
 
 
 def refuses_the_length(refusal: str) -> bool:
+    """Tell whether a server's error message says that the request had too many tokens."""
     return bool(named_bound(refusal) or _TOO_MANY.search(refusal.lower()))
 
 
 def named_bound(refusal: str) -> int | None:
-    """Find the most tokens that a refusal allows, as in "maximum context length is 4096 tokens"."""
+    """Return the limit in an error such as "maximum context length is 4096 tokens", or None."""
     found = _BOUND.search(refusal.lower())
     return int(found[1].replace(",", "")) if found else None

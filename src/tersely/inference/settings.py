@@ -64,10 +64,12 @@ class SamplerSettings(Options):
 
     @property
     def uses_vllm(self) -> bool:
+        """Whether vLLM does the sampling, on the user's servers or on one that the job starts."""
         return bool(self.servers) or self.engine == "vllm"
 
     @property
     def starts_vllm(self) -> bool:
+        """Whether the job starts a vLLM server of its own."""
         return self.engine == "vllm" and not self.servers
 
     @field_validator("vllm_args", mode="before")

@@ -1,4 +1,4 @@
-"""The sampler for any other family, which runs the model through transformers in left-padded batches."""
+"""The sampler for families that are not on the fast path. It runs transformers' own model and cache."""
 
 import inspect
 import logging
@@ -30,7 +30,10 @@ Draw = Callable[[Sequence[Completion], Tensor], None]  # extends each response b
 
 
 class TransformersSampler:
-    """Samples from the architectures that the built-in sampler lacks."""
+    """Samples from any causal language model, in left-padded batches where the model allows that.
+
+    With `own_copy`, the model is a copy of the learner's, which `load_weights` has to keep up to date.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class TransformersSampler:
         return padded
 
     def _run_batch(self, waiting: Sequence[Completion], draw: Draw) -> None:
-        """Work on the first of the waiting sequences, or else halve the batch for the next attempt."""
+        """Run one batch of the waiting sequences. If memory runs out, halve the size of later batches."""
         batch = waiting[: self._max_sequences]
         try:
             if self._padded:
@@ -143,9 +146,10 @@ class TransformersSampler:
 
 
 class PaddedBatch:
-    """Holds the `logits` of each row's next token.
+    """A batch of left-padded texts that is being decoded. `logits` predicts each row's next token.
 
-    Unlike `generate`, it reads a text that several rows share only once, and drops a row when it ends.
+    Unlike transformers' `generate`, it reads a text that several rows share only once, and can drop a row
+    that has ended.
     """
 
     logits: Tensor
@@ -164,12 +168,14 @@ class PaddedBatch:
         self.keep([places[text] for text in texts])
 
     def keep(self, rows: Sequence[int]) -> None:
+        """Keep only these rows, in this order. A row that is named twice is copied."""
         if list(rows) != list(range(len(self._mask))):
             index = torch.tensor(rows, device=self._hardware.device)
             self._cache.reorder_cache(index)
             self._mask, self.logits = self._mask[index], self.logits[index]
 
     def advance(self, tokens: Sequence[int]) -> None:
+        """Append one token to each row, and compute the next logits."""
         column = torch.tensor(tokens, device=self._hardware.device)[:, None]
         self._mask = torch.cat([self._mask, torch.ones_like(column)], 1)
         self._run(column)

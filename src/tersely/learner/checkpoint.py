@@ -21,6 +21,7 @@ _FILE_BYTES = 1 << 30
 
 @torch.no_grad()
 def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, folder: Path, rank: int) -> None:
+    """Write this rank's rows of the weights, and of their AdamW moments, to `folder`."""
     tensors = {}
     for name, weight in weights.items():
         tensors[name] = own_rows(weight)[0].detach().contiguous()
@@ -37,6 +38,7 @@ def save_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, fold
 
 @torch.no_grad()
 def restore_state(weights: Mapping[str, Tensor], optimizer: torch.optim.AdamW, folder: Path) -> None:
+    """Fill the weights and the optimiser's state from `folder`, or raise `InputError` if it is damaged."""
     try:
         saved: dict[str, list[Entry]] = {}
         for entry in (entry for path in sorted(folder.glob("rank-*")) for entry in list_entries(path)):

@@ -12,7 +12,10 @@ _CHUNK_LOGITS = 1 << 25  # 128 MB in fp32, of which a chunk holds about five
 
 
 class Predictions(NamedTuple):
-    """What a model expects at some tokens. Its logits are `states @ head.T`, or with no head the `states`."""
+    """A model's predictions at some tokens.
+
+    The logits are `states @ head.T`. If `head` is None, then `states` are the logits themselves.
+    """
 
     states: Tensor
     head: Tensor | None

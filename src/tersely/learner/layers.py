@@ -74,12 +74,14 @@ def compiles(device: torch.device) -> bool:
 
 @cache
 def _halves(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the functions that run a layer before and after its attention."""
     if compiled:
         return torch.compile(_before_attention), torch.compile(_after_attention)
     return _before_attention, _after_attention
 
 
 def _any_length(tensor: Tensor) -> Tensor:
+    """Mark the number of rows as dynamic, so that another number does not compile the layer again."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 
@@ -137,7 +139,7 @@ def _normed(inputs: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Autograd's own gradient would take three times as many passes over the inputs."""
+    """RMS norm with its own backward pass. Autograd's would read the inputs three times as often."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:

@@ -49,8 +49,14 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Update:
-    """The result of one optimiser step. It is not `applied` if the gradient was not finite. `log_probs` are
-    those from before it.
+    """The result of one optimiser step.
+
+    Attributes:
+        loss: The weighted sum of the token losses.
+        grad_norm: The norm of the gradient, before clipping.
+        applied: False if the step was skipped because the loss or the gradient was not finite.
+        log_probs: Each example's log-probs, from before the step.
+        rank_tokens: The response tokens that each rank took, if there are several ranks.
     """
 
     loss: float
@@ -61,34 +67,55 @@ class Update:
 
 
 class Trainable(Protocol):
-    """A learner as the step sees it, on one rank or several. Examples and log-probs are on the CPU."""
+    """A learner as the training step sees it, on one rank or several.
+
+    Examples and log-probs are on the CPU. `updates` counts the optimiser steps that were applied.
+    """
 
     hardware: Hardware
     model: PreTrainedModel
     updates: int
     ranks: int
 
-    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]: ...
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
+        """Return the log-probs of each example's response. With `reference`, use the starting model."""
 
-    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update: ...
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
+        """Take one optimiser step on the sum of the examples' weighted token losses.
 
-    def refresh_teacher(self) -> None: ...
+        Raises:
+            InputError: Memory runs out even for one response at a time.
+        """
 
-    def weights(self) -> Mapping[str, Tensor]: ...
+    def refresh_teacher(self) -> None:
+        """Make the teacher a snapshot of the present weights."""
 
-    def adapters(self) -> dict[str, Adapter]: ...
+    def weights(self) -> Mapping[str, Tensor]:
+        """Return the present weights under their original names, with any LoRA adapters merged in."""
 
-    def save(self, folder: Path) -> None: ...
+    def adapters(self) -> dict[str, Adapter]:
+        """Return the LoRA adapters on the CPU, by the names of their layers."""
 
-    def restore(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write the trainable weights, the optimiser's state and any teacher to an existing folder."""
+
+    def restore(self, folder: Path) -> None:
+        """Load what `save` wrote, on any number of ranks. Raise `InputError` if it is damaged."""
 
 
 class Learner:
-    """Trains a model with AdamW. With `reference`, it also keeps the model as it was at the start.
+    """Trains a model with AdamW on one rank. `Trainable` describes its public methods.
 
-    With `teacher`, it keeps a copy that updates are scored against, and that `refresh_teacher` moves on.
-
-    The model must be in fp32, unless LoRA freezes it. `cuda_path` is for a model whose start-up check passed.
+    Args:
+        model: The model. It must be in fp32, unless LoRA freezes it.
+        chat: Its chat format, which gives the vocabulary size.
+        settings: The settings of the optimiser, the micro-batches and LoRA.
+        hardware: The device and the precision.
+        temperature: The temperature that log-probs are taken at.
+        reference: Whether to keep the model as it was at the start, for a KL penalty.
+        teacher: Whether to keep a snapshot that updates are scored against, for distillation.
+        seed: The seed of new LoRA adapters.
+        cuda_path: Whether to take the CUDA path. Set it only if the start-up check has passed.
     """
 
     rank, ranks = 0, 1
@@ -140,7 +167,7 @@ class Learner:
             return _downloaded(self._within_memory(scorer, examples, None)[1])
 
     def backward(self, examples: Sequence[Example], objective: Objective) -> Passes:
-        """Compute the gradient of the weighted token losses. The results stay on the device."""
+        """Compute the gradient, and return the loss and each example's log-probs, still on the device."""
         return self._within_memory(self._scorer, examples, objective)
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
@@ -175,6 +202,7 @@ class Learner:
         return self._trainable | {f"teacher/{name}": weight for name, weight in teachers.items()}
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
+        """Put a model on the device in the dtypes that it runs in, and return its scorer."""
         adapted = bool(self._settings.lora_rank)
         keep_bf16 = self.hardware.device.type == "cpu" and not self._cuda_path
         narrow_frozen_weights(model, self.hardware.dtype, under_adapters=adapted, keep_bf16=keep_bf16)
@@ -196,6 +224,7 @@ class Learner:
         return self._run(scorer, partial(scorer.score, batch, entropy=entropy, teacher=predicted))
 
     def _predict(self, teacher: Teacher, batch: Sequence[Example]) -> Predictions:
+        """Run the teacher. A shard overrides this and `_run`, so that FSDP gathers the weights first."""
         return teacher.predict(batch)
 
     def _run(self, scorer: Scorer, score: Callable[[], list[TokenScores]]) -> list[TokenScores]:
@@ -220,7 +249,10 @@ class Learner:
     def _attempt(
         self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
     ) -> Passes | None:
-        """Return None if memory ran out. The error is dropped, since it holds the failed pass's tensors."""
+        """Run the passes, or return None if memory ran out.
+
+        The error is dropped, since it keeps the failed pass's tensors alive.
+        """
         try:
             return self._passes(scorer, examples, objective)
         except RuntimeError as error:
@@ -258,6 +290,7 @@ class Learner:
         return sum(len(example.prompt_ids) + len(example.token_ids) for example in examples)
 
     def _step(self, lr: float, skip: Tensor) -> None:
+        """Take the optimiser's step, unless `skip` is true, and clear the gradients."""
         optimizer: Any = self._optimizer
         optimizer.param_groups[0]["lr"] = lr
         optimizer.found_inf = skip.float()  # how GradScaler skips a fused step without waiting for the device

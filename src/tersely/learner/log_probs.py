@@ -23,7 +23,7 @@ def chunked_log_probs(
 
 
 def _chunks(rows: int, vocab_size: int) -> list[slice]:
-    """Divide the rows so that the last chunk is a full one, since only that is not computed twice."""
+    """Divide the rows into chunks. The last is a full one, since the backward pass reuses its log-probs."""
     size = max(1, _CHUNK_LOGITS // vocab_size)
     return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
 

@@ -33,8 +33,11 @@ _START_SHARE = 4  # a common start is checkpointed if it is longer than a micro-
 
 @dataclass
 class MicroBatching:
-    """This says how much a pass takes at once. A learner's scorers share it, and it shrinks when memory runs
-    out.
+    """How much one forward pass takes. A learner's scorers share one of these.
+
+    Attributes:
+        tokens: The most tokens in a pass. The learner lowers it when memory runs out.
+        checkpointing: Whether to compute activations again in the backward pass, to save memory.
     """
 
     tokens: int
@@ -42,7 +45,11 @@ class MicroBatching:
 
 
 class Scorer:
-    """Computes log-probs with a model: over prefix trees on the fast path, and else over padded rows."""
+    """Computes the log-probs of responses under a model, at `temperature`.
+
+    A model on the fast path runs over prefix trees, and any other over padded rows. Logits from `vocab_size`
+    on are padding, and are left out of the softmax.
+    """
 
     _tree: type[PrefixTree] = PrefixTree
     _compiled = False
@@ -75,12 +82,13 @@ class Scorer:
         return self._fast or _has_plain_head(self._model, self._vocab_size, self._hardware)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """Divide examples into micro-batches, and yield the indices of each."""
         inputs = _model_inputs(examples)
         return pack(inputs, self._micro_batching.tokens, shared=self._fast, cached=self._cached(inputs))
 
     @contextmanager
     def sharing_the_start(self, examples: Sequence[Example]) -> Iterator[None]:
-        """Compute what these examples' prompts all begin with once, for all micro-batches in the context."""
+        """Within the context, micro-batches share one pass over the tokens that all prompts begin with."""
         # A prompt's last token predicts its response's first, so each micro-batch runs that itself.
         prompts = [example.prompt_ids[:-1] for example in examples]
         start = CommonStart(tuple(commonprefix(prompts)))  # noqa: RUF071 - these are no paths
@@ -101,12 +109,17 @@ class Scorer:
             start.backward()
 
     def _cached(self, inputs: Sequence[Ids]) -> list[int]:
+        """Count the tokens of each input that the common start has already computed."""
         return [len(self._start.ids) if self._start else 0] * len(inputs)
 
     def score(
         self, examples: Sequence[Example], *, entropy: bool = False, teacher: Predictions | None = None
     ) -> list[TokenScores]:
-        """Score one micro-batch. `teacher` holds a teacher's predictions of the same tokens."""
+        """Return the scores of each example's response tokens, for one micro-batch.
+
+        The scores have entropies if `entropy` is set. If `teacher` holds a teacher's predictions of the same
+        tokens, they also have the KL divergence from those.
+        """
         inputs = _model_inputs(examples)
         oversized = max(map(len, inputs)) - self._cached(inputs)[0] > self._micro_batching.tokens
         self._checkpointing = self._micro_batching.checkpointing or oversized
@@ -127,7 +140,7 @@ class Scorer:
             return self._for_divergence(self._predictions(*self._forward(examples)))
 
     def _forward(self, examples: Sequence[Example]) -> tuple[Tensor, Indices]:
-        """Run the model. Returns its outputs, and for each response token the row that predicts it."""
+        """Run the model, and return its outputs and the row that predicts each response token."""
         inputs = _model_inputs(examples)
         outputs, paths = self._run_tree(inputs) if self._fast else self._run_padded(inputs)
         rows = [path[len(example.prompt_ids) - 1 :] for path, example in zip(paths, examples, strict=True)]
@@ -136,7 +149,8 @@ class Scorer:
     def _predictions(self, outputs: Tensor, nodes: Indices) -> Predictions:
         head = rounded_weight(self._model.get_output_embeddings()).detach() if self._chunked else None
         rows = upload(nodes, self._hardware.device)
-        # A shared node's gradients add up in a fixed order by `index_select` on a CPU, and indexing on a GPU.
+        # A shared node's gradients must add up in a fixed order. On a CPU only `index_select` does that, and
+        # on a GPU only indexing does.
         return Predictions(outputs.index_select(0, rows) if outputs.is_cpu else outputs[rows], head)
 
     def _for_divergence(self, predictions: Predictions) -> Predictions:
@@ -203,6 +217,7 @@ class Scorer:
         instead: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> Any:
+        """Run a layer's own `forward`, or `instead` if given, with gradient checkpointing if it is on."""
         run = partial(instead or forward, **kwargs)
         if self._checkpointing and torch.is_grad_enabled():
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)  # dropout is off
@@ -210,7 +225,12 @@ class Scorer:
 
 
 class CommonStart:
-    """Holds each layer's keys and values of the common tokens, `ids`."""
+    """The tokens that all prompts of an update begin with, such as a system message, computed once.
+
+    A prefix tree shares them only within one micro-batch, so here they get a pass of their own. Each
+    micro-batch then attends over their keys and values, and adds to their gradient, which goes back through
+    that pass last.
+    """
 
     def __init__(self, ids: Ids) -> None:
         self.ids = ids

@@ -15,9 +15,11 @@ from tersely.models.shards import own_rows, whole
 
 
 class Teacher:
-    """Holds frozen `weights` in the place of the `student`'s trainable ones, and scores with them.
+    """A frozen snapshot of the `student`, which is the learner's trainable weights by name.
 
-    They belong to a whole `copy` of the model. Under LoRA there is none, and they are only the adapters.
+    In full training, the snapshot lives in `copy`, a second model that `scorer` runs. Under LoRA there is no
+    copy: the snapshot is only the adapters, which are swapped into the student's model while the teacher
+    runs.
     """
 
     def __init__(self, scorer: Scorer, student: Mapping[str, Tensor], copy: torch.nn.Module | None) -> None:
@@ -29,12 +31,12 @@ class Teacher:
         self._shares_the_model = copy is None
 
     def predict(self, examples: Sequence[Example]) -> Predictions:
-        """Read each response under the teacher's prompt. The weights must be `in_place`."""
+        """Predict each response's tokens after the teacher's prompt. Call it within `in_place`."""
         return self.scorer.predict([replace(e, prompt_ids=e.teacher_prompt_ids) for e in examples])
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Have the scorer's model hold the teacher's weights, with no gradient."""
+        """Within the context, the scorer's model holds the teacher's weights and gradients are off."""
         names = list(self._student) if self._shares_the_model else []
         with torch.no_grad():
             live, own = ([own_rows(side[n])[0] for n in names] for side in (self._student, self.weights))

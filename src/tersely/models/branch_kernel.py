@@ -31,6 +31,7 @@ class _Job(ctypes.Structure):
 
 
 def suits_the_kernel(queries: Tensor, keys: Tensor) -> bool:
+    """Tell whether the kernel supports these tensors, and can be built on this machine."""
     fits = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[2] % _PANEL == 0
     return fits and _load(queries, keys) is not None
 
@@ -77,7 +78,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _shares(tensors: dict[str, Tensor]) -> int:
-    """Count the parts to deal a branch's queries into, so that a few long branches keep every thread busy."""
+    """Count the parts to split a branch's queries into, so that a few branches keep all threads busy."""
     branches, kv_heads = len(tensors["key_starts"]) - 1, tensors["keys"].shape[1]
     return math.ceil(2 * torch.get_num_threads() / (branches * kv_heads))
 

@@ -1,8 +1,8 @@
 """Arranging a conversation so that a chat template shows all of it.
 
-Templates skip what they do not expect, and say nothing: a role, a second system message, a parallel call. So
-a stand-in with a mark for each text is rendered first, in one arrangement after another, until no mark is
-lost.
+Templates silently skip what they do not expect, such as an unknown role, a second system message or a
+parallel tool call. So a stand-in conversation is rendered first, in which each text is a unique mark. One
+arrangement after another is tried until no mark is lost.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ _TOOL_FORMS: list[Callable[[Sequence[Message], Tools], Conversation]] = [
 
 
 class Arrangement(NamedTuple):
-    """One form for the tools and one for the system messages, by their places in those lists."""
+    """A way to rewrite a conversation, as an index into `_TOOL_FORMS` and one into `_SYSTEM_FORMS`."""
 
     tool_form: int
     system_form: int

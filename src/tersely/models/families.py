@@ -1,4 +1,8 @@
-"""The model families on the fast path, and how each differs from Llama."""
+"""The model families on the fast path, and how each differs from Llama.
+
+The fast path is our own code for a model's layers, which the built-in sampler and the learner's prefix trees
+need. Any other model runs through transformers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,13 +55,18 @@ def layer_kinds(config: PreTrainedConfig) -> list[LayerKind]:
 
 
 def rotation_at(rotary: nn.Module, stream: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the factors that rotate heads: one for a head itself, and one for it with its halves swapped."""
+    """Return the cosines and the signed sines of the rotary embedding at these positions.
+
+    A rotated head is `head * cos + swapped * signed_sin`, where `swapped` is the head with its halves
+    swapped.
+    """
     cos, sin = (part[0, :, None] for part in rotary(stream, positions[None]))
     low, high = sin.chunk(2, dim=-1)
     return cos.clone(), torch.cat([-low, high], dim=-1)
 
 
 def has_fast_path(config: PreTrainedConfig) -> bool:
+    """Tell whether our own layers can run this model, which takes a known family with the usual options."""
     return (
         config.model_type in FAMILIES
         and config.hidden_act == "silu"

@@ -30,9 +30,12 @@ DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def load_model(name: str, dtype: torch.dtype | Literal["auto"], **changes: Any) -> PreTrainedModel:
-    """Load the model in evaluation mode: dropout would make the learner's policy differ from the sampler's.
+    """Load the model from a folder or the hub, in `dtype`. `changes` replace values of its config.
 
-    `changes` replace values of its config.
+    It is in evaluation mode, since dropout would make the learner's policy differ from the sampler's.
+
+    Raises:
+        InputError: The files cannot be read, or do not hold a complete causal language model.
     """
     config = load_config(name)
     quantisation = getattr(config, "quantization_config", None) or {}
@@ -72,7 +75,7 @@ def stored_in_bf16(config: PreTrainedConfig) -> bool:
 
 
 def outline_model(name: str, *, own_head: bool = False) -> PreTrainedModel:
-    """Build the model with real buffers, and weights that take no memory and hold nothing.
+    """Build the model without reading its weights, which stay on the meta device. Its buffers are real.
 
     With `own_head`, its head is not tied to its embedding, whatever its config says.
     """
@@ -109,7 +112,7 @@ def _auto_class(name: str, config: PreTrainedConfig) -> Any:
 
 
 def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
-    """Freeze what text never passes through. It would get no gradient, but an optimiser's memory."""
+    """Freeze any vision or audio tower. It would get no gradient, and still cost the optimiser's memory."""
     if model.config.get_text_config() is not model.config:
         trained = {*text_decoder(model).parameters(), *model.get_output_embeddings().parameters()}
         for weight in model.parameters():
@@ -119,7 +122,10 @@ def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turn the ways in which reading a model's files can fail into one message."""
+    """Wrap code that reads the files of the model `name`, and turn its failures into an `InputError`.
+
+    It first refuses a folder that is missing, has no config, or has adapter files beside the weights.
+    """
     folder = Path(name)
     if folder.is_dir() and not (folder / "config.json").exists():
         inner = folder / "model"

@@ -1,4 +1,4 @@
-"""A model's weights as a plain model has them, whether or not it carries LoRA adapters."""
+"""LoRA adapters, and a view of a model's weights that looks the same with or without them."""
 
 import math
 import warnings
@@ -40,10 +40,9 @@ class Adapter(NamedTuple):
 
 
 class PlainWeights(Mapping[str, Tensor]):
-    """A live view of a model's weights under their original names, with any adapters merged in as they are
-    read.
+    """A live view of a model's weights under their original names. Reading one merges its adapter in.
 
-    Of a sharded model, every rank must ask for the same tensors in the same order.
+    If the model is sharded, every rank must ask for the same tensors in the same order.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -92,7 +91,7 @@ def adapter_of(layer: Any) -> Adapter | None:
 
 
 def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Find the text decoder's linear layers, by name. Fused experts and their routers are none."""
+    """Return the text decoder's linear layers by name. Fused experts and their routers are left out."""
     inside = set(text_decoder(model).modules()) - {model.get_output_embeddings()}
     layers = ((name, layer) for name, layer in model.named_modules() if layer in inside)
     return {name: layer for name, layer in layers if type(layer) in (nn.Linear, Conv1D)}
@@ -143,4 +142,5 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def original_name(name: str) -> str:
+    """Return the name that a parameter had before peft wrapped its layer."""
     return name.replace(".base_layer.", ".")

@@ -1,4 +1,8 @@
-"""Setting a transformers model's matmuls up: frozen weights narrowed, and the others dithered."""
+"""The precision in which a transformers model stores its weights and runs its matmuls.
+
+In bf16, frozen weights are rounded once and stored so. Trainable weights stay in fp32, and are rounded for
+each matmul by the dithering that rounding.py describes.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,7 +38,7 @@ class _Rounding:
 
 
 def matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """List the weights that matmuls read, but for adapters: each one's plain name, its module and its key."""
+    """Yield the original name, module and attribute of each weight that a matmul reads, except adapters."""
     for path, module in model.named_modules():
         for key, weight in module.named_parameters(recurse=False):
             linear = isinstance(module, nn.Linear | Conv1D) and key == "weight"

@@ -23,12 +23,13 @@ _LARGEST_MASK = 1 << 20
 
 
 class PrefixTree:
-    """A prefix tree holds the distinct tokens of some sequences, as one row of nodes.
+    """The tokens of some sequences as one row of nodes, in which a shared prefix occurs only once.
 
-    `paths[i]` lists the nodes of sequence i. A branch is the run of nodes that one sequence added.
+    `paths[i]` lists the nodes of sequence i. A branch is the run of nodes that one sequence added. `tokens`
+    and `positions` describe the nodes that the model has to run.
 
-    The first `cached[i]` tokens of sequence i, which are never all of them, have their keys and values
-    already. Their nodes come after the others, and are not among the `tokens`, which the model runs.
+    The first `cached[i]` tokens of sequence i, which must not be all of them, already have keys and values.
+    Their nodes are numbered after the others, and are not among the `tokens`.
     """
 
     def __init__(self, sequences: Sequence[Ids], device: torch.device, cached: Sequence[int] = ()) -> None:

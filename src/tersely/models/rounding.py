@@ -42,14 +42,17 @@ class Dither(NamedTuple):
 
 
 def round_matrix(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Give the weight of that name in the dtype of its matmul. It is the same tensor if nothing changes."""
+    """Round a weight to `dtype` with the offsets of its `name`. If it has that dtype, return it as it is."""
     if dtype != torch.bfloat16 or weight.dtype == dtype:
         return weight.to(dtype)
     return _round(weight.float(), *Dither.of(name, weight.shape, weight.device))
 
 
 def round_stochastically(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round any tensor for saving. In bf16, a matrix comes out as its matmul read it in training."""
+    """Return any tensor rounded to `dtype` for saving, with the offsets of its `name`.
+
+    In bf16, a matrix comes out just as its matmul read it in training.
+    """
     if dtype not in (torch.bfloat16, torch.float16) or weight.dtype == dtype:
         return weight.to(dtype)
     exact = torch.atleast_1d(weight.float())

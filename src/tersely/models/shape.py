@@ -14,9 +14,20 @@ from tersely.models.lora import adaptable_layers
 class ModelShape:
     """The sizes of a model.
 
-    `weights` counts a tied matrix once. `lora_sides` sums the inputs and outputs of the adapted layers.
-
-    `fast` says that the architecture has the built-in sampler and prefix trees.
+    Attributes:
+        weights: The number of parameters, in which a tied matrix counts once.
+        layers: The number of decoder layers.
+        width: The size of a hidden state.
+        heads: The number of query heads.
+        kv_heads: The number of key heads, which is also that of value heads.
+        head_size: The size of one attention head.
+        inner: The size of an MLP's inner layer.
+        vocab_rows: The rows of the embedding, padding included.
+        tied: Whether the output layer is the embedding.
+        lora_sides: The inputs plus the outputs of all layers that LoRA adapts, which is its weights for each
+            rank.
+        fast: Whether the model is on the fast path.
+        stored_in_bf16: Whether its files hold plain bf16 weights.
     """
 
     weights: int
@@ -61,5 +72,5 @@ class ModelShape:
 
     @property
     def head(self) -> int:
-        """The weights of the output layer, and as many of the embedding."""
+        """The number of weights in the output layer. The embedding has as many."""
         return self.vocab_rows * self.width

@@ -1,4 +1,4 @@
-"""The arithmetic of tensors that FSDP has sharded by rows. It also holds for a tensor that is not sharded."""
+"""Reading tensors that FSDP has sharded by rows. Each function also works on a tensor that is not sharded."""
 
 import math
 from collections.abc import Sequence

@@ -66,6 +66,11 @@ def _faithful_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    """Return the text that the chat template makes of these messages. `options` go to the template.
+
+    Raises:
+        InputError: The template refuses the messages.
+    """
     try:
         conversation = cast(list[dict[str, str]], list(messages))
         return cast(str, tokenizer.apply_chat_template(conversation, tokenize=False, **options))
@@ -77,7 +82,10 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, A
 
 
 def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """Find the special token that closes a reply in the template. Base models often do not declare it."""
+    """Return the special token that ends a reply in the chat template, or None if there is none.
+
+    Base models often do not declare it as a stop token.
+    """
     if not tokenizer.chat_template:
         return None
     _, found, closing = render(tokenizer, [*_QUESTION, _TURN]).rpartition(_REPLY)
@@ -87,7 +95,11 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
 
 
 def thinking_format(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat:
-    """Find a known format that the template names, else the one it writes, else one in the vocabulary."""
+    """Find out how the model marks its thinking.
+
+    The first choice is a known format that the template names. The second is whatever the template writes
+    around thinking, the third a known format whose marker is in the vocabulary, and the last `<think>`.
+    """
     template, added = str(tokenizer.chat_template or ""), tokenizer.get_added_vocab()
     named = (one for one in KNOWN_FORMATS if one.close in template)
     spelt = (one for one in reversed(KNOWN_FORMATS) if one.open.partition("analysis")[0] in added)

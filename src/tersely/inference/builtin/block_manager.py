@@ -15,9 +15,13 @@ _NO_BLOCK = -1
 
 @dataclass(eq=False)
 class CachedPrompt:
-    """A prompt's blocks, which all its responses read. `hidden` is its last hidden state, once prefilled.
+    """A prompt in the KV cache, which all its responses read.
 
-    Its first blocks may belong to other prompts too.
+    Attributes:
+        ids: Its tokens.
+        blocks: Its blocks. The first ones may be shared with other prompts that begin alike.
+        readers: The number of running responses that use it.
+        hidden: Its last hidden state, which predicts a response's first token. It is None until the prefill.
     """
 
     ids: Ids
@@ -59,8 +63,8 @@ class _SharedBlock:
 class BlockManager:
     """Gives out blocks as sequences grow, and keeps one copy of each prompt and of each common beginning.
 
-    The cache has `count` blocks. Only `budget` of them count as free, so that the rest stay for a response
-    that needs more all by itself.
+    The cache has `count` blocks, of which only `budget` are reported as free. The rest are a reserve for a
+    single response that is too long for the budget.
     """
 
     def __init__(self, count: int, block_size: int, budget: int | None = None) -> None:
@@ -85,6 +89,7 @@ class BlockManager:
         return self.block_size * len(list(filled))
 
     def mark_filled(self, prompt: CachedPrompt) -> None:
+        """Note that a prefill has written this prompt's blocks, so that other prompts can read them."""
         for block in prompt.blocks[:-1]:
             self._shared[block].filled = True
 
@@ -93,6 +98,7 @@ class BlockManager:
         return math.ceil((len(completion.token_ids) + min(more, completion.room) - 1) / self.block_size)
 
     def lacking(self, sequence: Running, more: int) -> int:
+        """Count the further blocks that a running response needs for `more` tokens."""
         return max(0, self.for_response(sequence.completion, more) - len(sequence.blocks))
 
     def allocate(self, completion: Completion) -> Running:
@@ -107,6 +113,7 @@ class BlockManager:
         sequence.blocks += self._take(self.lacking(sequence, more))
 
     def release(self, sequence: Running) -> None:
+        """Free a response's blocks, and those of its prompt that nothing else reads."""
         sequence.prompt.readers -= 1
         unread = list(sequence.blocks)
         if not sequence.prompt.readers:
@@ -115,7 +122,7 @@ class BlockManager:
         self._give_back(unread)
 
     def pin(self, ids: Ids) -> list[int]:
-        """Keep the cached blocks with which a prompt begins, though nothing may read them, until `unpin`."""
+        """Keep the cached blocks that this prompt begins with until `unpin`, even with no readers."""
         for block in (found := self._found(ids)):
             self._shared[block].prompts += 1
         return found
@@ -128,11 +135,15 @@ class BlockManager:
             heapq.heappush(self._free, block)
 
     def _pieces(self, ids: Ids) -> list[Ids]:
-        """Cut a prompt into the blocks that can be shared. The last is its own, since that is always run."""
+        """Cut a prompt into the full blocks that can be shared.
+
+        The last block is never shared, since a prefill has to run it to get the last hidden state.
+        """
         size = self.block_size
         return [ids[start : start + size] for start in range(0, len(ids) - size, size)]
 
     def _found(self, ids: Ids) -> list[int]:
+        """List the blocks in the cache that hold the beginning of this prompt."""
         found = [_NO_BLOCK]
         for piece in self._pieces(ids):
             if (block := self._by_key.get((found[-1], piece))) is None:

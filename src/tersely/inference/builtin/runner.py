@@ -1,4 +1,4 @@
-"""What the built-in sampler asks of the code that runs the model."""
+"""The interface between the built-in sampler and the code that runs the model on each path."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ Drawn = list[tuple[list[int], list[float]]]  # for each sequence, its new tokens
 
 
 class Slots(NamedTuple):
-    """The keys and values of a prefix tree's `nodes[i]` have their place at `offsets[i]` in `blocks[i]`."""
+    """Places in the KV cache: node `nodes[i]` of a prefix tree is at `offsets[i]` in block `blocks[i]`."""
 
     nodes: Tensor
     blocks: Tensor
@@ -36,7 +36,11 @@ class ModelRunner(Protocol):
         """Hold a KV cache within the context, and give its memory back afterwards."""
 
     def prefill(self, tree: PrefixTree, reads: Slots, writes: Slots) -> Tensor:
-        """Run the tree's new nodes and return their hidden states. `reads` has its cached ones, in order."""
+        """Run the tree's new nodes, and return their hidden states.
+
+        `reads` says where the tree's cached nodes are, in their order, and `writes` where to store the new
+        ones.
+        """
 
     def draw(self, hidden: Tensor, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
         """Draw one token for each sequence from its last hidden state."""

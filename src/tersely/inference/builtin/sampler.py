@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Span:
-    """What a prefill runs: a prompt, or with it the `response` that was preempted."""
+    """The tokens that a prefill runs: a prompt, followed by its `response` if that was preempted."""
 
     prompt: CachedPrompt
     response: Running | None = None
@@ -88,6 +88,7 @@ class BuiltinSampler:
         ended: Callable[[Completion], None],
         count: Count,
     ) -> None:
+        """Sample until all completions have ended, with a KV cache of `budget` blocks."""
         runner, size = self.runner, max(budget, self._most_blocks(completions, 1))
         blocks = BlockManager(size, runner.block_size, budget)
         scheduler = Scheduler(completions, blocks, self._settings.rows)
@@ -106,7 +107,7 @@ class BuiltinSampler:
         self.preemptions += scheduler.preemptions
 
     def _prefill(self, sequences: Sequence[Running], blocks: BlockManager) -> Tensor:
-        """Cache new prompts and the tokens of preempted responses. Returns each one's last hidden state."""
+        """Cache new prompts and preempted responses, and return each sequence's last hidden state."""
         prompts = dict.fromkeys(s.prompt for s in sequences if s.prompt.hidden is None)
         for span, hidden in self._run_spans([_Span(prompt) for prompt in prompts], blocks):
             span.prompt.hidden = hidden
@@ -115,9 +116,10 @@ class BuiltinSampler:
         return torch.stack([own.get(sequence, sequence.prompt.hidden) for sequence in sequences])  # type: ignore[misc]
 
     def _run_spans(self, spans: list[_Span], blocks: BlockManager) -> Iterator[tuple[_Span, Tensor]]:
-        """Prefill spans pack by pack, and yield each one's last hidden state.
+        """Prefill spans pack by pack, and yield each span with its last hidden state.
 
-        A pack reads what it shares with the packs before it from the cache, so it is chosen after those.
+        A pack reads from the cache what earlier packs have written, so each is chosen only after those have
+        run.
         """
         while spans:
             cached = [blocks.cached_tokens(span.prompt) for span in spans]
@@ -129,6 +131,7 @@ class BuiltinSampler:
             spans = [span for index, span in enumerate(spans) if index not in members]
 
     def _run_pack(self, spans: Sequence[_Span], cached: Sequence[int]) -> Tensor:
+        """Prefill spans as one prefix tree. The first `cached[i]` tokens of span i are in the cache."""
         tree = self.runner.tree_type([span.ids for span in spans], self._device, cached)
         reads, writes = [], []
         for path, span, known in zip(tree.paths, spans, cached, strict=True):
@@ -154,7 +157,7 @@ class BuiltinSampler:
         return max(1, min(int(allowed // block_bytes), self._most_blocks(completions, self._settings.rows)))
 
     def _most_blocks(self, completions: Sequence[Completion], running: int) -> int:
-        """Bound the blocks that so many responses can fill at once."""
+        """Return the most blocks that any `running` of these responses could fill at once."""
         size, requests = self.runner.block_size, [completion.request for completion in completions]
         own = [math.ceil((request.max_tokens - 1) / size) for request in requests]
         prompts = [math.ceil(len(request.prompt_ids) / size) for request in requests]
@@ -164,7 +167,7 @@ class BuiltinSampler:
         return sum(heapq.nlargest(running, own)) + sum(heapq.nlargest(running, distinct.values()))
 
     def _shrink(self, completions: Sequence[Completion], blocks: int) -> bool:
-        """Lower the KV cache and the batch after running out of memory, unless both are at their least."""
+        """Shrink the KV cache and the batch after memory ran out. Return False if neither can shrink."""
         running = min(self._settings.rows, len(completions))
         least = self._most_blocks(completions, 1)
         if blocks <= least and running == 1:

@@ -8,9 +8,10 @@ from tersely.inference.sampler import Completion
 
 
 class Scheduler:
-    """Runs responses in their order, at most `max_running` at once. The KV cache must hold any one.
+    """Decides which responses run. They start in their order, and at most `max_running` run at once.
 
-    A response is `expected` to have so many tokens, until those that have ended turn out longer.
+    A response starts only if the KV cache has room for `expected` tokens of it, or for the mean length of the
+    finished responses if that is more. The cache must be large enough for any single response.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class Scheduler:
         return not (self.waiting or self.running)
 
     def admit(self) -> list[Running]:
-        """Start waiting responses, once enough places are free to be worth a prefill."""
+        """Start waiting responses and return them, if enough rows are free to make a prefill worthwhile."""
         blocks, places = self._blocks, self._max_running - len(self.running)
         if not self.waiting or places < min(self._max_running / 4, len(self.waiting)):
             return []
@@ -54,7 +55,7 @@ class Scheduler:
         return admitted
 
     def grow(self, tokens: int) -> list[Running]:
-        """Make room for so many more tokens of each running response, and return those that go on.
+        """Make room for `tokens` more tokens of each running response, and return those that go on.
 
         When blocks run out, the newest responses are preempted. They keep their tokens, and are prefilled
         again later.
@@ -72,7 +73,7 @@ class Scheduler:
         return self.running
 
     def retire(self) -> list[Completion]:
-        """Take the finished responses out of the batch."""
+        """Take the finished responses out of the batch, and return them."""
         done = [sequence for sequence in self.running if sequence.completion.done]
         if done:
             self.running = [sequence for sequence in self.running if not sequence.completion.done]

@@ -1,6 +1,7 @@
-"""The weights that the built-in sampler reads. CUDA graphs hold their addresses, so a load only refills them.
+"""The weights that the built-in sampler reads.
 
-Frozen weights are not copied: the sampler reads the very tensors that the model holds.
+CUDA graphs hold the addresses of these tensors, so loading new weights refills them in place. Frozen weights
+are not copied: the sampler reads the same tensors as the learner.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +55,10 @@ class Stacked:
 
 
 class _Matmul:
-    """Linear layers with one input, as one matmul. Adapters stay apart, so the frozen weights stay shared."""
+    """One or more linear layers that read the same input, stacked into one matmul.
+
+    LoRA adapters are not merged in, so that the frozen weights can stay shared with the learner.
+    """
 
     def __init__(self, layers: Sequence[str], weights: PlainWeights, hardware: Hardware) -> None:
         self._names, biases = ([f"{layer}.{key}" for layer in layers] for key in ("weight", "bias"))
@@ -79,7 +83,7 @@ class _Matmul:
 
 
 class JoinedLinear:
-    """Linear layers with one input, whose outputs are joined. They are one matmul, or one each."""
+    """Linear layers that read the same input, such as q, k and v. With `fuse`, they run as one matmul."""
 
     def __init__(self, layers: Sequence[str], weights: PlainWeights, hardware: Hardware, fuse: bool) -> None:
         groups = [layers] if fuse else [[layer] for layer in layers]
@@ -93,6 +97,7 @@ class JoinedLinear:
         ]
 
     def apply(self, linear: Linear, inputs: Tensor) -> Tensor:
+        """Return the outputs of all the layers side by side."""
         outputs = self.outputs(linear, inputs)
         return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0]
 
@@ -132,7 +137,11 @@ class LayerWeights:
 
 
 class SamplerWeights:
-    """A fast-path model's weights. With `fuse_frozen`, frozen layers with one input are moved together."""
+    """All weights of a model on the fast path.
+
+    Trainable layers that read the same input are always stacked into one matmul. Frozen ones are stacked only
+    with `fuse_frozen`, since that moves them in memory.
+    """
 
     @torch.no_grad()
     def __init__(
@@ -157,7 +166,7 @@ class SamplerWeights:
 
 
 def _matrix(names: Sequence[str], weights: PlainWeights, hardware: Hardware) -> Stacked:
-    """Stack the weights of a matmul. On a CPU, frozen ones in bf16 stay so at any precision."""
+    """Stack the weights of a matmul. On a CPU, bf16 weights stay bf16, and an fp32 matmul widens them."""
     parts = [weights.stored(name) for name in names]
     stays = hardware.device.type == "cpu" and all(p.dtype == torch.bfloat16 for p in parts)
     return Stacked(names, weights, hardware.device, torch.bfloat16 if stays else hardware.dtype)

@@ -14,7 +14,11 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM offers
 
 
 def find_interpreter(python: str | None, setting: str) -> str:
-    """Find that Python, or this one, and check that it has vLLM. `setting` is where a user names another."""
+    """Return the path of `python`, or of this Python if it is None.
+
+    Raises:
+        InputError: It has no vLLM. The message names `setting` as the way to choose another Python.
+    """
     interpreter = shutil.which(python or sys.executable)
     finder = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
     if interpreter is None or subprocess.run([interpreter, "-c", finder]).returncode:
@@ -27,7 +31,14 @@ def find_interpreter(python: str | None, setting: str) -> str:
 def server_command(
     python: str, model: str, host: str, port: int, lora_rank: int, nccl: bool, extra: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Build the server's command and environment. `extra` comes last, so it can override the rest."""
+    """Return the command line and the environment that start a vLLM server for `model`.
+
+    A `lora_rank` above 0 lets the server load adapters, and `nccl` lets it receive weights by broadcast. The
+    `extra` flags come last, so they can override the others.
+
+    Raises:
+        InputError: The rank is larger than vLLM supports.
+    """
     # This module is the command `vllm`, which need not be on the path beside another Python.
     command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host", host]
     command += ["--port", str(port), "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
@@ -48,6 +59,7 @@ def server_command(
 
 
 def is_loopback(host: str) -> bool:
+    """Tell whether a host name or address can be reached only from this machine."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"

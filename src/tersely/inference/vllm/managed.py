@@ -41,8 +41,18 @@ _TETHERED = ["/bin/sh", "-c", 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" 3<&- 
 class ManagedServer(Server):
     """Starts vLLM on a free loopback port. It stops on `close`, or when nothing refers to it any more.
 
-    `gb` is its memory, weights included, and by default most of what is free. A server that `sleeps` can hand
-    that back to a learner.
+    Args:
+        model: The folder or hub name of the model to serve.
+        settings: The Python, the flags and the time limits to use.
+        hardware: The device and the precision.
+        gb: The server's memory, weights included. By default it takes most of what is free.
+        lora_rank: The rank of the adapters that it must be able to load, or 0.
+        sleeps: Whether it gives its memory back to a learner outside `awake`.
+        log_file: Where its output goes. By default that is a temporary file.
+
+    Raises:
+        InputError: The Python has no vLLM.
+        ServiceError: The server ends, or does not start in time.
     """
 
     def __init__(
@@ -126,6 +136,7 @@ class ManagedServer(Server):
         )
 
     def _check_running(self, fix: str) -> None:
+        """If the server has ended, raise an error with the last error in its log and the advice `fix`."""
         if self._process.poll() is not None:
             lines = reversed(self._log_file.read_text(errors="replace").splitlines())
             cause = next((line for line in lines if "Error" in line and "See root cause" not in line), "")
@@ -133,7 +144,7 @@ class ManagedServer(Server):
 
 
 class TakingTurns:
-    """A sampler whose server is awake only while it samples or takes weights."""
+    """Wraps a sampler so that its server is awake only while it samples or receives weights."""
 
     def __init__(self, sampler: Sampler, server: ManagedServer) -> None:
         self._sampler = sampler

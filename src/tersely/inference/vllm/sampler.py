@@ -1,4 +1,4 @@
-"""Sampling from vLLM servers, with proof that they hold the learner's present weights."""
+"""Sampling from vLLM servers, and the probe that checks that they hold the learner's present weights."""
 
 import logging
 import math
@@ -36,7 +36,12 @@ _NOTICEABLE = 1e-3  # a smaller change in the log-probs may be lost in the serve
 class VllmSampler:
     """Samples from vLLM servers, and keeps a response only if its server had the current weights throughout.
 
-    With a `learner`, each sync is probed at `temperature`, the one that the learner scores at.
+    `weight_sync` brings the weights to the servers, first when the sampler is made. With a `learner`, each
+    sync is checked by a `Probe` at `temperature`, which must be the one that the learner scores at.
+
+    Raises:
+        InputError: A server refuses a request.
+        ServiceError: A server keeps failing, or fails the probe.
     """
 
     def __init__(
@@ -99,7 +104,11 @@ class VllmSampler:
         return _in_threads(complete, requests, math.ceil(self._settings.rows / group_size))
 
     def _deliver(self, server: Server, expected: str | None) -> Completion | None:
-        """Give a server the published weights, and return its sample for the probe."""
+        """Give a server the published weights, and return its sample for the probe, if there is one.
+
+        A server whose weights lack the `expected` tag has restarted or served another client, so it is
+        treated as new.
+        """
         fresh = server.version() != expected
         self._weight_sync.deliver(server, fresh=fresh)
         server.reset_cache()
@@ -111,6 +120,7 @@ class VllmSampler:
         return server.complete(request, Sampling(temperature=self._temperature), self._chat)[0]
 
     def _with_recovery(self, server: Server, work: Callable[[], T]) -> T:
+        """Run `work`. If the server fails, wait for it to come back and try again, a few times."""
         for _ in range(_RECOVERIES):
             try:
                 return work()
@@ -143,6 +153,7 @@ class Probe:
         self._scores: list[float] = []  # the learner's log-probs of that sample at that time
 
     def check_new(self, sample: Completion) -> None:
+        """Check a server's sample after a sync against the learner's present weights."""
         last = self._sample
         samples = [sample, last] if last else [sample]
         scores = self._learner.log_probs([Example(s.request.prompt_ids, tuple(s.token_ids)) for s in samples])
@@ -157,7 +168,7 @@ class Probe:
         self._sample, self._scores = sample, scores[0].tolist()
 
     def check_again(self, sample: Completion) -> None:
-        """Check a restarted server against the learner's last scores, since it may be in an update now."""
+        """Check a restarted server against the learner's last scores, as the learner may be busy now."""
         assert self._sample
         pairs = enumerate(zip(sample.token_ids, self._sample.token_ids, strict=False))
         shared = next((index for index, (one, other) in pairs if one != other), _PROBE_TOKENS)
@@ -174,6 +185,7 @@ class Probe:
 
 
 def _distance(first: list[float], second: list[float]) -> float:
+    """Return the mean absolute difference between two lists of log-probs."""
     return fmean(abs(one - other) for one, other in zip(first, second, strict=False))
 
 

@@ -1,4 +1,4 @@
-"""One vLLM server, as its HTTP routes offer it."""
+"""The HTTP client of one vLLM server."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +20,14 @@ _MOST_BIASES = 1024  # the most logit biases that vLLM takes in one request
 
 
 class Server:
-    """The client of one vLLM server. `model` is the name to sample under, its own or an adapter's."""
+    """The client of the vLLM server at `url`.
+
+    `base` describes the model that the server was started with. `model` is the name to sample under, which is
+    the base model's or an adapter's.
+
+    Raises:
+        InputError: No vLLM server with the routes that we need answers at `url`.
+    """
 
     def __init__(self, url: str, settings: SamplerSettings) -> None:
         self.url = url
@@ -45,7 +52,7 @@ class Server:
         )
 
     def version(self) -> str:
-        """Read the tag on its weights, which a restart or another client changes."""
+        """Return the tag of the server's weights. A restart or another client changes it."""
         return str(self.get("/weight_info")["weight_version"])
 
     def set_version(self, tag: str) -> None:
@@ -63,6 +70,7 @@ class Server:
         raise ServiceError(f"The server at {self.url} cannot clear its prefix cache. Stop its other clients.")
 
     def wait_until_up(self, cause: RequestError) -> None:
+        """Wait for the server to answer again after the failure `cause`, or raise `ServiceError`."""
         deadline = monotonic() + self._wait
         while monotonic() < deadline:
             sleep(_POLL_SECONDS)
@@ -75,9 +83,11 @@ class Server:
         )
 
     def complete(self, request: Request, sampling: Sampling, chat: ChatFormat) -> list[Completion]:
-        """Sample one request, with none of the padding rows that the tokenizer cannot decode.
+        """Sample the completions of one request.
 
-        Some models have more of those than vLLM will ban. A response that draws one goes on from before it.
+        A model's head may have padding rows, which the tokenizer cannot decode, so those tokens are banned.
+        Some models have more of them than vLLM will ban. A response that draws one goes on from the token
+        before it.
         """
         sequences, padding = Completion.start(request), range(chat.vocab_size, chat.output_rows)
         choices = self._draw(request, sampling, chat, padding)
@@ -95,7 +105,7 @@ class Server:
     def _draw(
         self, request: Request, sampling: Sampling, chat: ChatFormat, banned: Iterable[int]
     ) -> list[Any]:
-        """Every option is sent, so that no default of the server or the model applies."""
+        """Ask for a request's choices. Every option is sent, so that no server or model default applies."""
         body = {
             "model": self.model,
             "prompt": list(request.prompt_ids),
@@ -118,7 +128,7 @@ class Server:
 
 
 def _extend(sequence: Completion, choice: Mapping[str, Any], chat: ChatFormat) -> int | None:
-    """Add a choice's tokens, up to the first padding row, which is returned."""
+    """Add a choice's tokens to a completion. Stop at the first padding token and return it, or else None."""
     for token, log_prob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
         if token >= chat.vocab_size:
             return int(token)

@@ -1,4 +1,7 @@
-"""The ways in which weights reach a server. What is published is kept, so a restarted server can get it."""
+"""The ways in which the learner's weights reach a vLLM server.
+
+Each keeps the weights that it last published, so that a server that restarts can get them again.
+"""
 
 import shutil
 import socket
@@ -34,7 +37,7 @@ class WeightSync(Protocol):
 
 
 class FixedModel:
-    """Has a server load a model as it lies in a folder or on the hub."""
+    """A weight sync for weights that never change. A server loads them from their folder or the hub."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -148,7 +151,11 @@ class NcclSync:
 
 
 def _together(own: Callable[[], Any], theirs: Callable[[], Any], device: torch.device) -> Any:
-    """Run both sides of a collective. Ours runs in a thread, so that a server's failure is not waited on."""
+    """Run our side and the server's side of a collective at the same time, and return our result.
+
+    Our side runs in a thread, so that a failure of the server is raised at once and does not leave us
+    waiting.
+    """
     outcome: Future[Any] = Future()
 
     def run() -> None:

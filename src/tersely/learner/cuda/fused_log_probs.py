@@ -1,4 +1,7 @@
-"""Log-probs and entropies from hidden states, by Triton kernels that see a few rows of logits at a time."""
+"""Log-probs and entropies from hidden states, by Triton kernels that see a few rows of logits at a time.
+
+In the kernels, `coldness` is 1 / temperature.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +19,10 @@ _TILE = 4096  # logits
 
 @dataclass(frozen=True)
 class Softmax:
-    """These options shape the softmax.
+    """How the softmax is taken.
 
-    Logits from `vocab_size` on are padding. `rows` is how many tokens' logits exist at once.
+    Logits from `vocab_size` on are padding. `rows` is the number of tokens whose logits are in memory at
+    once.
     """
 
     vocab_size: int

@@ -19,7 +19,11 @@ from tersely.models.saved.original import open_original
 
 
 class MultiRankLearner:
-    """Divides each update among the ranks. The examples' weights are already set, so no gradient changes."""
+    """Opens a `ShardLearner` on every rank, and acts as one `Trainable` for rank 0.
+
+    `model` is a folder or a name on the hub, and `options` are those of `Learner`. The examples' weights are
+    set over the whole update, so dividing them among the ranks does not change the gradient.
+    """
 
     def __init__(
         self, ranks: Ranks, model: str, chat: ChatFormat, settings: LearnerSettings, **options: Any
@@ -65,7 +69,7 @@ class MultiRankLearner:
 
 
 def divide(examples: Sequence[Example], ranks: int) -> list[list[int]]:
-    """Divide examples into shares of about equal tokens, keeping a prompt's responses together."""
+    """Divide the examples, by index, into shares of about equal tokens. A prompt's responses are adjacent."""
     order = sorted(range(len(examples)), key=lambda index: examples[index].prompt_ids)
     sizes = [len(examples[index].token_ids) for index in order]
     shares: list[list[int]] = [[] for _ in range(ranks)]
@@ -76,6 +80,8 @@ def divide(examples: Sequence[Example], ranks: int) -> list[list[int]]:
 
 
 class _GatheredWeights(Mapping[str, Tensor]):
+    """The sharded model's weights. Reading one has all ranks gather it, so only one is whole at a time."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._names = list(ranks.state.learner.weights())

@@ -51,6 +51,7 @@ class ShardLearner(Learner):
         return loss, log_probs
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
+        """Shard a model without weights, fill this rank's shard from the files, and return its scorer."""
         # A shard is filled straight from the files, so it is kept in bf16 only if the files are.
         lossless = stored_in_bf16(load_config(str(self._saved.folder))) and has_fast_path(model.config)
         dtype = self.hardware.dtype if lossless else torch.float32
@@ -106,7 +107,7 @@ class ShardLearner(Learner):
         return [TokenScores(*own) for own in found]
 
     def _fill_in(self, scorer: Scorer, passes: int) -> None:
-        """Run passes on a filler, since each pass is a collective that no rank may miss."""
+        """Run passes on a dummy example that add no gradient. Every rank must take part in every pass."""
         for _ in range(passes):
             (filler,) = self._score_batch(scorer, [_FILLER], entropy=False)
             if torch.is_grad_enabled():
@@ -115,7 +116,12 @@ class ShardLearner(Learner):
     def _attempt(
         self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
     ) -> Passes | None:
-        """Run the passes. If memory runs out on any rank, the attempt fails on all."""
+        """Run the passes. If memory runs out on any rank, return None on all of them.
+
+        When one rank runs out, the others are waiting for it in some all-gather or reduce-scatter. It replays
+        its passes on a dummy example, skips the collectives that it has already taken part in, and joins the
+        rest. Then all ranks can start again together.
+        """
         self._own_rounds = len(list(scorer.micro_batches(examples)))
         self._rounds = _most_of_ranks(self._own_rounds)
         self._collectives.made = self._collectives.to_skip = 0
@@ -176,6 +182,7 @@ class _Root(nn.Module):
 
 
 def _most_of_ranks(number: int) -> int:
+    """Return the largest of the numbers that the ranks pass in."""
     most = torch.tensor(int(number))
     dist.all_reduce(most, dist.ReduceOp.MAX, _cpu_group())
     return int(most)

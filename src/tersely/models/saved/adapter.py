@@ -45,9 +45,13 @@ def write_adapter(
 def export_adapter(
     original: SavedModel, trained: SavedModel, rank: int, dtype: torch.dtype, folder: Path, name: str
 ) -> None:
-    """Write the adapter of that rank which turns the original into the trained model.
+    """Write to `folder` the LoRA adapter of this `rank` that turns the original into the trained model.
 
-    The weights are its only source, so it is the same for every kind of run and needs no checkpoint.
+    It is recovered from the difference of the weights, so it needs no checkpoint. `name` is the original's
+    name, which goes into the adapter's config.
+
+    Raises:
+        InputError: The models differ in a way that no such adapter explains.
     """
     assert original.outline is not None
     layers = adaptable_layers(original.outline)

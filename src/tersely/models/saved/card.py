@@ -18,9 +18,10 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 def write_card(
     folder: Path, original: str, original_folder: Path, relation: str, sections: Mapping[str, str]
 ) -> None:
-    """Write README.md. `relation` is the hub's word for it: finetune, adapter or merge.
+    """Write the README.md in `folder`, with the original's licence and the `sections` under their titles.
 
-    A local original is named by its folder alone, since a card gets published.
+    `relation` is the hub's word for how the model was made from the original: finetune, adapter or merge. A
+    local original is named without its path, since a card gets published.
     """
     local = Path(original).is_absolute() or Path(original).exists()
     name = Path(original).name if local else original

@@ -57,6 +57,7 @@ def pieces(shape: Sequence[int]) -> Iterator[slice]:
 
 
 def list_entries(path: Path) -> list[Entry]:
+    """List a safetensors file's tensors without loading them. Raise `InputError` if it is unreadable."""
     try:
         with safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -70,7 +71,11 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def write_entries(tensors: dict[str, Tensor], path: Path, what: str) -> None:
-    """Write a file that others can read like any other. Safetensors would keep a server's user out of it."""
+    """Write tensors to a safetensors file. `what` names them in an error message.
+
+    The file gets the usual permissions. Safetensors would make it private, and a server may run as another
+    user.
+    """
     path.touch()
     usual_mode = path.stat().st_mode
     try:

@@ -33,7 +33,13 @@ _LICENCE = re.compile(
 
 
 def find_folder(source: str) -> Path:
-    """Find the folder of a model or of a download from the hub. Of a run, find the unrounded weights."""
+    """Return the folder with the weights of `source`, which is a model folder, a run or a name on the hub.
+
+    A name is downloaded. For a run, this is the folder of its unrounded weights.
+
+    Raises:
+        InputError: There is no such folder, or the download fails.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         run = run_of(path)
@@ -51,7 +57,7 @@ def find_folder(source: str) -> Path:
 
 
 def run_of(path: Path) -> RunFolder | None:
-    """Find the run that a folder is, or is the model of."""
+    """Return the run whose folder or whose model is at `path`, or None if there is none."""
     own, outer = RunFolder(path), RunFolder(path.resolve().parent)
     if own.exists():
         return own
@@ -66,6 +72,7 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files, or raise `InputError` if it cannot be read."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

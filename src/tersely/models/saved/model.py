@@ -34,7 +34,7 @@ _FILE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 @dataclass(eq=False)
 class Renamed:
-    """A saved tensor that is one of the model's as it stands."""
+    """A saved tensor that the model holds unchanged, though perhaps under another name."""
 
     entries: list[Entry]
     names: list[str]
@@ -87,14 +87,24 @@ class _ConvertedTensor:
 
 
 class SavedModel:
-    """The safetensors of a folder that save_pretrained wrote.
+    """The safetensors in a folder that save_pretrained wrote. No weights are held in memory.
 
-    `tensors` holds a tied one once, and `tied` maps its other names to that. A tensor that belongs to no
-    module, such as the vision tower of a model that loads as text only, is among the `extras` and keeps its
-    saved name. So does every tensor of an architecture that transformers does not know.
+    Attributes:
+        folder: The folder.
+        config: The contents of its config.json.
+        entries: The tensors as the files hold them.
+        outline: The model without weights, or None if transformers does not know the architecture. Every
+            tensor then keeps its saved name.
+        groups: The entries, grouped by how they convert to the modules' tensors and back.
+        tensors: The tensors by their modules' names. A tied one occurs once.
+        tied: For each further name of a tied tensor, its name in `tensors`.
+        extras: The saved names of tensors that belong to no module, such as the vision tower of a model that
+            loads as text only.
+        falsely_tied: Whether the config ties the head to the embedding, although the files hold a different
+            head. Transformers then uses that head, and so do we.
 
-    A model is `falsely_tied` if its config ties the head to the embedding, and its files hold a head that
-    differs. Transformers then uses that head, and so do we.
+    Raises:
+        InputError: The config or the weights cannot be read.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -145,6 +155,7 @@ class SavedModel:
         return self.tensors[f"{layer}.weight"].name.removesuffix(".weight")
 
     def _map_onto(self, outline: PreTrainedModel) -> None:
+        """Match each saved tensor to the outline's modules, and find out which tensors are tied."""
         self._state = outline.state_dict(keep_vars=True)
         transforms = get_model_conversion_mapping(outline)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
@@ -190,7 +201,10 @@ class SavedModel:
 
 
 def check_match(original: SavedModel, trained: SavedModel, fix: str) -> None:
-    """Refuse two models whose tensors differ in name or shape. Either may lack the other's extras."""
+    """Raise `InputError`, ending in the advice `fix`, if two models' tensors differ in name or shape.
+
+    Either model may lack the other's extras.
+    """
     for name in sorted(original.tensors.keys() | trained.tensors.keys()):
         if original.has(name) and trained.has(name):
             if (before := original.tensor(name).shape) != (after := trained.tensor(name).shape):

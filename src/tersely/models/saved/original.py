@@ -1,4 +1,4 @@
-"""Opening the model that a run starts from: as files to write an export like, or as frozen weights."""
+"""Opening the model that a run starts from, either as files on disk or as frozen weights in memory."""
 
 import json
 import logging
@@ -29,7 +29,13 @@ log = logging.getLogger(__name__)
 
 
 def open_original(name: str) -> SavedModel:
-    """Open a model by its name or folder. One in another format is first copied to the cache as plain."""
+    """Open the files of the model `name`, which is a folder or a name on the hub.
+
+    A model that is quantised or is not in safetensors is first converted, and the copy is kept in the cache.
+
+    Raises:
+        InputError: The model cannot be read, or its quantisation cannot be undone.
+    """
     folder = Path(name) if Path(name).is_dir() else find_folder(name)
     quantisation = read_json(folder / CONFIG).get("quantization_config")
     if quantisation and (method := quantisation.get("quant_method", "bitsandbytes")) not in DEQUANTISERS:
@@ -51,7 +57,10 @@ def open_original(name: str) -> SavedModel:
 
 
 def load_frozen(name: str) -> PreTrainedModel:
-    """Load a model with the values that it has in fp32, but leave bf16 weights mapped from their files."""
+    """Load a model that is not trained, or only through adapters, without a second copy of its weights.
+
+    It has the same values as a model loaded in fp32, but bf16 weights stay bf16 and mapped from their files.
+    """
     if not stored_in_bf16(load_config(name)):
         return load_model(name, torch.float32).requires_grad_(False)
     model = load_model(name, torch.bfloat16).requires_grad_(False)

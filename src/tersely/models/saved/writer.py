@@ -44,20 +44,28 @@ class Weights:
 
 
 def choose_dtype(asked: Dtype, original: SavedModel) -> torch.dtype:
+    """Return the dtype that the `export.dtype` setting asks for. `auto` is the original's."""
     return original.dtype if asked == "auto" else _DTYPES[asked]
 
 
 def write_model(
     original: SavedModel, weights: Weights, dtype: torch.dtype, folder: Path, stop_ids: Sequence[int] = ()
 ) -> None:
+    """Write `weights` in `dtype` to an existing folder, with the original's layout, configs and tokenizer.
+
+    Any of the `stop_ids` that the original does not declare are added to the generation config.
+
+    Raises:
+        InputError: A weight is too large for fp16.
+    """
     write_weights(original, weights, dtype, folder)
     copy_side_files([original.folder], folder, dtype, stop_ids, own_head=original.falsely_tied)
 
 
 def saved_tensors(original: SavedModel, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Give the original's tensors one by one, with the values of `weights` where it has them.
+    """Yield the tensors under the original's saved names, with the values of `weights` where it has them.
 
-    A matrix is rounded with the offsets that it has in training, where a tied one is the head.
+    A matrix is rounded with the offsets that it has in training. For a tied one, those are the head's.
     """
     rounded_as = {first: name for name, first in original.tied.items()}
     shared: dict[str, Tensor] = {}
@@ -109,10 +117,11 @@ def write_weights(
 def copy_side_files(
     sources: Iterable[Path], folder: Path, dtype: torch.dtype, stop_ids: Sequence[int] = (), *, own_head: bool
 ) -> None:
-    """Copy what a model needs beside its weights byte for byte, a later source's files over an earlier one's.
+    """Copy the configs, tokenizer and licence of `sources` to `folder`. A later source's files win.
 
-    Only the config's dtype changes, and what would make a server run another model than was trained: stop
-    tokens that are not declared, and a config that ties a model which has its `own_head`.
+    The copies are exact, with three exceptions, without which a server would not run the model as it was
+    trained. The config gets the new `dtype`, it is untied if the model has its `own_head`, and any missing
+    `stop_ids` are declared.
     """
     for source in sources:
         for file in side_files(source):
@@ -139,6 +148,7 @@ def _declare_untied(config: Path) -> None:
 
 
 def declared_stop_ids(folder: Path) -> list[int]:
+    """Return the stop tokens in a model's generation config, or in its config if it has no such file."""
     declared = read_json(folder / (GENERATION if (folder / GENERATION).exists() else CONFIG))
     stop_ids = declared.get("eos_token_id")
     return [stop_ids] if isinstance(stop_ids, int) else stop_ids or []

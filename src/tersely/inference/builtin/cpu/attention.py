@@ -21,7 +21,12 @@ _SOURCE = Path(__file__).with_suffix(".c")
 
 
 class PlainAttention:
-    """Caches each row's key and value, and attends over its sequence. A sequence may have only one row."""
+    """One decoding step's attention in plain torch, for any device. A sequence may have only one row.
+
+    A call caches each row's key and value, and attends over the row's sequence. Each block is attended on its
+    own, in one batched matmul, and a sequence's blocks are then merged by their log-sum-exp. So sequences of
+    any lengths share a batch, with no padding except the unfilled end of a last block.
+    """
 
     def __init__(self, cache: KVCache, rows: Sequence[Row], heads: int) -> None:
         self._cache, self._slots = cache, cache.reserve_rows(rows)
@@ -49,7 +54,11 @@ class PlainAttention:
 
 
 class _BlockReader:
-    """Attends some blocks for the sequences that read each. A piece is one block read by one query head."""
+    """Attends over some blocks of the cache. `readers` maps each block to the rows that read it.
+
+    A piece is the result of one query head on one block. `targets` holds the row and head of each piece as
+    one index, or -1 for padding.
+    """
 
     def __init__(self, cache: KVCache, readers: Mapping[int, Sequence[int]], heads: int) -> None:
         self._cache = cache
@@ -92,7 +101,11 @@ def _pieces_by_target(targets: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class KernelAttention:
-    """Caches each row's key and value, and attends over its sequence up to there."""
+    """One decoding step's attention on a CPU, by the kernel in attention.c.
+
+    A call caches each row's key and value, and attends over the sequence up to that row. A sequence may have
+    several rows, which drafting needs.
+    """
 
     def __init__(self, kernel: Kernel, cache: KVCache, rows: Sequence[Row]) -> None:
         self._kernel = kernel
@@ -116,6 +129,8 @@ class KernelAttention:
 
 
 class _Cache(ctypes.Structure):
+    """The KV cache and the block tables, laid out as attention.c reads them."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("keys", "values", "starts", "blocks", "prompts", "lengths")),
         ("layer_size", ctypes.c_int64),

@@ -30,6 +30,7 @@ class Decoder:
         self._dtype = hardware.dtype
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Run tokens through all layers, and return their hidden states before the final norm."""
         heads, kv_heads, size = self.shape.heads, self.shape.kv_heads, self.shape.head_size
         stream = self.weights.embedding.tensor[tokens].float()
         cos, signed_sin = rotation_at(self._rotary, stream, positions)

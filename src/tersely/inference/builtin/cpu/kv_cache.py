@@ -14,7 +14,7 @@ BLOCK = 32  # tokens
 
 
 class Row(NamedTuple):
-    """A `token` that a decoding step runs. Its response has `length` tokens up to and including it."""
+    """One token that a decoding step runs. `length` counts its response's tokens, this one included."""
 
     sequence: Running
     token: int

@@ -1,4 +1,4 @@
-"""The plain path's model runner."""
+"""The plain path's model runner, and the drafting with which it draws several tokens in one step."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -83,7 +83,7 @@ class PlainRunner:
         return _draw(self._decoder.logits(hidden), sequences, [[] for _ in sequences], sampling)
 
     def decode(self, sequences: Sequence[Running], sampling: Sampling) -> Drawn:
-        """Draw one more token for each sequence, and further ones where they were guessed rightly."""
+        """Draw the next token of each sequence, and further ones as far as its draft was right."""
         drafts: list[list[int]] = [[] for _ in sequences]
         if (spare := self.decode_steps - len(sequences)) > 0:
             drafts = draft_tokens([sequence.completion for sequence in sequences], spare, self._stop_ids)
@@ -100,7 +100,7 @@ class PlainRunner:
         return _draw(self._logits(rows, attend), sequences, drafts, sampling)
 
     def _number_texts(self, sequences: Sequence[Running]) -> list[int]:
-        """Number the distinct texts, and return the index of each one's first sequence."""
+        """Give sequences with equal texts the same number, and return the first sequence's index for each."""
         numbers: dict[Hashable, int] = {}
         before, self._texts = self._texts, {}
         firsts = []
@@ -131,7 +131,7 @@ class PlainRunner:
 def _draw(
     logits: Tensor, sequences: Sequence[Running], drafts: Sequence[Sequence[int]], sampling: Sampling
 ) -> Drawn:
-    """Draw from each row. A sequence keeps its tokens up to the first that its draft did not foresee."""
+    """Draw from each row. A sequence keeps its tokens up to the first that differs from its draft."""
     pairs = list(zip(sequences, drafts, strict=True))
     uniforms = [one for sequence, draft in pairs for one in sequence.completion.uniforms(1 + len(draft))]
     all_tokens, all_log_probs = (iter(own.tolist()) for own in draw_tokens(logits, uniforms, sampling))
@@ -144,7 +144,15 @@ def _draw(
 
 
 def draft_tokens(completions: Sequence[Completion], most: int, stop_ids: Collection[int]) -> list[list[int]]:
-    """Guess up to `most` tokens in all, and prefer the guesses that rest on the longest matches."""
+    """Guess each response's next tokens from its own text, and return up to `most` tokens in all.
+
+    With few responses left, a CPU spends a step on reading the weights, and further rows cost it almost
+    nothing. So a step also runs the tokens that followed when the response's latest tokens last occurred.
+    Guesses that rest on longer matches are preferred.
+
+    Each token is still drawn from the model with its own random number, and a guess counts only if the same
+    token is drawn. The responses are therefore the same as without drafting.
+    """
     guesses = [_guess(completion, stop_ids) for completion in completions]
     # A token is worth less the further it lies into its guess.
     ranked = sorted(
@@ -157,6 +165,7 @@ def draft_tokens(completions: Sequence[Completion], most: int, stop_ids: Collect
 
 
 def _guess(completion: Completion, stop_ids: Collection[int]) -> list[int]:
+    """Find an earlier place where the text's last tokens occur, and return the tokens that followed there."""
     ids = completion.all_ids
     text = "".join(map(chr, ids))  # a string can be searched without a loop in Python
     for length in _MATCHES:

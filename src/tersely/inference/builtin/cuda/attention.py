@@ -1,4 +1,8 @@
-"""Paged attention for one new token a sequence, split over its blocks so that few sequences fill a GPU."""
+"""Paged attention for one new token of each sequence.
+
+A sequence's blocks are split among several programs, whose results are then merged. That keeps a GPU busy
+even when few sequences are left.
+"""
 
 import torch
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Drawing tokens on the device, which keeps the running sequences so that it need not wait for the host."""
+"""Drawing tokens on the device, so that it can take several decoding steps without waiting for the host.
+
+In the kernels, `coldness` is 1 / temperature.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -26,10 +29,19 @@ _ROWS_SORTED_AT_ONCE = 64  # a sort takes several times its input's memory, whic
 class DeviceBatch:
     """The running sequences as buffers on the device, with a row for each.
 
-    A graph holds addresses, so each buffer is made once and afterwards only filled.
+    A CUDA graph holds the addresses of its tensors, so each buffer is made once and afterwards only refilled.
 
-    For each row, `latest` is its last token and `positions` where that stands. It may draw `left` more tokens
-    before the host's next visit, and has `made` so many since the last. A row with none left is idle.
+    Attributes:
+        latest: Each row's last token.
+        positions: The position of that token.
+        prompt_lengths: The length of each row's prompt.
+        left: How many more tokens a row may draw before the host reads them. A row with none left is idle.
+        made: How many tokens a row has drawn since the host last read them.
+        block_tables: The blocks of the KV cache that each row reads.
+        points: The random number that draws each of a row's next tokens.
+        tokens: The tokens that were drawn.
+        log_probs: Their log-probs.
+        stops: For each token of the vocabulary, whether it ends a response.
     """
 
     def __init__(
@@ -66,7 +78,10 @@ class DeviceBatch:
         return int(state[3].max())
 
     def places(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Give each row's slot for its latest token, and the end of its places. An idle row gets -1 and 0."""
+        """Return each row's cache slot for its latest token, and how many places of its blocks it attends to.
+
+        An idle row gets -1 and 0.
+        """
         active = self.left[:rows] > 0
         place = self.positions[:rows] + -self.prompt_lengths[:rows] % BLOCK
         block = self.block_tables[:rows].gather(1, (place // BLOCK).long()[:, None])[:, 0]
@@ -111,6 +126,7 @@ def _floors(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _rank_floors(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Find the lowest logit that top-k and top-p let each row draw."""
     top_k = min(sampling.top_k, logits.shape[1])
     ranked = logits.topk(top_k).values if top_k else logits.sort(descending=True).values
     if sampling.top_p == 1:
@@ -150,7 +166,10 @@ def _sum_tiles(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Store a tile's largest tempered logit, and relative to that its mass and the mass that may be drawn."""
+    """For each tile, store the largest tempered logit, the total mass and the mass that may be drawn.
+
+    Both masses are relative to the largest logit.
+    """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < count
@@ -194,6 +213,7 @@ def _draw(
     PADDED_TILES: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
+    """Find each row's tile from the sums, draw a token within that tile, and advance the row's state."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     left = tl.load(lefts + row, row < count, 0)
     live = left > 0

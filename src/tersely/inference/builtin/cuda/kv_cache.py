@@ -36,6 +36,7 @@ class KVCache:
 
     @contextmanager
     def allocated(self, blocks: int) -> Iterator[None]:
+        """Hold `blocks` blocks of memory within the context, and give them back afterwards."""
         device = self._hardware.device
         self.memory = torch.empty((blocks, *self._block), dtype=self._hardware.dtype, device=device)
         try:

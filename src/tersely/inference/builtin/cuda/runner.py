@@ -1,4 +1,4 @@
-"""The CUDA path's model runner, with its fused layers. Each decoding step is one CUDA graph."""
+"""The CUDA path's model runner: fused matmuls with Triton kernels between them, replayed as CUDA graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +32,10 @@ Attend = Callable[[int, Tensor], Tensor]
 
 
 class CudaRunner:
-    """The CUDA path's model runner, which replays a CUDA graph for each decoding step."""
+    """The CUDA path's model runner, which replays a CUDA graph for each decoding step.
+
+    The residual stream and the logits are fp32, as they are in the learner.
+    """
 
     tree_type: type[PrefixTree] = FlashTree
     block_size, decode_steps, prefill_tokens = BLOCK, STEPS, 8192
@@ -83,7 +86,11 @@ class CudaRunner:
         return self._batch.drawn(len(sequences))
 
     def _step(self, rows: int, sampling: Sampling) -> None:
-        """Decode one token. Nothing here may read a value back to the host, or depend on one that changes."""
+        """Decode one token for each row.
+
+        This is captured as a graph, so it must not read from the device, or use a Python value that changes
+        between steps.
+        """
         batch = self._batch
         slots, ends = batch.places(rows)
 
@@ -121,12 +128,13 @@ class CudaRunner:
         return matmul_fp32(hidden, self.weights.head.tensor.T)
 
     def _widen_tables(self, sequences: Sequence[Running]) -> None:
-        """Widen the block tables for a sequence beyond the model's context. A finished row reads one more."""
+        """Widen the block tables if a sequence has outgrown them. A finished row reads one entry too many."""
         width = 1 + max(len(sequence.prompt.blocks) + len(sequence.blocks) for sequence in sequences)
         if width > self._batch.block_tables.shape[1]:
             self._reset(2 * width)
 
     def _reset(self, table_width: int) -> None:
+        """Make new buffers for the batch, and drop the graphs, which hold the old buffers' addresses."""
         self._graphs: dict[tuple[int, Sampling], Step] = {}
         chat, device = self._chat, self._hardware.device
         self._recorder = GraphRecorder(device)
@@ -134,7 +142,10 @@ class CudaRunner:
 
 
 class GraphRecorder:
-    """Captures CUDA graphs in one memory pool, which is safe since none leaves a result there."""
+    """Captures a decoding step as a CUDA graph, which costs the host one launch in place of hundreds.
+
+    All graphs share one memory pool. That is safe because none of them leaves a result in it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._pool: Any = None
