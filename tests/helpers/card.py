@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tersely.hardware import matmul as matmul_kernel
+from tersely.hardware import matmul
 from tersely.hardware.device import Hardware
 from tersely.inference.builtin.cuda.runner import GraphRecorder
 from tersely.models import flash_tree
@@ -46,7 +46,7 @@ def stand_in_for_a_card(monkeypatch):
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", widening_dot)
     _skip_idle_work(monkeypatch)
-    monkeypatch.setattr(matmul_kernel, "_suits", lambda *_: False)  # a card has none, and no graph records it
+    monkeypatch.setattr(matmul, "_suits", lambda *_: False)  # a card has none, and no graph records it
     monkeypatch.setattr(interpreter, "_convert_float", _convert_bf16)
     monkeypatch.setattr(flash_tree, "has_flash_attention", lambda _: True)
     monkeypatch.setattr(flash_tree, "varlen_attn", _varlen_attention)

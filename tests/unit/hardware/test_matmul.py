@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from tersely.hardware import matmul
-from tersely.hardware import matmul as matmul_kernel
 from tersely.hardware.matmul import adapted_linear, fastest_linear, matmul_fp32
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -19,14 +18,14 @@ def drawn(*shape, dtype=FP32):
 @pytest.mark.skipif(not HAS_GCC, reason="needs gcc")
 @pytest.mark.parametrize(("inputs", "stored"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)])
 def test_the_kernel_gives_unrounded_products_that_do_not_depend_on_the_batch(inputs, stored, monkeypatch):
-    monkeypatch.setattr(matmul_kernel, "_has_amx", lambda: False)
+    monkeypatch.setattr(matmul, "_has_amx", lambda: False)
     if inputs == BF16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
         pytest.skip("needs a bf16 unit")
     for columns, depth in (12, 32), (31, 96), (200, 352):
         # A file's tensors need not start on a cache line.
         weight = drawn(columns * depth + 4, dtype=stored)[4:].view(columns, depth)
         rows = drawn(300, depth, dtype=inputs)
-        whole = matmul_kernel.multiply_few(rows, weight)
+        whole = matmul.multiply_few(rows, weight)
         torch.testing.assert_close(whole, rows.float() @ weight.float().T, atol=1e-4, rtol=1e-5)
         for count in (1, 4, 9, 16, 17, 33):
             assert torch.equal(fastest_linear(rows[-count:], weight), whole[-count:])
@@ -39,7 +38,7 @@ def test_the_kernel_gives_unrounded_products_that_do_not_depend_on_the_batch(inp
         exact = rows.float() @ weight.float().T
         for own in (weight, weight.T.contiguous().T):
             for added, expected in ((None, exact), (addend.clone(), exact + addend)):
-                found = matmul_kernel.multiply_many(rows, own, added)
+                found = matmul.multiply_many(rows, own, added)
                 torch.testing.assert_close(
                     found, expected.to(inputs), atol=1e-4, rtol=2**-7 if inputs == BF16 else 1e-5
                 )

@@ -20,8 +20,7 @@ from tersely.algorithms.losses import Clipped
 from tersely.core.values import Example
 from tersely.inference.build import build_sampler
 from tersely.inference.builtin.block_manager import CachedPrompt, Running
-from tersely.inference.builtin.cuda import attention, kv_cache, layer_kernels
-from tersely.inference.builtin.cuda import drawing as batch
+from tersely.inference.builtin.cuda import attention, drawing, kv_cache, layer_kernels
 from tersely.inference.builtin.cuda.drawing import DeviceBatch, draw_and_advance
 from tersely.inference.builtin.cuda.kv_cache import KVCache
 from tersely.inference.builtin.cuda.runner import CudaRunner, padded_rows
@@ -62,7 +61,7 @@ def test_it_draws_the_plain_paths_tokens_with_transformers_log_probs(tiny, archi
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
 def test_preempted_responses_go_on_as_if_they_never_were(tiny, monkeypatch, architecture):
     """Two blocks a response are promised at its start, so one must outgrow them. Small ones save time."""
-    for module in (attention, batch, kv_cache, layer_kernels):
+    for module in (attention, drawing, kv_cache, layer_kernels):
         monkeypatch.setattr(module, "BLOCK", 16)
     monkeypatch.setattr(CudaRunner, "block_size", 16)
     monkeypatch.setattr("tersely.inference.builtin.sampler.Scheduler", partial(Scheduler, expected=0))

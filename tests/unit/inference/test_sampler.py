@@ -38,7 +38,7 @@ from tersely.inference.builtin.block_manager import CachedPrompt, Running
 from tersely.inference.builtin.cpu.attention import KernelAttention, PlainAttention, load_kernel
 from tersely.inference.builtin.cpu.decoder import Decoder
 from tersely.inference.builtin.cpu.kv_cache import BLOCK, KVCache, Row
-from tersely.inference.builtin.cpu.runner import draft_tokens
+from tersely.inference.builtin.cpu.runner import PlainRunner, draft_tokens
 from tersely.inference.builtin.sampler import BuiltinSampler
 from tersely.inference.drawing import draw_tokens
 from tersely.inference.sampler import Completion, Request
@@ -182,9 +182,13 @@ def test_after_a_sync_the_sampler_has_the_learners_weights(tiny, tmp_path, lora_
 
 
 @pytest.mark.parametrize("cache_gb", [1.2e-4, 1e-5])
-def test_a_small_cache_changes_no_response_even_where_one_needs_more(tiny, cache_gb):
+def test_a_small_cache_changes_no_response_even_where_one_needs_more(tiny, monkeypatch, cache_gb):
+    sizes, allocate = [], PlainRunner.kv_cache
+    monkeypatch.setattr(PlainRunner, "kv_cache", lambda own, size: sizes.append(size) or allocate(own, size))
     expected = tokens_of(load_sampler(tiny()).generate(requests(), Sampling()))
     assert tokens_of(load_sampler(tiny(), cache_gb=cache_gb).generate(requests(), Sampling())) == expected
+    usual, small = sizes
+    assert small < usual
 
 
 def test_a_response_that_the_free_memory_cannot_hold_is_refused(tiny, monkeypatch):
@@ -274,7 +278,8 @@ def test_tokens_are_drawn_in_proportion(sampling, warper):
 
 
 def test_temperature_zero_is_greedy():
-    assert draw_tokens(torch.tensor([[0.0, 0.1, -1.0]]), [0.99], Sampling(temperature=0))[0].item() == 1
+    logits = torch.tensor([[0.0, 0.1, -1.0], [0.1, 0.0, -1.0], [0.0, -1.0, 0.1]])
+    assert draw_tokens(logits, [0.99, 0.01, 0.99], Sampling(temperature=0))[0].tolist() == [1, 0, 2]
 
 
 def test_logits_that_are_not_finite_stop_sampling():

@@ -47,8 +47,11 @@ def test_beyond_its_budget_the_cache_serves_one_response_alone():
     assert [len(scheduler.grow(tokens)) for tokens in (8, 40)] == [2, 1]
 
 
+prompts = st.lists(st.sampled_from([7, 7, 7, 8]), min_size=1, max_size=13).map(tuple)
+
+
 @given(
-    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4), st.integers(1, 30)), min_size=1, max_size=6),
+    st.lists(st.tuples(prompts, st.integers(1, 4), st.integers(1, 30)), min_size=1, max_size=6),
     st.integers(0, 20),
     st.integers(1, 9),
     st.integers(1, BLOCK),
@@ -56,8 +59,8 @@ def test_beyond_its_budget_the_cache_serves_one_response_alone():
 def test_every_response_finishes_and_a_block_is_shared_only_by_prompts_that_begin_alike(
     requests, spare, max_running, steps
 ):
-    completions = [completion for request in requests for completion in start(*request)]
-    count = spare + max(-(-prompt // BLOCK) + -(-(limit - 1) // BLOCK) for prompt, _, limit in requests)
+    completions = [one for request in requests for one in Completion.start(Request(*request, seed=0))]
+    count = spare + max(-(-len(ids) // BLOCK) + -(-(limit - 1) // BLOCK) for ids, _, limit in requests)
     blocks, finished = BlockManager(count, BLOCK), []
     scheduler = Scheduler(completions, blocks, max_running, expected=0)
     while not scheduler.finished:

@@ -56,6 +56,7 @@ def test_lora_gradients_match_pefts_and_the_reference_has_no_adapters(tiny, arch
     learner = load_learner(folder, FP32, lora_rank=3, gradient_checkpointing=True)
     before = learner.log_probs(examples)
     learner.update(examples, Clipped(), lr=0.003)
+    assert not torch.allclose(torch.cat(learner.log_probs(examples)), torch.cat(before), atol=1e-3)
     torch.testing.assert_close(learner.log_probs(examples, reference=True), before)
     model = load_model(folder, torch.float32)
     add_adapters(model, rank=3, alpha=32, seed=0)

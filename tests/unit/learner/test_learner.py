@@ -120,6 +120,7 @@ def test_lora_trains_only_adapters_even_after_a_reference_pass(tiny):
     learner = load_learner(tiny(), Hardware(CPU.device, torch.bfloat16), lora_rank=2)
     learner.log_probs(uneven_examples(), reference=True)
     found = our_gradients(learner, uneven_examples())
+    assert len(found) == 2 * 7 * len(learner.model.model.layers)  # two matrices for each linear layer
     assert all(".lora_" in name and gradient.dtype == torch.float32 for name, gradient in found.items())
 
 

@@ -70,6 +70,7 @@ def test_lora_on_bf16_weights_has_the_gradients_of_lora_on_their_fp32_copy(famil
 def test_a_tensor_that_the_files_keep_in_fp32_is_not_rounded(tiny, tmp_path):
     folder, name = store_in_bf16(tiny("qwen2"), tmp_path / "model"), "model.norm.weight"
     exact = load_file(f"{tiny('qwen2')}/model.safetensors")[name]
+    assert not torch.equal(exact.bfloat16().float(), exact)
     tensors = {key: tensor.clone() for key, tensor in load_file(f"{folder}/model.safetensors").items()}
     save_file(tensors | {name: exact}, f"{folder}/model.safetensors", {"format": "pt"})
     assert torch.equal(load_frozen(folder).get_parameter(name), exact)
