@@ -10,7 +10,6 @@ from tersely.core.errors import InputError
 from tersely.hardware.device import Hardware
 from tersely.hardware.memory import keep_freed_memory
 from tersely.hardware.ranks import Ranks, RankState, in_order
-from tersely.inference.builtin.cpu.decoder import Decoder
 from tersely.inference.builtin.cpu.runner import PlainRunner
 from tersely.inference.builtin.runner import ModelRunner
 from tersely.inference.builtin.sampler import BuiltinSampler
@@ -32,12 +31,32 @@ def build_sampler(
     sharded: bool = False,
     cuda_path: bool = False,
 ) -> Sampler:
-    """Build a sampler that holds the model's present weights. `cuda_path` is for one whose check passed."""
+    """Return a sampler that holds the model's present weights.
+
+    A family on the fast path gets the built-in sampler, and any other is sampled through transformers.
+
+    Args:
+        model: The model, which may have LoRA adapters.
+        chat: Its chat format, which gives the vocabulary size and the stop tokens.
+        settings: The sizes of the batch and of the KV cache.
+        hardware: The device and the precision.
+        sharded: Whether FSDP has sharded the model, so that the sampler needs a whole copy of its own.
+        cuda_path: Whether to take the CUDA path. Set it only if the start-up check has passed.
+
+    Raises:
+        InputError: The weights do not fit on the device.
+    """
     keep_freed_memory(hardware.device)
     sampler: Sampler
     try:
         if has_fast_path(model.config):
-            runner = _runner(model, chat, settings, hardware, cuda_path)
+            runner: ModelRunner
+            if cuda_path:
+                from tersely.inference.builtin.cuda.runner import CudaRunner  # it needs Triton
+
+                runner = CudaRunner(model, chat, settings.rows, hardware)
+            else:
+                runner = PlainRunner(model, chat, settings, hardware)
             sampler = BuiltinSampler(runner, chat.stop_ids, settings, hardware.device)
         else:
             own = load_model(str(model.name_or_path), torch.float32) if sharded else model
@@ -51,18 +70,12 @@ def build_sampler(
     return sampler
 
 
-def _runner(
-    model: PreTrainedModel, chat: ChatFormat, settings: SamplerSettings, hardware: Hardware, cuda_path: bool
-) -> ModelRunner:
-    if not cuda_path:
-        return PlainRunner(Decoder(model, chat.vocab_size, hardware), chat.stop_ids, settings, hardware)
-    from tersely.inference.builtin.cuda.runner import CudaRunner  # a CPU's torch brings no Triton
-
-    return CudaRunner(model, chat.vocab_size, chat.stop_ids, settings.rows, hardware)
-
-
 class MultiRankSampler:
-    """Runs a built-in sampler on every rank. A response depends on its seed, and not on its rank."""
+    """The sampler as rank 0 sees it, which divides the requests among a sampler on every rank.
+
+    The ranks must already hold a learner. A response depends on its seed, and not on the rank that samples
+    it.
+    """
 
     def __init__(self, ranks: Ranks, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:
         self._ranks = ranks
@@ -85,7 +98,7 @@ class MultiRankSampler:
         self._ranks.all(_refresh_sampler)
 
 
-# The rest runs on every rank.
+# The functions below run on every rank.
 
 
 def _open_sampler(state: RankState, chat: ChatFormat, settings: SamplerSettings, cuda_path: bool) -> None:

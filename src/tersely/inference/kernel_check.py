@@ -40,7 +40,7 @@ class MismatchError(Exception):
 
 
 class _Objective:
-    """Weighs the tokens unequally, so that a gradient that reaches the wrong token shows."""
+    """A loss that weighs the tokens unequally, so that a gradient that reaches the wrong token is noticed."""
 
     needs_entropy = True
 
@@ -51,7 +51,11 @@ class _Objective:
 
 
 class StartupCheck:
-    """Runs the CUDA path's sampler or learner on a few tokens, beside plain transformers."""
+    """Compares the CUDA path's sampler or learner with plain transformers on a few tokens.
+
+    In its methods, `found` comes from the CUDA path, `exact` from transformers in fp32, and `noisy` from
+    transformers in the run's precision.
+    """
 
     def __init__(self, model: str, chat: ChatFormat, hardware: Hardware, lora_rank: int) -> None:
         self._hardware, self._settings = hardware, LearnerSettings(lora_rank=lora_rank)
@@ -78,6 +82,7 @@ class StartupCheck:
         sampler = build_sampler(model, self._chat, SamplerSettings(rows=8), self._hardware, cuda_path=True)
         requests = [Request(ids, self._samples, self._tokens, seed) for seed, ids in enumerate(self._prompts)]
         completions = [completion for group in sampler.generate(requests, sampling) for completion in group]
+        # Fresh completions with the same seeds give the random numbers that the sampler has used.
         unused = [completion for request in requests for completion in Completion.start(request)]
         found, exact, noisy = [], [], []
         for completion, twin in zip(completions, unused, strict=True):
@@ -85,9 +90,8 @@ class StartupCheck:
             if set(example.token_ids[:-1]) & set(self._chat.stop_ids):
                 raise MismatchError("a response went on after a stop token")
             log_probs, rounded = (self._log_softmax(example, exact=own) for own in (True, False))
-            slack = (
-                _NOISE_ALLOWED * (rounded - log_probs).square().mean(1, keepdim=True).sqrt() + _ERROR_ALLOWED
-            )
+            noise = (rounded - log_probs).square().mean(1, keepdim=True).sqrt()
+            slack = _NOISE_ALLOWED * noise + _ERROR_ALLOWED
             _check_draws(log_probs, slack, example.token_ids, twin.uniforms(len(log_probs)))
             found.append(log_probs.new_tensor(completion.log_probs))
             exact.append(_scores(log_probs, example).log_probs)
@@ -101,11 +105,10 @@ class StartupCheck:
             for prompt in self._prompts
             for index in range(2)
         ]
-        (exact, exact_gradients), (noisy, noisy_gradients) = (
-            self._plain_pass(examples, e) for e in (True, False)
-        )
+        exact, exact_gradients = self._plain_pass(examples, exact=True)
+        noisy, noisy_gradients = self._plain_pass(examples, exact=False)
         learner = self._learner(cuda_path=True)
-        # Passes with and without a gradient are compiled apart.
+        # Passes with and without a gradient are compiled separately, so both are checked.
         _compare("log-probs", torch.cat(learner.log_probs(examples)).to(exact), exact, noisy)
         _compare("log-probs", torch.cat(learner.backward(examples, _Objective())[1]), exact, noisy)
         for name, found in _take_gradients(learner.model).items():
@@ -114,6 +117,7 @@ class StartupCheck:
             _compare(f"the gradients of {name}", *(gradient / scale for gradient in gradients))
 
     def _plain_pass(self, examples: Sequence[Example], exact: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the log-probs and the gradients that plain transformers gives for the examples."""
         log_probs = []
         for example in examples:
             scores = _scores(self._log_softmax(example, exact=exact), example)
@@ -125,7 +129,7 @@ class StartupCheck:
         model = copy.deepcopy(self._original)
         arguments = model, self._chat, self._settings, self._hardware
         learner = Learner(*arguments, temperature=self._temperature, cuda_path=cuda_path)
-        _wake_adapters(model)
+        _randomise_adapters(model)
         return learner
 
     @cached_property
@@ -133,13 +137,14 @@ class StartupCheck:
         model = copy.deepcopy(self._original)
         if self._settings.lora_rank:
             add_adapters(model, self._settings.lora_rank, self._settings.lora_alpha, seed=0)
-            _wake_adapters(model)
+            _randomise_adapters(model)
         return torch.nn.Module.to(model, self._hardware.device)
 
     @cached_property
     def _temperature(self) -> float:
-        """A temperature at which neither one token nor all win, since part of a model has logits of any
-        scale.
+        """A temperature that makes the distribution neither flat nor all on one token.
+
+        It is measured, since a model that is cut off after a few layers can have logits of any scale.
         """
         with torch.no_grad():
             return float(self._logits(self._prompts[1], exact=True).std(-1).mean())
@@ -160,7 +165,7 @@ class StartupCheck:
 
 
 @torch.no_grad()
-def _wake_adapters(model: PreTrainedModel) -> None:
+def _randomise_adapters(model: PreTrainedModel) -> None:
     """Fill the adapters with random values. New ones add nothing, so a fault in them would not show."""
     for name, weight in model.named_parameters():
         if ".lora_B." in name:
@@ -174,7 +179,10 @@ def _scores(log_probs: Tensor, example: Example) -> TokenScores:
 
 
 def _take_gradients(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Project each matrix on a few random directions, which keeps the size of an error and little else."""
+    """Return the model's gradients by name, and clear them.
+
+    Each matrix is projected on a few random directions. That saves memory and keeps the size of any error.
+    """
     gradients = {}
     for name, weight in model.named_parameters():
         if (gradient := weight.grad) is not None:
@@ -185,6 +193,7 @@ def _take_gradients(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _compare(what: str, found: Tensor, exact: Tensor, noisy: Tensor) -> None:
+    """Raise `MismatchError` if `found` lies much further from `exact` than rounding alone puts `noisy`."""
     error, noise = (float((values - exact).square().mean().sqrt()) for values in (found, noisy))
     if not error <= (allowed := _NOISE_ALLOWED * noise + _ERROR_ALLOWED):
         raise MismatchError(f"{what} are off by {error:.2g}, where rounding explains {allowed:.2g}")

@@ -76,7 +76,16 @@ class Memory:
 
 @dataclass(frozen=True)
 class Device:
-    """The memory that each of `ranks` ranks has, and whether its sampler and learner take the CUDA path."""
+    """The device that a run is planned for.
+
+    Attributes:
+        kind: `cpu` or `cuda`.
+        gb: The memory that each rank has.
+        matmul_bytes: The size of a number in a matmul, which is 2 in bf16 and 4 in fp32.
+        ranks: The number of ranks.
+        cuda_sampler: Whether the sampler takes the CUDA path.
+        cuda_learner: Whether the learner does.
+    """
 
     kind: str
     gb: float
@@ -88,9 +97,19 @@ class Device:
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload is a step's `responses`, of up to `longest` tokens with their prompts.
+    """What a run has to hold in memory.
 
-    `sampler` is None where nothing is sampled on this device. `others` are the local critics and judges.
+    Attributes:
+        model: The shape of the model that is trained.
+        learner: The learner's settings.
+        sampler: The sampler's settings, or None if nothing is sampled on this device.
+        responses: The responses in one step.
+        longest: The tokens of the longest prompt and response in training.
+        longest_evaluated: The same in an evaluation, or 0 if there is none.
+        reference: Whether the learner keeps the starting model for a KL penalty.
+        teacher: Whether it keeps a teacher for distillation.
+        overlap: Whether sampling and learning run at the same time.
+        others: The shapes of the critics and judges that run on this device.
     """
 
     model: ModelShape
@@ -106,33 +125,33 @@ class Workload:
 
 
 def plan_memory(work: Workload, device: Device, earlier: MemoryPlan | None = None) -> Memory:
-    """Choose the fastest plan that fits, or else the smallest. An `earlier` plan comes first, if it fits."""
-    if earlier and (memory := estimate_memory(work, device, _with_settings(earlier, work))).fits:
+    """Choose the fastest plan that fits, or else the smallest, and return it with the memory it needs.
+
+    The `earlier` plan of a run that is being resumed is kept if it still fits.
+    """
+    if earlier and (memory := estimate_memory(work, device, earlier)).fits:
         return memory
     if device.kind == "cpu":
-        plans = [
-            _with_settings(MemoryPlan(tokens, False, CPU_CACHE_GB), work) for tokens in _CPU_MICRO_BATCHES
-        ]
+        plans = [MemoryPlan(tokens, False, CPU_CACHE_GB) for tokens in _CPU_MICRO_BATCHES]
         sizes = [estimate_memory(work, device, plan) for plan in plans]
         modest = (one for one in sizes if one.activations <= _CPU_ACTIVATIONS_GB)
         return next((one for one in modest if one.total <= _PLANNED_SHARE * device.gb), sizes[-1])
     # Each rank needs room for one response. With `overlap`, the KV cache keeps a third of the device.
     budget, least_cache = _PLANNED_SHARE * device.gb, _cache_gb(work, device, 1)
     kept = max(least_cache, budget / 3) if work.overlap else least_cache
-    plans = [_with_settings(MemoryPlan(*batching, kept), work) for batching in _GPU_MICRO_BATCHES]
+    plans = [MemoryPlan(*batching, kept) for batching in _GPU_MICRO_BATCHES]
     options = [(plan, estimate_memory(work, device, plan)) for plan in plans]
     # Where the longest response decides the peak, tiny micro-batches would cost much time and save little.
     least = options[-1][1].total
     allowed = max(budget, least, min(least + _NEGLIGIBLE_SHARE * device.gb, device.gb))
     plan, memory = next(option for option in options if option[1].total <= allowed)
     taken = memory.total - memory.cache if work.overlap else _resident_gb(memory, device)
-    plan = replace(plan, cache_gb=max(least_cache, budget - taken))
-    return estimate_memory(work, device, _with_settings(plan, work))
+    return estimate_memory(work, device, replace(plan, cache_gb=max(least_cache, budget - taken)))
 
 
 def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
-    """Add up what a rank holds at its peak."""
-    model, ranks = work.model, device.ranks
+    """Add up what a rank holds at its peak under this plan. The user's settings override the plan's."""
+    model, ranks, plan = work.model, device.ranks, _with_settings(plan, work)
     adapters = (work.learner.lora_rank or 0) * model.lora_sides
     trained = adapters or model.weights
     frozen = _frozen_bytes(model, device, under_adapters=bool(adapters)) / ranks
@@ -159,21 +178,22 @@ def estimate_memory(work: Workload, device: Device, plan: MemoryPlan) -> Memory:
 
 
 def cannot_fit(work: Workload, device: Device, memory: Memory) -> bool:
-    """Tell whether to refuse a run.
+    """Tell whether to refuse a run, given the `memory` that `plan_memory` found for it.
 
-    A CPU can swap, and the user's own micro-batch shrinks by itself, so then only the weights decide.
+    A CPU can swap, and a micro-batch that the user chose shrinks when memory runs out. In those cases a run
+    is refused only if the weights and the optimiser's state do not fit.
     """
-    if (
-        device.kind == "cpu"
-        or work.learner.micro_batch_tokens
-        or work.learner.gradient_checkpointing is False
-    ):
+    users_batching = work.learner.micro_batch_tokens or work.learner.gradient_checkpointing is False
+    if device.kind == "cpu" or users_batching:
         return memory.weights + memory.optimiser + memory.reference + memory.sampler > device.gb
     return not memory.fits
 
 
 def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator[str]:
-    """Name the changes with which a run would fit. `max_tokens` is its token limit, if it samples."""
+    """Yield the changes that would make a run fit, as flags or phrases for an error message.
+
+    `max_tokens` is the run's token limit, or None if it does not sample.
+    """
 
     def fits(changed: Workload, ranks: int = device.ranks) -> bool:
         return plan_memory(changed, replace(device, ranks=ranks)).fits
@@ -212,6 +232,7 @@ def remedies(work: Workload, device: Device, max_tokens: int | None) -> Iterator
 
 
 def _with_settings(plan: MemoryPlan, work: Workload) -> MemoryPlan:
+    """Replace each value of the plan that the user has set."""
     checkpointing = work.learner.gradient_checkpointing
     return MemoryPlan(
         work.learner.micro_batch_tokens or plan.micro_batch_tokens,
@@ -226,11 +247,13 @@ def _gradients_gb(memory: Memory) -> float:
 
 
 def _resident_gb(memory: Memory, device: Device) -> float:
+    """Add up what stays in memory during both sampling and learning."""
     held = memory.weights + memory.optimiser - _gradients_gb(memory) + memory.reference + memory.sampler
     return held + _RUNTIME_GB[device.kind]
 
 
 def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) -> float:
+    """Count the bytes of a frozen copy of the model, in the dtypes that the learner would store it in."""
     if device.ranks > 1 and not model.stored_in_bf16:  # shards are narrowed only where that loses nothing
         return 4 * model.weights
     if device.kind == "cpu" and device.ranks == 1 and under_adapters and model.stored_in_bf16:
@@ -240,6 +263,8 @@ def _frozen_bytes(model: ModelShape, device: Device, *, under_adapters: bool) ->
 
 
 def _sampler_bytes(work: Workload, device: Device) -> float:
+    """Count the bytes of the sampler's own copy of the weights, and of any local critics and judges."""
+
     def frozen(model: ModelShape) -> float:
         as_stored = device.kind == "cpu" and model.stored_in_bf16
         return (2 if as_stored else device.matmul_bytes) * model.weights
@@ -250,6 +275,7 @@ def _sampler_bytes(work: Workload, device: Device) -> float:
 
 
 def _cache_gb(work: Workload, device: Device, running: float) -> float:
+    """Work out the size of a KV cache in which `running` responses can all reach their full length."""
     if work.sampler is None:
         return 0
     model, tokens = work.model, max(work.longest, work.longest_evaluated) + 128  # two part-filled blocks
@@ -275,9 +301,8 @@ def _activation_bytes(work: Workload, device: Device, plan: MemoryPlan) -> float
     if plan.gradient_checkpointing:
         kept = checkpointed + (rounded if device.kind == "cpu" else 0)
     else:  # a response that is longer than a micro-batch is checkpointed all the same
-        kept = (
-            max(tokens * layer * (model.layers + 1), checkpointed if work.longest > tokens else 0) + rounded
-        )
+        oversized = checkpointed if work.longest > tokens else 0
+        kept = max(tokens * layer * (model.layers + 1), oversized) + rounded
     kept *= _HEAP if device.kind == "cpu" else 1
     logits = _PLAIN_LOGITS_GB * GB
     if device.cuda_learner:

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -49,8 +49,14 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Update:
-    """The result of one optimiser step. It is not `applied` if the gradient was not finite. `log_probs` are
-    those from before it.
+    """The result of one optimiser step.
+
+    Attributes:
+        loss: The weighted sum of the token losses.
+        grad_norm: The norm of the gradient, before clipping.
+        applied: False if the step was skipped because the loss or the gradient was not finite.
+        log_probs: Each example's log-probs, from before the step.
+        rank_tokens: The response tokens that each rank took, if there are several ranks.
     """
 
     loss: float
@@ -61,34 +67,55 @@ class Update:
 
 
 class Trainable(Protocol):
-    """A learner as the step sees it, on one rank or several. Examples and log-probs are on the CPU."""
+    """A learner as the training step sees it, on one rank or several.
+
+    Examples and log-probs are on the CPU. `updates` counts the optimiser steps that were applied.
+    """
 
     hardware: Hardware
     model: PreTrainedModel
     updates: int
     ranks: int
 
-    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]: ...
+    def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
+        """Return the log-probs of each example's response. With `reference`, use the starting model."""
 
-    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update: ...
+    def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
+        """Take one optimiser step on the sum of the examples' weighted token losses.
 
-    def refresh_teacher(self) -> None: ...
+        Raises:
+            InputError: Memory runs out even for one response at a time.
+        """
 
-    def weights(self) -> Mapping[str, Tensor]: ...
+    def refresh_teacher(self) -> None:
+        """Make the teacher a snapshot of the present weights."""
 
-    def adapters(self) -> dict[str, Adapter]: ...
+    def weights(self) -> Mapping[str, Tensor]:
+        """Return the present weights under their original names, with any LoRA adapters merged in."""
 
-    def save(self, folder: Path) -> None: ...
+    def adapters(self) -> dict[str, Adapter]:
+        """Return the LoRA adapters on the CPU, by the names of their layers."""
 
-    def restore(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write the trainable weights, the optimiser's state and any teacher to an existing folder."""
+
+    def restore(self, folder: Path) -> None:
+        """Load what `save` wrote, on any number of ranks. Raise `InputError` if it is damaged."""
 
 
 class Learner:
-    """Trains a model with AdamW. With `reference`, it also keeps the model as it was at the start.
+    """Trains a model with AdamW on one rank. `Trainable` describes its public methods.
 
-    With `teacher`, it keeps a copy that updates are scored against, and that `refresh_teacher` moves on.
-
-    The model must be in fp32, unless LoRA freezes it. `cuda_path` is for a model whose start-up check passed.
+    Args:
+        model: The model. It must be in fp32, unless LoRA freezes it.
+        chat: Its chat format, which gives the vocabulary size.
+        settings: The settings of the optimiser, the micro-batches and LoRA.
+        hardware: The device and the precision.
+        temperature: The temperature that log-probs are taken at.
+        reference: Whether to keep the model as it was at the start, for a KL penalty.
+        teacher: Whether to keep a snapshot that updates are scored against, for distillation.
+        seed: The seed of new LoRA adapters.
+        cuda_path: Whether to take the CUDA path. Set it only if the start-up check has passed.
     """
 
     rank, ranks = 0, 1
@@ -118,12 +145,11 @@ class Learner:
         self._temperature = temperature
         self._seed = seed
         self._cuda_path = cuda_path
-        self._frozen, teachers_model = None, None
-        if settings.lora_rank:  # the reference is then the model without its adapters
+        # Under LoRA nothing is copied: the reference and the teacher differ only in their adapters.
+        if settings.lora_rank:
             add_adapters(model, settings.lora_rank, settings.lora_alpha, seed)
-        else:
-            self._frozen = self._prepare(_frozen_copy(model)) if reference else None
-            teachers_model = _frozen_copy(model) if teacher else None
+        self._reference = self._prepare(_frozen_copy(model)) if reference and not settings.lora_rank else None
+        teachers_model = _frozen_copy(model) if teacher and not settings.lora_rank else None
         teachers_scorer = self._prepare(teachers_model) if teachers_model else None
         self._scorer = self._prepare(model)
         self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -136,14 +162,13 @@ class Learner:
 
     @torch.no_grad()
     def log_probs(self, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
-        scorer = self._frozen if reference and self._frozen else self._scorer
+        scorer = self._reference if reference and self._reference else self._scorer
         with without_adapters(self.model) if reference else nullcontext():
             return _downloaded(self._within_memory(scorer, examples, None)[1])
 
-    def backward(self, examples: Sequence[Example], objective: Objective) -> tuple[Tensor, list[Tensor]]:
-        """Compute the gradient of the weighted token losses. The results stay on the device."""
-        loss, log_probs = self._within_memory(self._scorer, examples, objective)
-        return self._sum_over_ranks(loss), log_probs
+    def backward(self, examples: Sequence[Example], objective: Objective) -> Passes:
+        """Compute the gradient, and return the loss and each example's log-probs, still on the device."""
+        return self._within_memory(self._scorer, examples, objective)
 
     def update(self, examples: Sequence[Example], objective: Objective, lr: float) -> Update:
         """Take one optimiser step. The host waits for the device only at the end, to read the results."""
@@ -177,10 +202,10 @@ class Learner:
         return self._trainable | {f"teacher/{name}": weight for name, weight in teachers.items()}
 
     def _prepare(self, model: PreTrainedModel) -> Scorer:
-        adapted, widens = bool(self._settings.lora_rank), self.hardware.device.type == "cpu"
-        narrow_frozen_weights(
-            model, self.hardware.dtype, under_adapters=adapted, keep_bf16=widens and not self._cuda_path
-        )
+        """Put a model on the device in the dtypes that it runs in, and return its scorer."""
+        adapted = bool(self._settings.lora_rank)
+        keep_bf16 = self.hardware.device.type == "cpu" and not self._cuda_path
+        narrow_frozen_weights(model, self.hardware.dtype, under_adapters=adapted, keep_bf16=keep_bf16)
         torch.nn.Module.to(model, self.hardware.device)
         return self._new_scorer(model)
 
@@ -189,12 +214,6 @@ class Learner:
         if self._cuda_path:
             from tersely.learner.cuda.scorer import CudaScorer as kind  # noqa: N813 - it imports Triton
         return kind(model, self._chat.vocab_size, self._temperature, self.micro_batching, self.hardware)
-
-    def _score(
-        self, scorer: Scorer, examples: Sequence[Example], *, entropy: bool
-    ) -> Iterator[tuple[list[int], list[TokenScores]]]:
-        for members in scorer.micro_batches(examples):
-            yield members, self._score_batch(scorer, [examples[member] for member in members], entropy)
 
     def _score_batch(self, scorer: Scorer, batch: Sequence[Example], entropy: bool) -> list[TokenScores]:
         """Score one micro-batch, and against the teacher if there is one and a gradient is wanted."""
@@ -205,6 +224,7 @@ class Learner:
         return self._run(scorer, partial(scorer.score, batch, entropy=entropy, teacher=predicted))
 
     def _predict(self, teacher: Teacher, batch: Sequence[Example]) -> Predictions:
+        """Run the teacher. A shard overrides this and `_run`, so that FSDP gathers the weights first."""
         return teacher.predict(batch)
 
     def _run(self, scorer: Scorer, score: Callable[[], list[TokenScores]]) -> list[TokenScores]:
@@ -229,7 +249,10 @@ class Learner:
     def _attempt(
         self, scorer: Scorer, examples: Sequence[Example], objective: Objective | None
     ) -> Passes | None:
-        """Return None if memory ran out. The error is dropped, since it holds the failed pass's tensors."""
+        """Run the passes, or return None if memory ran out.
+
+        The error is dropped, since it keeps the failed pass's tensors alive.
+        """
         try:
             return self._passes(scorer, examples, objective)
         except RuntimeError as error:
@@ -242,15 +265,19 @@ class Learner:
         total = torch.zeros((), device=self.hardware.device)
         found: dict[int, Tensor] = {}
         entropy = objective is not None and objective.needs_entropy
-        # Ranks must make the same passes, and a teacher's weights take the student's place between them.
+        # The common start gets a pass of its own only on one rank, since all ranks must make the same passes,
+        # and only without a teacher, whose weights take the student's place between micro-batches.
         shares = self.ranks == 1 and not self._teacher
+        # A GPU rounds a matrix faster than it finds the memory to keep it, and a shard has no room for all.
+        keeps_rounded = self.ranks == 1 and self.hardware.device.type == "cpu"
         with (
-            self._rounding(),
+            rounding_once(self.model) if keeps_rounded else nullcontext(),
             metered("Learning" if objective else "Scoring", len(examples)) as count,
             scorer.sharing_the_start(examples) if shares else nullcontext(),
         ):
-            for members, scores in self._score(scorer, examples, entropy=entropy):
+            for members in scorer.micro_batches(examples):
                 batch = [examples[member] for member in members]
+                scores = self._score_batch(scorer, batch, entropy)
                 if objective:
                     loss = _loss(objective, batch, scores)
                     (loss * self.ranks).backward()  # FSDP averages gradients that should add up
@@ -259,17 +286,14 @@ class Learner:
                 count(len(batch), sum(len(example.token_ids) for example in batch))
         return total, [found[index] for index in range(len(examples))]
 
-    def _rounding(self) -> AbstractContextManager[None]:
-        """Keep the rounded matrices on a CPU. A GPU rounds one faster than it finds the memory to keep it."""
-        return rounding_once(self.model) if self.hardware.device.type == "cpu" else nullcontext()
-
     def _most_tokens(self, examples: Sequence[Example]) -> int:
         return sum(len(example.prompt_ids) + len(example.token_ids) for example in examples)
 
     def _step(self, lr: float, skip: Tensor) -> None:
+        """Take the optimiser's step, unless `skip` is true, and clear the gradients."""
         optimizer: Any = self._optimizer
         optimizer.param_groups[0]["lr"] = lr
-        optimizer.found_inf = skip.float()  # as torch's GradScaler has a fused step skipped on the device
+        optimizer.found_inf = skip.float()  # how GradScaler skips a fused step without waiting for the device
         try:
             optimizer.step()
         except torch.OutOfMemoryError:  # the first step makes the moments, before it changes any weight
@@ -278,9 +302,6 @@ class Learner:
             raise InputError(_OUT_OF_MEMORY) from None
         finally:
             optimizer.zero_grad()
-
-    def _sum_over_ranks(self, value: Tensor) -> Tensor:
-        return value
 
 
 def _frozen_copy(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,14 +1,14 @@
 """Arranging a conversation so that a chat template shows all of it.
 
-Templates skip what they do not expect, and say nothing: a role, a second system message, a parallel call. So
-a stand-in with a mark for each text is rendered first, in one arrangement after another, until no mark is
-lost.
+Templates silently skip what they do not expect, such as an unknown role, a second system message or a
+parallel tool call. So a stand-in conversation is rendered first, in which each text is a unique mark. One
+arrangement after another is tried until no mark is lost.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import product, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tersely.chat.messages import (
     Tools,
@@ -40,7 +40,7 @@ _TOOL_FORMS: list[Callable[[Sequence[Message], Tools], Conversation]] = [
 
 
 class Arrangement(NamedTuple):
-    """One form for the tools and one for the system messages, by their places in those lists."""
+    """A way to rewrite a conversation, as an index into `_TOOL_FORMS` and one into `_SYSTEM_FORMS`."""
 
     tool_form: int
     system_form: int
@@ -95,6 +95,9 @@ def _stand_in(shape: Sequence[TurnShape], has_tools: bool) -> tuple[list[Message
         marks[text := f"mark{len(marks)}end"] = meaning
         return text
 
+    def tool_call(name: str) -> dict[str, Any]:
+        return {"id": name, "type": "function", "function": {"name": "f", "arguments": {"x": mark("a call")}}}
+
     messages: list[Message] = []
     unanswered: list[str] = []
     for number, turn in enumerate(shape, 1):
@@ -104,14 +107,7 @@ def _stand_in(shape: Sequence[TurnShape], has_tools: bool) -> tuple[list[Message
             message["reasoning_content"] = "thinking"
         if turn.calls:
             unanswered = [f"c{number:04d}{call:04d}" for call in range(turn.calls)]
-            message["tool_calls"] = [
-                {
-                    "id": name,
-                    "type": "function",
-                    "function": {"name": "f", "arguments": {"x": mark("a call")}},
-                }
-                for name in unanswered
-            ]
+            message["tool_calls"] = [tool_call(name) for name in unanswered]
         if turn.role == "tool" and unanswered:
             message |= {"tool_call_id": unanswered.pop(0), "name": "f"}
         messages.append(message)

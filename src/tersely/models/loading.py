@@ -30,9 +30,12 @@ DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def load_model(name: str, dtype: torch.dtype | Literal["auto"], **changes: Any) -> PreTrainedModel:
-    """Load the model in evaluation mode: dropout would make the learner's policy differ from the sampler's.
+    """Load the model from a folder or the hub, in `dtype`. `changes` replace values of its config.
 
-    `changes` replace values of its config.
+    It is in evaluation mode, since dropout would make the learner's policy differ from the sampler's.
+
+    Raises:
+        InputError: The files cannot be read, or do not hold a complete causal language model.
     """
     config = load_config(name)
     quantisation = getattr(config, "quantization_config", None) or {}
@@ -55,9 +58,8 @@ def load_first_layers(name: str, count: int) -> PreTrainedModel:
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # it would list every weight that is left out
     try:
-        return load_model(
-            name, torch.float32, num_hidden_layers=min(count, load_config(name).num_hidden_layers)
-        )
+        layers = min(count, load_config(name).num_hidden_layers)
+        return load_model(name, torch.float32, num_hidden_layers=layers)
     finally:
         transformers_logging.set_verbosity(verbosity)
 
@@ -73,7 +75,7 @@ def stored_in_bf16(config: PreTrainedConfig) -> bool:
 
 
 def outline_model(name: str, *, own_head: bool = False) -> PreTrainedModel:
-    """Build the model with real buffers, and weights that take no memory and hold nothing.
+    """Build the model without reading its weights, which stay on the meta device. Its buffers are real.
 
     With `own_head`, its head is not tied to its embedding, whatever its config says.
     """
@@ -86,8 +88,7 @@ def outline_model(name: str, *, own_head: bool = False) -> PreTrainedModel:
     model.tie_weights()
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)
-    model.eval()
-    return _freeze_towers(model)
+    return _freeze_towers(model.eval())
 
 
 def text_decoder(model: PreTrainedModel) -> torch.nn.Module:
@@ -111,7 +112,7 @@ def _auto_class(name: str, config: PreTrainedConfig) -> Any:
 
 
 def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
-    """Freeze what text never passes through. It would get no gradient, but an optimiser's memory."""
+    """Freeze any vision or audio tower. It would get no gradient, and still cost the optimiser's memory."""
     if model.config.get_text_config() is not model.config:
         trained = {*text_decoder(model).parameters(), *model.get_output_embeddings().parameters()}
         for weight in model.parameters():
@@ -121,7 +122,10 @@ def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turn the ways in which reading a model's files can fail into one message."""
+    """Wrap code that reads the files of the model `name`, and turn its failures into an `InputError`.
+
+    It first refuses a folder that is missing, has no config, or has adapter files beside the weights.
+    """
     folder = Path(name)
     if folder.is_dir() and not (folder / "config.json").exists():
         inner = folder / "model"
@@ -129,7 +133,8 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"'{name}' is not a model: it has no config.json. {fix}")
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"There is no model folder '{name}'. Give a folder or a Hugging Face model name.")
-    if _has_adapter_files(name):
+    adapted = (folder / ADAPTER_CONFIG_NAME).exists() if folder.is_dir() else _hub_has_adapter_files(name)
+    if adapted:
         raise InputError(
             f"The model '{name}' has adapter files beside it, which transformers would apply on top of its "
             "weights. If the weights have the adapter merged in, move adapter_config.json away. If not, "
@@ -145,12 +150,6 @@ def loading(name: str) -> Iterator[None]:
             f"Cannot load the model '{name}': {first_line(error)}. "
             "Give a causal language model's folder or Hugging Face name; a gated one needs `hf auth login`."
         ) from error
-
-
-def _has_adapter_files(name: str) -> bool:
-    return (
-        (Path(name) / ADAPTER_CONFIG_NAME).exists() if Path(name).is_dir() else _hub_has_adapter_files(name)
-    )
 
 
 @cache  # each search asks the hub

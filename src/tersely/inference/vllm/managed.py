@@ -33,15 +33,26 @@ _HOST = "127.0.0.1"
 _FREE_SHARE = 0.85
 _CAN_SLEEP = ("cuda",)
 _POLL_SECONDS, _STOP_SECONDS = 0.5, 20
-# Its input closes however this process ends, even by a kill, and then the server's process group ends too.
+# This shell runs the server, and kills the server's process group when its own standard input closes. That
+# happens however our process ends, even if it is killed, so no server is left behind.
 _TETHERED = ["/bin/sh", "-c", 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" 3<&- </dev/null', "sh"]
 
 
 class ManagedServer(Server):
     """Starts vLLM on a free loopback port. It stops on `close`, or when nothing refers to it any more.
 
-    `gb` is its memory, weights included, and by default most of what is free. A server that `sleeps` can hand
-    that back to a learner.
+    Args:
+        model: The folder or hub name of the model to serve.
+        settings: The Python, the flags and the time limits to use.
+        hardware: The device and the precision.
+        gb: The server's memory, weights included. By default it takes most of what is free.
+        lora_rank: The rank of the adapters that it must be able to load, or 0.
+        sleeps: Whether it gives its memory back to a learner outside `awake`.
+        log_file: Where its output goes. By default that is a temporary file.
+
+    Raises:
+        InputError: The Python has no vLLM.
+        ServiceError: The server ends, or does not start in time.
     """
 
     def __init__(
@@ -62,15 +73,9 @@ class ManagedServer(Server):
         flags = ["--dtype", str(hardware.dtype).removeprefix("torch."), "--max-num-seqs", str(settings.rows)]
         flags += ["--max-model-len", "auto", *["--enable-sleep-mode"] * self._sleeps]
         memory_flags, variables = _memory(hardware.device, gb, settings)
-        command, environment = server_command(
-            find_interpreter(settings.vllm_python, "sampler.vllm_python"),
-            model,
-            _HOST,
-            port,
-            lora_rank,
-            False,
-            [*flags, *memory_flags, *settings.vllm_args],
-        )
+        flags += [*memory_flags, *settings.vllm_args]
+        python = find_interpreter(settings.vllm_python, "sampler.vllm_python")
+        command, environment = server_command(python, model, _HOST, port, lora_rank, nccl=False, extra=flags)
         with log_file.open("ab") if log_file else _temporary_log() as output:
             self._log_file = Path(output.name)
             log.info(f"Starting vLLM. Its log is '{self._log_file}'.")
@@ -131,16 +136,15 @@ class ManagedServer(Server):
         )
 
     def _check_running(self, fix: str) -> None:
+        """If the server has ended, raise an error with the last error in its log and the advice `fix`."""
         if self._process.poll() is not None:
-            lines = self._log_file.read_text(errors="replace").splitlines()
-            cause = next(
-                (line for line in lines[::-1] if "Error" in line and "See root cause" not in line), ""
-            )
+            lines = reversed(self._log_file.read_text(errors="replace").splitlines())
+            cause = next((line for line in lines if "Error" in line and "See root cause" not in line), "")
             raise ServiceError(f"vLLM has ended ({cause.strip()[-300:]}); see '{self._log_file}'. {fix}.")
 
 
 class TakingTurns:
-    """A sampler whose server is awake only while it samples or takes weights."""
+    """Wraps a sampler so that its server is awake only while it samples or receives weights."""
 
     def __init__(self, sampler: Sampler, server: ManagedServer) -> None:
         self._sampler = sampler

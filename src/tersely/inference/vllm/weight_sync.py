@@ -1,4 +1,7 @@
-"""The ways in which weights reach a server. What is published is kept, so a restarted server can get it."""
+"""The ways in which the learner's weights reach a vLLM server.
+
+Each keeps the weights that it last published, so that a server that restarts can get them again.
+"""
 
 import shutil
 import socket
@@ -20,7 +23,7 @@ from tersely.models.saved.adapter import write_adapter
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import Weights, saved_tensors, write_weights
 
-TAG = "tersely-"
+TAG = "tersely-"  # begins the name of each published version of the weights
 
 
 class WeightSync(Protocol):
@@ -34,7 +37,7 @@ class WeightSync(Protocol):
 
 
 class FixedModel:
-    """Has a server load a model as it lies in a folder or on the hub."""
+    """A weight sync for weights that never change. A server loads them from their folder or the hub."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -113,11 +116,9 @@ class NcclSync:
         self._communicators: dict[Server, Any] = {}
 
     def publish(self, tag: str) -> None:
-        learner = self._learner
-        self._tensors.clear()
-        self._tensors = dict(
-            saved_tensors(self._original, Weights.of(learner.weights()), learner.hardware.dtype)
-        )
+        self._tensors.clear()  # first, so that two copies of the model are never held at once
+        weights = Weights.of(self._learner.weights())
+        self._tensors.update(saved_tensors(self._original, weights, self._learner.hardware.dtype))
 
     def deliver(self, server: Server, *, fresh: bool) -> None:
         device = self._learner.hardware.device
@@ -150,7 +151,11 @@ class NcclSync:
 
 
 def _together(own: Callable[[], Any], theirs: Callable[[], Any], device: torch.device) -> Any:
-    """Run both sides of a collective. Ours runs in a thread, so that a server's failure is not waited on."""
+    """Run our side and the server's side of a collective at the same time, and return our result.
+
+    Our side runs in a thread, so that a failure of the server is raised at once and does not leave us
+    waiting.
+    """
     outcome: Future[Any] = Future()
 
     def run() -> None:
@@ -171,7 +176,6 @@ def _meeting_point(url: str) -> dict[str, Any]:
     target = urlsplit(url)
     with socket.create_connection((target.hostname, target.port or 80), timeout=10) as connection:
         address = connection.getsockname()[0]
-    with socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    ) as free:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family) as free:
         return {"master_address": address, "master_port": free.getsockname()[1]}

@@ -30,6 +30,7 @@ class Decoder:
         self._dtype = hardware.dtype
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Run tokens through all layers, and return their hidden states before the final norm."""
         heads, kv_heads, size = self.shape.heads, self.shape.kv_heads, self.shape.head_size
         stream = self.weights.embedding.tensor[tokens].float()
         cos, signed_sin = rotation_at(self._rotary, stream, positions)
@@ -43,9 +44,8 @@ class Decoder:
             queries, keys = qk.split(heads, dim=1)
             mixed = attend(index, queries, keys, values)
             stream += layer.output.apply(fastest_linear, mixed.flatten(1).to(self._dtype))
-            gate_up = layer.gate_up.outputs(
-                fastest_linear, self._norm(stream, layer.mlp_norm).to(self._dtype)
-            )
+            normed = self._norm(stream, layer.mlp_norm).to(self._dtype)
+            gate_up = layer.gate_up.outputs(fastest_linear, normed)
             gate, up = gate_up if gate_up[1:] else gate_up[0].chunk(2, dim=1)
             stream += layer.down.apply(fastest_linear, F.silu(gate).mul_(up).to(self._dtype))
         return stream
