@@ -33,9 +33,9 @@ def peak_gb() -> float:
 def read_rows(data: str, count: int) -> list[dict[str, Any]]:
     # Imported here, since against_commit.py runs the rest of this file on commits that lack these modules.
     from tersely.data.columns import Columns
-    from tersely.data.loading import load_problems
+    from tersely.data.loading import read_problems
 
-    problems = load_problems(data, Columns(), purpose="train")[:count]
+    problems = read_problems(data, Columns(), purpose="train").problems[:count]
     return [{"prompt": list(problem.messages), "answer": problem.gold} for problem in problems]
 
 

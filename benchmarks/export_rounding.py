@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--responses", type=int, default=100)
     arguments = parser.parse_args()
     run = RunFolder(arguments.run)
-    original, chat = run.configs()[0]["model"], ChatFormat.load(str(run.model))
+    original, chat = run.record().configs[0]["model"], ChatFormat.load(str(run.model))
     lines = (run.path / "test/after/samples.jsonl").read_text().splitlines()[: arguments.responses]
     rows = [json.loads(line) for line in lines]
     prompts = [chat.prompt([{"role": "user", "content": row["problem"]}]).token_ids for row in rows]

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 
 import tersely
 from tersely.inference.builtin.sampler import BuiltinSampler
-from tersely.trainer.loop import Loop
+from tersely.trainer.loop import Trainer
 from tersely.trainer.reinforcement import ReinforcementStep
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
@@ -92,7 +92,7 @@ def run_tersely(work: Workload, engine: str, out: Path) -> None:
         return generate(sampler, requests, *rest)
 
     ReinforcementStep.__call__, BuiltinSampler.generate = step_of_the_workload, generate_to_length
-    Loop._save = lambda *_: None
+    Trainer.save = lambda *_: None
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tersely").setLevel(logging.INFO)
     # An entropy bonus this small changes nothing, but lets no group be skipped, which TRL cannot do.

@@ -34,7 +34,7 @@ from tersely.learner.learner import Learner
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
 from tersely.models.saved.original import load_frozen
-from tersely.trainer.setup.memory import plan_on_this_machine, workload
+from tersely.trainer.memory import check_memory, expected_device, workload
 
 PARTS = ("evaluation", "decoding", "update", "log-probs")
 PROBLEMS, TOKEN_LIMIT = 16, 1024
@@ -132,7 +132,8 @@ def update(arguments: argparse.Namespace, hardware: Hardware) -> bool:
     config = resolve_train(
         "lead", flags | {"hardware.precision": arguments.precision}, detect_profile=lambda _: "cpu"
     )
-    plan = plan_on_this_machine(config, workload(config, len(prompt) + LONGEST)).plan
+    work = workload(config, len(prompt) + LONGEST)
+    plan = check_memory(config, work, expected_device(config, work)).plan
     settings = config.learner.model_copy(update={"micro_batch_tokens": plan.micro_batch_tokens})
     learner = Learner(load_frozen(arguments.model), chat, settings, hardware)
     learner.update(examples[:4], Clipped(), 1e-9)

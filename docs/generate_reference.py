@@ -11,12 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from docstring_parser.google import GoogleParser, Section, SectionType
 from pydantic import BaseModel
 
 import tersely
 from tersely.api.arguments import Data
 from tersely.chat.models import ChatModelSettings
-from tersely.cli.documentation import argument_help, section
+from tersely.cli.flags import argument_help
 from tersely.config import schema
 from tersely.config.catalogue import load_profile
 from tersely.config.layers import flatten
@@ -35,13 +36,14 @@ _RUNS = {
     "Reading and grading": schema.GradingSettings,
     "Every command that runs a model": schema.EvalConfig,
     "All training": schema.RunConfig,
+    "The method of reinforcement learning": schema.Method,
     "Reinforcement learning": schema.TrainConfig,
     "Shortening": schema.ShortenConfig,
     "Fine-tuning": schema.SftConfig,
 }
 _METRIC_HOMES = {
     "trainer/loop.py": "The step",
-    "trainer/pipeline.py": "The step",
+    "trainer/launch.py": "The step",
     "trainer/metrics.py": "Sampling and learning",
     "algorithms/critique/refiner.py": "Critiques",
     "algorithms/process_rewards.py": "Conformance",
@@ -63,6 +65,12 @@ def documented_metrics() -> dict[str, dict[str, str]]:
             if described := section(ast.get_docstring(function), "Metrics"):
                 found[_METRIC_HOMES[file.relative_to(root).as_posix()]] |= described
     return found
+
+
+def section(docstring: str | None, title: str) -> dict[str, str]:
+    """Parse a section such as `Attributes:` into each name's description."""
+    entries = GoogleParser([Section(title, "param", SectionType.MULTIPLE)]).parse(docstring).params
+    return {entry.arg_name: " ".join((entry.description or "").split()) for entry in entries}
 
 
 def example(thing: Any) -> str:
@@ -140,7 +148,7 @@ def _table_class(annotation: Any) -> type[Options] | None:
         if (
             isinstance(kind, type)
             and issubclass(kind, Options)
-            and not issubclass(kind, Part | ChatModelSettings)
+            and not issubclass(kind, Part | ChatModelSettings | schema.Method)
         ):
             return kind
     return None

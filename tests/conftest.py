@@ -15,11 +15,12 @@ if not torch.cuda.is_available():
 from chat_server import ChatServer
 from families import build_family
 from hypothesis import settings
+from rambler import build_rambler
 from support import build_model, read_jsonl, write_jsonl
 
 import tersely
 from tersely.cli import main
-from tersely.hardware import matmul as matmul_kernel
+from tersely.hardware import matmul
 from tersely.hardware.c_kernels import build_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -84,7 +85,7 @@ def no_compiler(monkeypatch):
             "inference.builtin.cpu.attention",
         ):
             monkeypatch.setattr(f"tersely.{module}.build_kernel", build)
-        monkeypatch.setattr(matmul_kernel, "_load", matmul_kernel._load.__wrapped__)
+        monkeypatch.setattr(matmul, "_load", matmul._load.__wrapped__)
 
     return remove
 
@@ -113,6 +114,11 @@ def waits(monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a tiny model, by architecture."""
     return functools.cache(lambda name="llama": build_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def rambler(tmp_path_factory):
+    return build_rambler(tmp_path_factory.mktemp("rambler"))
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,8 @@ from contextlib import closing
 from statistics import median
 
 from tersely.core.values import Problem
-from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 from tersely.rollout.grader import Grader
+from tersely.tasks.task import Task
 from tersely.verifiers.catalogue import build_verifier
 
 TARGETS = {"python": 20, "sql": 500}
@@ -48,7 +47,7 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 def measure(kind: str, data: str) -> bool:
     verifier = build_verifier(kind)
-    problems, grader = load_problems(data, Columns(), purpose="eval", verifier=verifier), Grader(verifier)
+    problems, grader = Task(data=data, verifier=verifier).read("eval").problems, Grader()
     passed, times = [], []
     for problem in problems:
         start = time.perf_counter()

@@ -18,13 +18,24 @@ from tersely.algorithms.refiners import Refiner
 from tersely.algorithms.rewards import Correct, Overlong, Reward
 from tersely.algorithms.workbench import Workbench
 from tersely.chat.models import ChatModelSettings, Question, Reply
-from tersely.core.values import Example, Grade, Group, Message, Plan, Problem, Rollout, TokenScores
+from tersely.core.values import (
+    Continuation,
+    Example,
+    Grade,
+    Group,
+    Message,
+    Plan,
+    Problem,
+    Rollout,
+    TokenScores,
+)
 from tersely.verifiers.verifier import Verifier
 
 __all__ = [
-    "AdaptiveLength", "Advantage", "Centred", "ChatModelSettings", "Clipped", "Conformance", "Correct",
-    "Cosine", "Critique", "DifficultyWeights", "Distill", "Example", "Filter", "FixedLimit", "Format",
-    "Grade", "Group", "Informative", "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate", "Loss",
-    "Message", "MixedOutcomes", "Overlong", "Plan", "Problem", "Question", "Refiner", "RelativeLength",
-    "Reply", "RescaledByLength", "Reward", "Rollout", "TokenScores", "Verifier", "Workbench",
+    "AdaptiveLength", "Advantage", "Centred", "ChatModelSettings", "Clipped", "Conformance", "Continuation",
+    "Correct", "Cosine", "Critique", "DifficultyWeights", "Distill", "Example", "Filter", "FixedLimit",
+    "Format", "Grade", "Group", "Informative", "KeepAll", "L1Max", "Laser", "Limit", "LimitBySolveRate",
+    "Loss", "Message", "MixedOutcomes", "Overlong", "Plan", "Problem", "Question", "Refiner",
+    "RelativeLength", "Reply", "RescaledByLength", "Reward", "Rollout", "TokenScores", "Verifier",
+    "Workbench",
 ]  # fmt: skip

@@ -20,12 +20,11 @@ from tersely.chat.thinking import CLOSE, KNOWN_FORMATS, OPEN
 from tersely.config.layers import given, merge, nest
 from tersely.config.schema import GradingSettings
 from tersely.core.errors import InputError
-from tersely.core.values import ExtractMode, Problem
+from tersely.core.values import ExtractMode, Group, Problem, Rollout
 from tersely.data.loading import problems_of
 from tersely.plugins.registry import build_part
-from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
-from tersely.rollout.grading import Response, UngradedGroup, grade_groups
+from tersely.rollout.grading import grade_groups, ungraded
 from tersely.verifiers.catalogue import VerifierSource, verifier_table
 
 if TYPE_CHECKING:
@@ -97,7 +96,8 @@ class RewardFunction:
             prompt=given(system=system, instruction=instruction),
         )
         self._settings = _Settings.parse(merge(values, nest(settings or {})))
-        self._settings.verifier.check_ready()
+        self._task = self._settings.task_on(())
+        self._task.verifier.check_ready()
         if kind in _NEED_THE_LIMIT and not (max_tokens or options.get("target")):
             raise InputError(
                 f"The reward '{kind}' needs the token limit. Give max_tokens=max_completion_length."
@@ -111,23 +111,12 @@ class RewardFunction:
         **columns: Any,
     ) -> list[float | None]:
         listed = {name: values for name, values in columns.items() if isinstance(values, list)}
-        rows = [
-            {name: values[i] for name, values in listed.items()} | {"prompt": p}
-            for i, p in enumerate(prompts)
-        ]
-        reward, responses = (
-            self._settings.reward,
-            zip(self._problems(rows, _AS_TRL_ASKS), completions, completion_ids, strict=True),
-        )
-        alike = groupby(
-            responses, lambda response: (response[0].messages, response[0].gold, response[0].context)
-        )
+        rows = [{name: own[i] for name, own in listed.items()} | {"prompt": p} for i, p in enumerate(prompts)]
+        responses = zip(self._problems(rows, _AS_TRL_ASKS), completions, completion_ids, strict=True)
+        alike = groupby(responses, lambda one: (one[0].messages, one[0].gold, one[0].context))
         groups = grade_groups(self._grader, [self._group(list(members)) for _, members in alike])
-        return [
-            None if score is None else reward.weight * score
-            for group in groups
-            for score in reward.score(group)
-        ]
+        scores = [score for group in groups for score in self._settings.reward.score(group)]
+        return [None if score is None else self._settings.reward.weight * score for score in scores]
 
     def prompt(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Return a row's `prompt` as Tersely would ask it, for `dataset.map`.
@@ -155,33 +144,33 @@ class RewardFunction:
 
     def _problems(self, rows: Sequence[dict[str, Any]], columns: Mapping[str, Any]) -> list[Problem]:
         chosen = self._settings.columns.model_copy(update=columns)
-        return problems_of(rows, chosen, "TRL's batch", self._settings.verifier)
+        return self._task.adopt(problems_of(rows, chosen, "TRL's batch", self._settings.verifier))
 
     @cached_property
     def _grader(self) -> Grader:
-        return Grader(self._settings.verifier, ChatClient())
+        return Grader()
 
     @cached_property
     def _chat(self) -> "ChatFormat | None":
         from tersely.models.chat_format import ChatFormat
 
-        variables = self._settings.prompt.model_copy(update={"system": None, "instruction": None})
+        variables = self._settings.prompt.without_texts
         return ChatFormat.load(self._settings.model, variables) if self._settings.model else None
 
-    def _group(self, responses: Sequence[tuple[Problem, Any, Sequence[int]]]) -> UngradedGroup:
+    def _group(self, responses: Sequence[tuple[Problem, Any, Sequence[int]]]) -> Group:
         problem, limit = responses[0][0], self._settings.max_tokens or sys.maxsize
         # TRL applies the chat template only to messages.
         prefix = "".join(form.open for form in KNOWN_FORMATS if problem.question.endswith(form.open))
         if self._chat and problem.conversational:
             prefix = self._chat.prompt(problem.messages).reply_prefix
         form = self._chat.thinking if self._chat else self._settings.prompt.thinking
-        ungraded = [self._response(completion, tuple(ids), limit) for _, completion, ids in responses]
-        return UngradedGroup(problem, ungraded, limit, reply_prefix=prefix, thinking=form)
+        rollouts = tuple(self._rollout(completion, tuple(ids), limit) for _, completion, ids in responses)
+        return Group(problem, (), rollouts, limit, reply_prefix=prefix, thinking=form)
 
-    def _response(self, completion: Any, ids: tuple[int, ...], token_limit: int) -> Response:
+    def _rollout(self, completion: Any, ids: tuple[int, ...], token_limit: int) -> Rollout:
         if chat := self._chat:
-            return Response(ids, chat.decode(ids), bool(ids) and ids[-1] in chat.stop_ids)
-        return Response(ids, _text(completion), len(ids) < token_limit)
+            return Rollout(ids, chat.decode(ids), ungraded(bool(ids) and ids[-1] in chat.stop_ids))
+        return Rollout(ids, _text(completion), ungraded(len(ids) < token_limit))
 
 
 def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:

@@ -9,11 +9,12 @@ from tersely.algorithms.process_rewards import Conformance, Format
 from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat.thinking import OPEN, format_in
 from tersely.core.errors import InputError
-from tersely.core.values import ExtractMode, Problem
+from tersely.core.values import ExtractMode, Group, Problem, Rollout
 from tersely.data.columns import Columns
 from tersely.data.loading import problems_of
 from tersely.rollout.grader import Grader
-from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.rollout.grading import grade_group, ungraded
+from tersely.tasks.task import Task
 from tersely.verifiers.math.verifier import MathVerifier
 
 __all__ = ["compute_score"]
@@ -56,11 +57,11 @@ def compute_score(
     """
     teacher = {name: (extra_info or {}).get(name) for name in ("solution", "teacher_trace")}
     row = {"question": "?", "answer": ground_truth, **teacher}
-    (problem,) = problems_of([row], Columns(answer="answer"), f"verl's '{data_source}'")
+    task = Task(verifier=MathVerifier(extract=extract))
+    (problem,) = task.adopt(problems_of([row], Columns(answer="answer"), f"verl's '{data_source}'"))
     finished = opens_thinking is not None or not _may_be_cut_off(solution_str, extract)
-    response = Response((), solution_str, finished)
-    ungraded = UngradedGroup(problem, [response], 1, reply_prefix=OPEN if opens_thinking else "")
-    group = grade_group(Grader(MathVerifier(extract=extract)), ungraded)
+    rollouts, prefix = (Rollout((), solution_str, ungraded(finished)),), OPEN if opens_thinking else ""
+    group = grade_group(Grader(), Group(problem, (), rollouts, 1, reply_prefix=prefix))
     total = 0.0
     for kind, weight in (rewards or {"correct": 1.0}).items():
         if kind not in _FROM_TEXT_ALONE:

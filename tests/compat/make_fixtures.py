@@ -16,11 +16,11 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
-from released import PLACEHOLDER, ending, fix_model_times, public_surface
+from released import PLACEHOLDER, ending, fix_model_times
 from support import build_model, write_jsonl
 
 import tersely
-from tersely.evaluation.journal import Journal
+from tersely.evaluation.responses import ResponseStore
 from tersely.trainer.reinforcement import ReinforcementStep
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -131,10 +131,10 @@ def stop_at_step_two(self, step, lr, take=ReinforcementStep.__call__):
     return take(self, step, lr)
 
 
-def stop_at_fifth_problem(self, group, add=Journal.add):
-    if len(self._path.read_text().splitlines()) >= 4:
+def stop_at_fifth_problem(self, key, group, write=ResponseStore._write):
+    if self._file.exists() and len(self._file.read_text().splitlines()) >= 4:
         raise KeyboardInterrupt
-    add(self, group)
+    write(self, key, group)
 
 
 def make(home, target):
@@ -158,7 +158,7 @@ def make(home, target):
     for name, options in EVALUATIONS.items():
         evaluate(home, f"{name}before", 0, **options), evaluate(home, f"{name}after", 1, **options)
     for name in ("", "default-limit-"):
-        with patch.object(Journal, "add", stop_at_fifth_problem), suppress(KeyboardInterrupt):
+        with patch.object(ResponseStore, "_write", stop_at_fifth_problem), suppress(KeyboardInterrupt):
             evaluate(home, f"{name}interrupted", 0, **EVALUATIONS[name])
 
     shutil.copytree(home, target, ignore=shutil.ignore_patterns(".lock", "__pycache__", "report.html"))
@@ -171,8 +171,7 @@ def make(home, target):
     for name, run in commands(home).items():
         run(resume=True)
         expected[name] = ending(home / name)
-    for name, content in {"expected": expected, "surface": public_surface()}.items():
-        (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+    (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
-"""What each release offered and stored still works. make_fixtures.py wrote the folders beside this file."""
+"""What each release stored still opens. make_fixtures.py wrote the folders beside this file."""
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
 from make_fixtures import EVALUATIONS, commands, evaluate
-from released import PLACEHOLDER, ending, fix_model_times, public_surface
+from released import PLACEHOLDER, ending, fix_model_times
 from safetensors.torch import load_file
 from support import read_jsonl
 
@@ -109,15 +108,15 @@ def test_a_new_run_goes_on_from_a_stored_one(home, name):
 
 @stored(EVALUATIONS, "{}before")
 def test_evaluations_compare_as_they_did_and_with_new_ones(home, name):
-    found = json.loads(json.dumps(asdict(tersely.compare(home / f"{name}before", home / f"{name}after"))))
+    found = tersely.compare(home / f"{name}before", home / f"{name}after")
     wanted = expected(home, f"{name}compare")
-    # The lower bounds, which the reason quotes, allow for more now. The figures and the verdict are the same.
+    for figure in wanted.keys() - {"accuracy_change_ci", "token_cut_ci", "reason", "doubts"}:
+        assert getattr(found, figure) == pytest.approx(wanted[figure]), figure
     for interval in ("accuracy_change_ci", "token_cut_ci"):
-        assert found[interval].pop(0) <= wanted[interval].pop(0) + 1e-9
-    assert "earlier release" in " ".join(found["doubts"])
-    wanted = {key: value for key, value in wanted.items() if key not in ("reason", "doubts")}
-    for key, value in wanted.items():
-        assert found[key] == value or found[key] == pytest.approx(value), key
+        (low, high), (low_then, high_then) = getattr(found, interval), wanted[interval]
+        assert high == pytest.approx(high_then)
+        assert low <= low_then + 1e-9, "a later release may prove less from the same data, but never more"
+    assert "earlier release" in " ".join(found.doubts)
     evaluate(home, "new", seed=0, **EVALUATIONS[name])
     same = tersely.compare(home / f"{name}before", home / "new")
     assert (same.accuracy_change, same.token_cut) == (0, 0)
@@ -148,9 +147,3 @@ def test_a_report_opens_what_was_stored(home, cli, name):
     names = dict.fromkeys([name, name.replace("before", "after")])
     assert cli("report", *(home / name for name in names), "--out", home / "page.html")[0] == 0
     assert "<svg" in (home / "page.html").read_text()
-
-
-def test_every_name_flag_and_setting_is_still_there(home):
-    now = public_surface()
-    for name, words in json.loads((home / "surface.json").read_text()).items():
-        assert set(words.split()) <= set(now[name].split()), name

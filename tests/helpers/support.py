@@ -18,7 +18,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import tersely
 from tersely.algorithms.rewards import score_groups
+from tersely.config.layers import merge
+from tersely.config.schema import EvalConfig
 from tersely.core.values import Example, Grade, Group, Problem, Rollout
+from tersely.data.loading import read_problems
 from tersely.evaluation.statistics import summarise
 from tersely.evaluation.stored import write_evaluation
 from tersely.hardware.device import Hardware
@@ -30,6 +33,7 @@ from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
 from tersely.models.saved.model import SavedModel
 from tersely.models.saved.writer import Weights, write_model
+from tersely.storage.records import EvaluationRecord
 from tersely.verifiers.math.verifier import MathVerifier
 
 ROOT = Path(__file__).parents[2]
@@ -249,10 +253,19 @@ def store_evaluation(
         groups.append(
             replace(group, rollouts=tuple(replace(rollout, text=text) for rollout in group.rollouts))
         )
-    write_evaluation(
-        folder,
-        summarise(groups, MathVerifier()),
-        groups,
-        {"config": {"extract": extract, "eval": settings}, "model": {}, "verifier": MathVerifier().record()},
-    )
+    return write_stored(folder, groups, {"model": {}}, extract=extract, eval=settings)
+
+
+def write_stored(folder, groups, record=(), result=None, **config):
+    """Store groups as an evaluation, with these settings and these fields of its record."""
+    defaults = EvalConfig(model="m", data="d", profile="cpu").model_dump(mode="json")
+    fields = {"model": {"weights": folder.name}, "verifier": MathVerifier().record(), **dict(record)}
+    record = EvaluationRecord(config=merge(defaults, config), **fields)
+    write_evaluation(folder, result or summarise(groups), groups, record)
     return folder
+
+
+def load_problems(source, columns, **options):
+    """The usable rows of a source, with the warnings that a command would give."""
+    (reading := read_problems(source, columns, **options)).warn()
+    return reading.problems

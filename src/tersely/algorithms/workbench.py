@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tersely.chat.models import ChatModelSettings, Question, Reply
-from tersely.core.values import Group, Message, Rollout
+from tersely.core.values import Continuation, Group, Message, Rollout
 
 
 class Workbench(Protocol):
@@ -23,6 +23,12 @@ class Workbench(Protocol):
         """Answer each conversation again, within its group's token limit, and grade it by its group's gold.
 
         The policy writes them, or else `writer`. None stands for a call that failed or did not fit.
+        """
+
+    def continue_from(self, continuations: Sequence[Continuation]) -> list[Rollout]:
+        """Cut each response at one of its tokens, put a text there, and have the policy go on from it.
+
+        Each result is graded and has the origin `refined`. Its `parts_at` says where it leaves the response.
         """
 
     def carry_on(self, beginnings: Sequence[tuple[Group, str, int]]) -> list[str]:

@@ -1,15 +1,22 @@
 """Turning the arguments of a public function into settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from inspect import Parameter, signature
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, get_args
 
 from tersely.config.layers import Layer, given, merge, nest
+from tersely.config.resolve import RewardSource
 from tersely.core.errors import InputError
+from tersely.core.values import ExtractMode
 from tersely.data.sources.in_memory import hold
 from tersely.data.sources.lookup import Sources
-from tersely.verifiers.catalogue import verifier_table
+from tersely.verifiers.catalogue import VerifierSource, verifier_table
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Table(Protocol):
@@ -22,13 +29,66 @@ class Table(Protocol):
 Data = str | Path | Sequence[Path] | Sequence[Mapping[str, Any] | str] | Table
 
 
+class GradingOptions(TypedDict, total=False):
+    """The arguments of every function that asks and grades problems. `train` describes them."""
+
+    extract: ExtractMode | None
+    verifier: VerifierSource | None
+    system: str | None
+    instruction: str | None
+    settings: Mapping[str, Any] | None
+
+
+class SamplingOptions(GradingOptions, total=False):
+    """Those, and the arguments of every function that samples from a model."""
+
+    seed: int | None
+
+
+class RunOptions(SamplingOptions, total=False):
+    """Those, and the arguments of every kind of training."""
+
+    eval_data: Data | None
+    profile: str | None
+    steps: int | None
+    lr: float | None
+    save_every: int | None
+
+
+class TrainOptions(RunOptions, total=False):
+    """Those, and the arguments of reinforcement learning."""
+
+    gold: str | None
+    stop_after_tokens: int | None
+    prompts: int | None
+    group_size: int | None
+    max_tokens: int | None
+    rewards: Sequence[RewardSource] | None
+
+
+def spelled_out(function: Callable[P, T]) -> Callable[P, T]:
+    """Put a function's `**options` into its signature by name, for `help` and for the command's flags.
+
+    A name that is not among them is then refused, as by any other function.
+    """
+    *own, options = (declared := signature(function)).parameters.values()
+    table = get_args(options.annotation)[0].__annotations__
+    shared = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=table[name]) for name in table]
+    whole = declared.replace(parameters=[*own, *shared])
+
+    @wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        whole.bind(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    vars(checked)["__signature__"] = whole
+    return checked
+
+
 def as_settings(settings: Mapping[str, Any] | None = None, **arguments: Any) -> Layer:
     """Keep the arguments that were given, with local paths made absolute, and put `settings` over them."""
-    named = given(
-        prompt=given(system=arguments.pop("system", None), instruction=arguments.pop("instruction", None))
-        or None,
-        verifier=verifier_table(arguments.pop("verifier", None)),
-    )
+    prompt = given(system=arguments.pop("system", None), instruction=arguments.pop("instruction", None))
+    named = given(prompt=prompt or None, verifier=verifier_table(arguments.pop("verifier", None)))
     if arguments.get("gold") not in (None, "data", "self"):
         arguments["gold"] = locate(arguments["gold"])
     for name, find in (("model", locate_model), ("data", locate_data), ("eval_data", locate_data)):

@@ -1,27 +1,24 @@
 """`tersely check` and `tersely estimate`, which say what a run would meet."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from tersely.api.arguments import Data, as_settings, detect_profile, locate_data
-from tersely.config.catalogue import DEFAULT_RECIPE
-from tersely.config.resolve import resolve_train
-from tersely.config.schema import Pipeline, TrainConfig
+from tersely.api.arguments import Data, SamplingOptions, as_settings, detect_profile, locate_data, spelled_out
+from tersely.config.resolve import DetectProfile, RecipeSource, resolve_shorten, resolve_train
+from tersely.config.schema import Pipeline, SftConfig, TrainConfig
 from tersely.core.errors import InputError
 from tersely.core.progress import show_messages, without_messages
-from tersely.core.values import ExtractMode, Measure, measure_of
-from tersely.data.loading import Reading, Rejection, read_problems
-from tersely.data.sources.lookup import Purpose, Sources
+from tersely.core.values import Measure, measure_of
+from tersely.data.loading import Reading, Rejection
 from tersely.data.suggestion import WrongVerifierError
-from tersely.evaluation.problem_sets import drop_failing, odd_labels, try_own_answers
+from tersely.evaluation.problem_sets import drop_failing, odd_labels, open_grader, try_own_answers
 from tersely.inference.memory_plan import Memory, plan_memory
 from tersely.tasks.duplicates import Repeat, describe_repeats, find_repeats
-from tersely.verifiers.catalogue import VerifierSource
 
 if TYPE_CHECKING:
-    from tersely.evaluation.model_check import ModelCheck
+    from tersely.shortening.model_check import ModelCheck
 
 _PREVIEW = 5
 
@@ -54,27 +51,23 @@ class Check:
     overlap: list[Repeat]
     model: "ModelCheck | None"
     warnings: list[str]
-    verifier: str = "math"
-    measure: Measure = "accuracy"
-    encodings: dict[str, str] = field(default_factory=dict)
+    verifier: str
+    measure: Measure
+    encodings: dict[str, str]
 
 
+@spelled_out
 def check(
     data: Data,
     model: str | Path | None = None,
     *,
     eval_data: Data | None = None,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path | None = None,
     max_tokens: int | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
     gold: str | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
     samples: int = 4,
     limit: int = 32,
-    seed: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[SamplingOptions],
 ) -> Check:
     """Show how your data is read and what is wrong with it, and whether a model can learn from it.
 
@@ -85,6 +78,7 @@ def check(
     Args:
         model: A model to sample from, to see whether training under this token limit has rewards to learn
             from.
+        recipe: A recipe of `train` to check for. If you leave it out, the check is for the run of `shorten`.
         eval_data: Evaluation problems, which the data must not repeat.
         samples: With a model, the number of responses to each problem.
         limit: The number of problems to try with a model, a judge or a verifier of your own.
@@ -96,29 +90,16 @@ def check(
     show_messages()
     if min(samples, limit) < 1:
         raise InputError("--samples and --limit must be above 0. Raise them.")
-    flags = as_settings(
-        settings,
-        model="" if model is None else model,
-        data=data,
-        max_tokens=max_tokens,
-        extract=extract,
-        seed=seed,
-        verifier=verifier,
-        gold=gold,
-        system=system,
-        instruction=instruction,
-    )
-    config, reading, warnings = _read(str(recipe), flags)
-    drop_failing(reading, config)
+    flags = as_settings(model=model or "", data=data, max_tokens=max_tokens, gold=gold, **options)
+    config, reading, warnings = _read(recipe, flags)
+    drop_failing(reading, open_grader(config))
     problems, found = reading.problems, None
     held_out = []
     if eval_data is not None:
-        (evaluated := _read_for(config, locate_data(eval_data), "eval")).warn()
+        (evaluated := config.task_on(locate_data(eval_data)).read("eval", golds_optional=True)).warn()
         held_out = evaluated.problems
-    duplicates, overlap = (
-        find_repeats(problems, same=config.verifier.same_answer),
-        find_repeats(problems, held_out),
-    )
+    duplicates = find_repeats(problems, same=config.verifier.same_answer)
+    overlap = find_repeats(problems, held_out)
     warnings += [
         *reading.doubts,
         *describe_repeats(duplicates, overlap),
@@ -126,20 +107,16 @@ def check(
         *odd_labels(config, problems),
     ]
     if model:
-        from tersely.evaluation.model_check import check_model
+        from tersely.shortening.model_check import check_model
 
         found = check_model(config, problems, samples, limit)
         warnings += found.warnings(config)
+    columns = {file: {k: v for k, v in asdict(own).items() if v} for file, own in reading.layouts.items()}
     return Check(
         problems=len(problems),
         solutions=sum(problem.solution is not None for problem in problems),
-        columns={
-            file: {k: v for k, v in asdict(layout).items() if v} for file, layout in reading.layouts.items()
-        },
-        preview=[
-            {"question": reading.question_in_row(problem), "answer": problem.gold}
-            for problem in problems[:_PREVIEW]
-        ],
+        columns=columns,
+        preview=[{"question": reading.question_in_row(p), "answer": p.gold} for p in problems[:_PREVIEW]],
         rejected=reading.rejected,
         duplicates=duplicates,
         overlap=overlap,
@@ -151,11 +128,11 @@ def check(
     )
 
 
-def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, list[str]]:
+def _read(recipe: RecipeSource | None, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, list[str]]:
     """Read the data for the named verifier, or else for the one that fits, with a warning that says so."""
 
     def read(config: TrainConfig) -> Reading:
-        return _read_for(config, config.data, "train")
+        return config.tasks[0].read("train", golds_optional=True)
 
     config, reading = _config(recipe, flags), None
     try:
@@ -175,19 +152,19 @@ def _read(recipe: str, flags: Mapping[str, Any]) -> tuple[TrainConfig, Reading, 
     return config, reading or read(config), [str(fitting)] if fitting else []
 
 
-def _read_for(config: TrainConfig, source: Sources, purpose: Purpose) -> Reading:
-    gold = config.gold_source(optional=True)
-    return read_problems(
-        source, config.columns, purpose=purpose, verifier=config.verifier, gold=gold, encoding=config.encoding
-    )
+def _stages(
+    recipe: RecipeSource | None, flags: Mapping[str, Any], profile: DetectProfile
+) -> list[TrainConfig | SftConfig]:
+    """Resolve the run of `shorten`, or each stage of a named recipe."""
+    if recipe is None:
+        return [resolve_shorten(None, flags, detect_profile=profile)]
+    config = resolve_train(recipe, flags, detect_profile=profile)
+    return list(config.stages.values()) if isinstance(config, Pipeline) else [config]
 
 
-def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:
-    """Resolve the recipe, or a pipeline's first stage that samples. With no model, no hardware is needed."""
-    config = resolve_train(
-        recipe, flags, detect_profile=detect_profile if flags["model"] else lambda _: "cpu"
-    )
-    for stage in config.stages.values() if isinstance(config, Pipeline) else [config]:
+def _config(recipe: RecipeSource | None, flags: Mapping[str, Any]) -> TrainConfig:
+    """Resolve the first stage that samples. With no model, no hardware is needed."""
+    for stage in _stages(recipe, flags, detect_profile if flags["model"] else lambda _: "cpu"):
         if isinstance(stage, TrainConfig):
             return stage
     raise InputError(
@@ -198,7 +175,7 @@ def _config(recipe: str, flags: Mapping[str, Any]) -> TrainConfig:
 def estimate(
     model: str | Path | None = None,
     *,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path | None = None,
     profile: str | None = None,
     ranks: int = 1,
     gpu_gb: float | None = None,
@@ -210,6 +187,7 @@ def estimate(
     The arguments that are not listed here are those of `train`.
 
     Args:
+        recipe: A recipe of `train`. If you leave it out, the estimate is for the run of `shorten`.
         ranks: The number of GPUs that learn.
         gpu_gb: The memory of each GPU, in GB. If you leave it out, this machine is measured.
 
@@ -217,17 +195,15 @@ def estimate(
         >>> memory = tersely.estimate("MODEL", gpu_gb=24, settings={"learner.lora_rank": 16})
         >>> print(memory.fits, memory.total)
     """
-    from tersely.trainer.setup.memory import choose_trained_weights, expected_device, workload
+    from tersely.trainer.memory import choose_trained_weights, expected_device, workload
 
     show_messages()
     if ranks < 1 or (gpu_gb is not None and not gpu_gb > 0):
         raise InputError("The ranks and the GPU's memory must be above 0. Correct --ranks or --gpu-gb.")
     flags = as_settings(settings, model=model, data="", profile=profile)
     on_gpus = "gpu" if ranks == 1 else "node" if ranks <= 8 else "cluster"
-    config = resolve_train(recipe, flags, detect_profile=(lambda _: on_gpus) if gpu_gb else detect_profile)
-    stages = config.stages.values() if isinstance(config, Pipeline) else [config]
     plans = []
-    for stage in stages:
+    for stage in _stages(recipe, flags, (lambda _: on_gpus) if gpu_gb else detect_profile):
         device = expected_device(stage, work := workload(stage), ranks, gpu_gb)
         with without_messages():  # the result says it
             plans.append(plan_memory(choose_trained_weights(stage, work, device)[1], device))

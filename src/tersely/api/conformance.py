@@ -69,7 +69,16 @@ def conformance(
     return _score_pairs([("The pair", student, teacher)], guarded, settings)[0]
 
 
-def conformance_of_file(file: str | Path, *, guarded: bool, settings: Mapping[str, Any]) -> list[Conformance]:
+def conformance_of_file(
+    file: Path, *, guarded: bool = False, settings: Mapping[str, Any] | None = None
+) -> list[Conformance]:
+    """Score how students' reasoning conforms to teachers', and print a JSON line for each row.
+
+    The arguments that are not listed here are those of `conformance`.
+
+    Args:
+        file: A JSONL file whose rows have a student and a teacher.
+    """
     rows = read_fields(file, ("student", "teacher"))
     pairs = [(f"'{file}', line {row.line}", unpack(one), unpack(other)) for row, (one, other) in rows]
     return _score_pairs(pairs, guarded, settings)

@@ -7,13 +7,14 @@ from itertools import count, islice
 from pathlib import Path
 
 from tersely.api.arguments import detect_profile
-from tersely.api.train import run_recipe
+from tersely.api.train import train
 from tersely.config.catalogue import SHORTEN_RECIPE
 from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
 from tersely.config.schema import EvalConfig, Goal
-from tersely.data.loading import load_problems
-from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.storage.migrations import stage_configs
+from tersely.storage.records import ResponseRow
 from tersely.storage.run_folder import RunFolder
 from tersely.verdict.proof import Proof
 
@@ -24,14 +25,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Sized for this model and task, whatever the hardware could hold, so that results can be compared.
 _SHARED = {"profile": "cpu", "extract": "last-number"}
 _TRAINING = {"data": "demo2:train", "steps": 40, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
-_TESTING = {"eval.samples": 1, "eval.max_tokens": 512}
+_TESTING = {"data": "demo2:test", "eval.samples": 1, "eval.max_tokens": 512}
 # Only about 1% of the first responses are rewarded within it, and on this task that is known to be enough.
 _TOKEN_LIMIT = 32
 _LIMIT = {"max_tokens": _TOKEN_LIMIT, "check_limit": False}
 _SHOWN_PROBLEMS = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Demo(Proof):
     """The demo's verdict, with the fields of `Proof`.
 
@@ -39,7 +40,7 @@ class Demo(Proof):
         examples: The first test problems, each with its row of samples.jsonl before and after training.
     """
 
-    examples: list[tuple[Row, Row]]
+    examples: list[tuple[ResponseRow, ResponseRow]]
 
 
 def demo(
@@ -63,35 +64,32 @@ def demo(
         >>> print(tersely.demo(seed=1).reason)
     """
     from tersely.hardware.ranks import drive
-    from tersely.trainer.setup.run_record import stored_config
+    from tersely.trainer.resuming import stored_config
 
     folder = RunFolder(Path(out) if out else _default_folder(resume))
     shared, flags = _SHARED | {"model": MODEL}, given(seed=seed, stop_after_tokens=stop_after_tokens)
     if stored := stored_config(folder, flags, resume=resume):
-        first_stage = next(iter(stored.get("stages", {"": stored}).values()))
-        seed, data = first_stage["seed"], first_stage["data"]
+        seed = stage_configs(stored)[0]["seed"]
     else:
         recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | _LIMIT | flags
-        data = flags["data"]
     if stop_after_tokens is not None:
         flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
-    run_recipe(folder.path, recipe, resume, settings=flags)
+    train(None, None, folder.path, recipe=recipe, resume=resume, settings=flags)
 
-    # A run that began on older wordings is tested on those.
-    testing = _TESTING | given(data=data.replace(":train", ":test"), seed=seed)
-    config = resolve_eval(shared | testing, detect_profile=detect_profile)
+    config = resolve_eval(shared | _TESTING | given(seed=seed), detect_profile=detect_profile)
     return drive(lambda _: _test(folder, config), config.hardware)
 
 
 def _test(folder: RunFolder, config: EvalConfig) -> Demo:
     from tersely.evaluation.evaluator import Evaluator
+    from tersely.evaluation.problem_sets import load_set
     from tersely.models.chat_format import ChatFormat
     from tersely.shortening.final_test import final_test
 
-    problems = load_problems(config.data, config.columns, purpose="eval")
+    test = Evaluator(load_set(config.tasks[0], config, "eval"), config, ChatFormat.load(MODEL))
     with folder.locked():
         shutil.rmtree(folder.tests / "after", ignore_errors=True)  # a resumed demo may have trained on
-        proof = final_test(folder, Evaluator(problems, config, ChatFormat.load(MODEL)), Goal(), _TOKEN_LIMIT)
+        proof = final_test(folder, test, Goal(), _TOKEN_LIMIT)
     before, after = (StoredEvaluation(folder.tests / name).groups() for name in ("before", "after"))
     pairs = islice(zip(before, after, strict=True), _SHOWN_PROBLEMS)
     return Demo(**vars(proof), examples=[(first[0], second[0]) for first, second in pairs])

@@ -2,25 +2,33 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from tersely.api.arguments import Data, as_settings, detect_profile, locate_data, locate_model
+from tersely.api.arguments import (
+    Data,
+    SamplingOptions,
+    as_settings,
+    detect_profile,
+    locate_data,
+    locate_model,
+    spelled_out,
+)
 from tersely.config.catalogue import load_preset
-from tersely.config.layers import given, merge, nest
+from tersely.config.layers import given, merge
 from tersely.config.resolve import resolve_eval
+from tersely.config.schema import EvalSettings
 from tersely.core.errors import InputError
 from tersely.core.progress import show_messages
-from tersely.core.values import Control, ExtractMode
+from tersely.core.values import Control
 from tersely.evaluation.statistics import Evaluation, Suite, summarise_sets
 from tersely.evaluation.stored import SUMMARY
 from tersely.storage.files import check_unused, write_record
-from tersely.verifiers.catalogue import VerifierSource
 
 _SECONDS_A_RESPONSE = 3600.0  # the longest takes this long at nine tokens a second
 
 
+@spelled_out
 def evaluate(
     model: str | Path,
     data: Data,
@@ -34,15 +42,10 @@ def evaluate(
     control: Control | None = None,
     control_limit: int | None = None,
     parallel: int | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
     gold: str | Path | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
-    seed: int | None = None,
     url: str | None = None,
     resume: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[SamplingOptions],
 ) -> Evaluation:
     """Measure a model's accuracy and length. After an interruption, the same call goes on where it was.
 
@@ -68,8 +71,11 @@ def evaluate(
         >>> result = tersely.evaluate("MODEL", "test.jsonl", "evals/before", samples=8)
         >>> print(result.pass_at_1, result.mean_tokens)
     """
-    options = {name: value for name, value in locals().items() if name not in ("data", "out")}
-    return _evaluate_each({Path(out): data}, **options)[Path(out)]
+    own = given(samples=samples, max_tokens=max_tokens, limit=limit, temperature=temperature)
+    own |= given(control=control, control_limit=control_limit, parallel=parallel)
+    return _evaluate_each({Path(out): data}, model, resume, preset, url, gold=gold, **own, **options)[
+        Path(out)
+    ]
 
 
 def evaluate_sets(
@@ -96,34 +102,27 @@ def evaluate_sets(
         check_unused(out)
     results = _evaluate_each(folders, model, resume=True, **options)
     suite = summarise_sets({path.name: result for path, result in results.items()})
-    write_record(out / SUMMARY, asdict(suite))
+    write_record(out / SUMMARY, suite)
     return suite
 
 
 def _evaluate_each(
-    sources: Mapping[Path, Data], model: str | Path, resume: bool, **options: Any
+    sources: Mapping[Path, Data],
+    model: str | Path,
+    resume: bool,
+    preset: str | None = None,
+    url: str | None = None,
+    **options: Any,
 ) -> dict[Path, Evaluation]:
     from tersely.evaluation.sets import evaluate_each
 
     show_messages()
-    preset, url, settings = (options.pop(name, None) for name in ("preset", "url", "settings"))
-    flags = given(
-        model=str(model) if url else locate_model(model),
-        endpoint=url and {"url": url, "timeout": _SECONDS_A_RESPONSE},
-    )
-    flags |= as_settings(
-        **{
-            name: options.pop(name, None)
-            for name in ("extract", "seed", "verifier", "gold", "system", "instruction")
-        }
-    )
+    own = given(**{name: options.pop(name) for name in options.keys() & EvalSettings.model_fields.keys()})
+    flags = as_settings(eval=own, endpoint=url and {"url": url, "timeout": _SECONDS_A_RESPONSE}, **options)
     published = {key: load_preset(preset)[key] for key in ("prompt", "eval")} if preset else {}
-    flags = merge(merge(published, flags | {"eval": given(**options)}), nest(settings or {}))
-    located = {out: locate_data(source) for out, source in sources.items()}
-    configs = {
-        out: resolve_eval(flags | {"data": data}, detect_profile=detect_profile)
-        for out, data in located.items()
-    }
+    flags = merge(published | {"model": str(model) if url else locate_model(model)}, flags)
+    located = {out: flags | {"data": locate_data(source)} for out, source in sources.items()}
+    configs = {out: resolve_eval(own, detect_profile=detect_profile) for out, own in located.items()}
     return evaluate_each(configs, resume=resume)
 
 

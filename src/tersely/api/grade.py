@@ -9,7 +9,6 @@ from typing import Any
 
 from tersely.api.arguments import as_settings
 from tersely.chat.messages import reply_text
-from tersely.config.layers import nest
 from tersely.config.schema import GradingSettings
 from tersely.core.errors import InputError
 from tersely.core.progress import show_messages
@@ -20,8 +19,8 @@ from tersely.data.formats.files import read_fields
 from tersely.data.formats.row import Row, within_limits
 from tersely.data.formats.spreadsheets import damaged_golds
 from tersely.data.loading import Reading, RowReader
-from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
+from tersely.tasks.task import Task
 from tersely.verifiers.catalogue import VerifierSource
 from tersely.verifiers.math.verifier import MathVerifier
 
@@ -54,8 +53,7 @@ def grade(
         True
     """
     if verifier is None and not settings and isinstance(gold, str):
-        grader, problem = Grader(_maths_verifier(extract)), _maths_problem(Row(1, {"gold": gold}))
-        if isinstance(problem, str):
+        if isinstance(problem := _maths_problem(Row(1, {"gold": gold}), _maths_task(extract)), str):
             log.warning("The response is not graded: %s.", problem)
             return Grade("error")
     else:
@@ -64,15 +62,25 @@ def grade(
         (problem,) = _problems([within_limits(Row(1, values))], options, "the row", Path.cwd())
         if isinstance(problem, str):
             raise InputError(f"The row cannot be graded: {problem}.")
-        grader = Grader(options.verifier, ChatClient())
-    reply = grader.verifier.reply_in(response, opens_thinking=opens_thinking)
-    return Grade("no_answer") if reply is None else grader.grade(reply, problem)
+    return Grader().grade_response(response, problem, opens_thinking=opens_thinking)
 
 
 def grade_file(
-    file: Path, extract: ExtractMode, opens_thinking: bool, verifier: str | None, settings: Mapping[str, Any]
+    file: Path,
+    *,
+    extract: ExtractMode = "committed",
+    opens_thinking: bool = False,
+    verifier: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> list[Grade]:
-    """Grade each row. It is read as in training data, and an unusable one gives the status `error`."""
+    """Grade responses, and print a JSON line for each row.
+
+    A row is read as in training data, and an unusable one gives the status `error`. The arguments that are
+    not listed here are those of `grade`.
+
+    Args:
+        file: A JSONL file whose rows have a response, and a gold or whatever else the verifier reads.
+    """
     show_messages()
     options = _options(verifier, extract, settings)
     fields = ("gold", "response") if options.verifier.name == "math" else ("response",)
@@ -81,16 +89,12 @@ def grade_file(
         replace(row, values={k: v for k, v in row.values.items() if column_key(k) != "response"})
         for row, _ in found
     ]
-    grades, cases = {}, {}
-    for (row, (*_, response)), problem in zip(
-        found, _problems(rows, options, str(file), file.resolve().parent), strict=True
-    ):
+    grades, cases, problems = {}, {}, _problems(rows, options, str(file), file.resolve().parent)
+    for (row, (*_, response)), problem in zip(found, problems, strict=True):
         if isinstance(response, Mapping) and {"content", "tool_calls"} & response.keys():
             response = reply_text(response)
         if not isinstance(response, str | int | float):
-            raise InputError(
-                f"'{file}', line {row.line}: its response is not text. Give each row one response."
-            )
+            raise InputError(f"'{file}', line {row.line}: its response is not text. Give a row one response.")
         if isinstance(problem, str):
             log.warning("Line %d is not graded: %s.", row.line, problem)
             grades[row.line] = Grade("error")
@@ -98,42 +102,43 @@ def grade_file(
             grades[row.line] = Grade("no_answer")
         else:
             cases[row.line] = reply, problem
-    grades |= zip(cases, Grader(options.verifier, ChatClient()).grade_all([*cases.values()]), strict=True)
+    grades |= zip(cases, Grader().grade_all([*cases.values()]), strict=True)
     return [grades[row.line] for row in rows]
 
 
 def _options(
     verifier: VerifierSource | None, extract: ExtractMode, settings: Mapping[str, Any] | None
 ) -> GradingSettings:
-    options = GradingSettings.parse(nest(as_settings(settings, verifier=verifier, extract=extract)))
+    options = GradingSettings.parse(as_settings(settings, verifier=verifier, extract=extract))
     options.verifier.check_ready()
     return options
 
 
 def _problems(rows: Sequence[Row], options: GradingSettings, name: str, folder: Path) -> list[Problem | str]:
     """Read each row's problem, or else why it is unusable."""
+    task = options.task_on(name)
     if options.verifier.name == "math":
         damaged = {} if options.columns.literal_golds else damaged_golds(rows, "gold")
-        return [damaged.get(row.line) or _maths_problem(row) for row in rows]
+        return [damaged.get(row.line) or _maths_problem(row, task) for row in rows]
     columns, reading = options.columns, Reading()
     if not columns.answer and any(cell(row.values, "gold") is not None for row in rows):
         columns = columns.model_copy(update={"answer": "gold"})
     RowReader(columns, options.verifier, asked=False).read(reading, name, rows, folder)
     found: dict[int, Problem | str] = {rejection.line: rejection.reason for rejection in reading.rejected}
-    found |= {int(problem.id): problem for problem in reading.problems}
+    found |= {int(problem.id): problem for problem in task.adopt(reading.problems)}
     return [found[row.line] for row in rows]
 
 
 @cache
-def _maths_verifier(extract: ExtractMode) -> MathVerifier:
-    return MathVerifier(extract=extract)
+def _maths_task(extract: ExtractMode) -> Task:
+    return Task(verifier=MathVerifier(extract=extract))
 
 
-def _maths_problem(row: Row) -> Problem | str:
+def _maths_problem(row: Row, task: Task) -> Problem | str:
     gold = cell(row.values, "gold")
     listed = unpack(gold)
     try:
         is_flat = isinstance(listed, list) and not any(isinstance(one, dict) for one in listed)
-        return row.fault or Problem(str(row.line), (), read_gold(listed if is_flat else gold)[0])
+        return row.fault or Problem(str(row.line), (), read_gold(listed if is_flat else gold)[0], task=task)
     except UnusableRowError as error:
         return str(error)

@@ -7,9 +7,13 @@ from statistics import fmean
 from typing import Any, Literal
 
 from tersely.core.errors import InputError
+from tersely.evaluation.statistics import Evaluation
+from tersely.evaluation.stored import SUMMARY
 from tersely.hardware.settings import GB
 from tersely.storage.files import disk_bytes, read_record
 from tersely.storage.run_folder import RunFolder
+
+Phase = Literal["preparing", "training", "testing", "done"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Status:
 
     state: Literal["running", "finished", "stopped"]
     command: str
-    phase: Literal["preparing", "training", "testing", "done"]
+    phase: Phase
     step: int
     steps: int | None
     seconds_left: float | None
@@ -69,33 +73,29 @@ def status(run: str | Path) -> Status:
     Example:
         >>> print(tersely.status("runs/dler").state)
     """
-    folder = _open(run)
-    configs, finished = folder.configs(), folder.has_finished()
+    folder = RunFolder(Path(run).expanduser())
+    configs, finished = folder.record().configs, folder.has_finished()
     rows = [row for stage in folder.stages() or [folder] for row in stage.metrics()]
     limits = [config.get("steps") or 0 for config in configs]
     steps = sum(limits) if all(limits) else None
-    phase = (
-        "done" if finished else "testing" if folder.search.exists() else "training" if rows else "preparing"
-    )
+    begun: Phase = "training" if rows else "preparing"
+    phase: Phase = "done" if finished else "testing" if folder.search.exists() else begun
+    trainer = "sft" if [config["method"] for config in configs] == ["sft"] else "train"
     pace = fmean(row["seconds"] for row in rows[-5:]) if phase == "training" and steps else None
-    summaries = {step: read_record(path / "summary.json") for step, path in folder.evaluations().items()}
+    summaries = {step: read_record(path / SUMMARY, Evaluation) for step, path in folder.evaluations().items()}
     return Status(
         state="running" if folder.is_in_use() else "finished" if finished else "stopped",
-        command="shorten"
-        if "goal" in configs[0]
-        else "sft"
-        if [c["method"] for c in configs] == ["sft"]
-        else "train",
-        phase=phase,  # type: ignore[arg-type]
+        command="shorten" if "goal" in configs[0] else trainer,
+        phase=phase,
         step=len(rows),
         steps=steps,
         seconds_left=pace and pace * max(0, (steps or 0) - len(rows)),
         metrics=rows[-1] if rows else None,
         evaluations=[
-            {"step": step} | {key: own[key] for key in ("pass_at_1", "mean_tokens")}
+            {"step": step, "pass_at_1": own.pass_at_1, "mean_tokens": own.mean_tokens}
             for step, own in summaries.items()
         ],
-        verdict=read_record(folder.verdict) if folder.verdict.exists() else None,
+        verdict=read_record(folder.verdict, dict) if folder.verdict.exists() else None,
         model=folder.model if folder.model.exists() else None,
         disk_gb=disk_bytes([folder.path]) / GB,
         reclaimable_gb=disk_bytes(folder.training_state()) / GB if finished else 0.0,
@@ -113,7 +113,8 @@ def clean(run: str | Path) -> Cleaned:
     Example:
         >>> print(tersely.clean("runs/dler").freed_gb)
     """
-    folder = _open(run)
+    folder = RunFolder(Path(run).expanduser())
+    folder.record()  # a folder that holds no run is refused, and not created by its lock
     with folder.locked():
         if not folder.has_finished():
             raise InputError(
@@ -125,9 +126,3 @@ def clean(run: str | Path) -> Cleaned:
             shutil.rmtree(path)
     left = disk_bytes([folder.path])
     return Cleaned(removed, (size - left) / GB, left / GB)
-
-
-def _open(run: str | Path) -> RunFolder:
-    if not (folder := RunFolder(Path(run).expanduser())).exists():
-        raise InputError(f"'{run}' is not a run folder: it has no run.json. Give the --out of a run.")
-    return folder

@@ -4,30 +4,28 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic import field_validator
 
 from tersely.algorithms.process_mining.labeller import Labelling
-from tersely.api.arguments import Data, as_settings, locate_data
+from tersely.api.arguments import Data, GradingOptions, as_settings, locate_data, spelled_out
 from tersely.chat.messages import PromptSettings
 from tersely.chat.models import Endpoint, NamedChatModel, Question
-from tersely.config.layers import flatten, given, merge, nest
+from tersely.config.layers import flatten, given
 from tersely.config.schema import GradingSettings
 from tersely.core.errors import InputError
 from tersely.core.progress import show_messages
-from tersely.core.values import ExtractMode, Problem
-from tersely.data.loading import fingerprint, load_problems
+from tersely.core.values import Problem
+from tersely.data.loading import fingerprint
 from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
-from tersely.storage.files import check_writable, exclusive, json_line, whole_file
+from tersely.storage.files import append_lines, check_writable, exclusive, json_line, whole_file
 from tersely.storage.migrations import FORMAT_VERSION
-from tersely.verifiers.catalogue import VerifierSource
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +61,7 @@ class Labels:
     labelled: int
 
 
+@spelled_out
 def label(
     data: Data,
     out: str | Path,
@@ -71,11 +70,7 @@ def label(
     teacher_url: str | None = None,
     labeller: str | None = None,
     labeller_url: str | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
-    settings: Mapping[str, Any] | None = None,
+    **grading: Unpack[GradingOptions],
 ) -> Labels:
     """Add teacher traces to problems, for the conformance reward. Run again, it does only what is left.
 
@@ -93,26 +88,15 @@ def label(
         >>> labels = tersely.label("solutions.jsonl", "labelled.jsonl")
     """
     show_messages()
-    flags = as_settings(
-        teacher=given(model=teacher, url=teacher_url) or None,
-        labeller=given(model=labeller, url=labeller_url) or None,
-        extract=extract,
-        verifier=verifier,
-        system=system,
-        instruction=instruction,
-    )
-    options = _Settings.parse(merge(flags, nest(settings or {})))
+    models = given(model=teacher, url=teacher_url), given(model=labeller, url=labeller_url)
+    options = _Settings.parse(as_settings(teacher=models[0] or None, labeller=models[1] or None, **grading))
     out = Path(out)
     if out.suffix != ".jsonl" or out.is_dir():
         raise InputError(f"'{out}' is not a JSONL file's name. Give --out a name that ends in .jsonl.")
     check_writable(out.parent)
-    problems = load_problems(
-        source := locate_data(data),
-        options.columns,
-        purpose="train",
-        verifier=options.verifier,
-        encoding=options.encoding,
-    )
+    reading = replace(options.task_on(source := locate_data(data)), prompt=options.prompt).read("train")
+    reading.warn()
+    problems = reading.problems
     if not options.teacher and not any(problem.solution for problem in problems):
         raise InputError(
             f"'{source}' has no worked solutions. Name their column with --set columns.solution=NAME, "
@@ -127,10 +111,7 @@ def label(
         size, ask = _MODEL_ROUND if options.teacher or options.labeller else _OFFLINE_ROUND, ChatClient()
         for start in range(0, len(pending), size):
             rows = _label_rows(pending[start : start + size], options, ask, job)
-            with journal.open("a", encoding="utf-8", newline="\n") as file:
-                file.writelines(["\n", *map(json_line, rows.values())])  # ends a row that a kill cut short
-                file.flush()
-                os.fsync(file.fileno())
+            append_lines(journal, rows.values())
             done |= rows
             log.info(f"Labelled {len(done):,} of {len(problems):,} problems.")
         with whole_file(out) as file:
@@ -150,7 +131,11 @@ def _label_rows(problems: Sequence[Problem], options: _Settings, ask: ChatClient
         if "max_tokens" not in teacher.model_fields_set:
             teacher = teacher.model_copy(update={"max_tokens": _TEACHER_TOKENS})
         unsolved = [problem for problem in problems if not problem.solution]
-        solves = partial(_solves, Grader(options.verifier, ask))
+        grader = Grader(ask)
+
+        def solves(problem: Problem, text: str) -> bool:
+            return grader.grade_response(text, problem).correct
+
         questions = [
             Question(options.prompt.apply(p.messages), accept=partial(solves, p), tools=p.tools)
             for p in unsolved
@@ -163,11 +148,6 @@ def _label_rows(problems: Sequence[Problem], options: _Settings, ask: ChatClient
         for problem, trace in zip(problems, traces, strict=True)
         if trace
     }
-
-
-def _solves(grader: Grader, problem: Problem, text: str) -> bool:
-    reply = grader.verifier.reply_in(text, opens_thinking=False)
-    return reply is not None and grader.grade(reply, problem).correct
 
 
 def _row(problem: Problem, job: str, trace: list[str] | None) -> dict[str, Any]:
@@ -188,12 +168,8 @@ def _as_json(value: Any) -> Any:
 def _job(problems: Sequence[Problem], options: _Settings) -> str:
     """Compute a key that is the same for all runs that would write the same labels."""
     free = (*Endpoint.model_fields, "max_failures", "cache", "attempts", "max_tokens")
-    # Format version 1 hashed the settings in this order, and had none of the later ones.
-    first = ("labeller", "activities", "tags", "lines_a_call", "teacher", "columns", "extract")
-    later = [name for name in ("verifier", "prompt", "by_choice") if name in options.model_fields_set]
-    dumped = options.model_dump()
-    ordered = {name: dumped[name] for name in (*first, *later)}
-    deciding = {key: v for key, v in flatten(ordered).items() if key.rpartition(".")[2] not in free}
+    chosen = flatten(options.model_dump(mode="json", exclude_defaults=True))
+    deciding = sorted((key, value) for key, value in chosen.items() if key.rpartition(".")[2] not in free)
     described = json.dumps([fingerprint(problems), fingerprint(problems, solutions=True), deciding])
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 

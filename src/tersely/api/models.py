@@ -90,8 +90,6 @@ def merge(
     """
     from tersely.algorithms.merging.merge import merge_models
 
-    settings = MergeSettings.parse(
-        {"keep": keep, "scale": scale, "per_tensor": bool(per_tensor), "dtype": dtype}
-    )
+    settings = MergeSettings.parse({"keep": keep, "scale": scale, "per_tensor": per_tensor, "dtype": dtype})
     check_unused(Path(out))
     return Merge(Path(out), *merge_models(str(base), str(trained), Path(out), settings))

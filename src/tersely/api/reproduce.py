@@ -16,7 +16,7 @@ from tersely.config.layers import Layer, merge
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import EvalConfig, Pipeline
 from tersely.core.progress import show_messages
-from tersely.evaluation.statistics import Evaluation, Suite
+from tersely.evaluation.statistics import Suite
 from tersely.storage.files import check_unused, write_record
 from tersely.storage.run_folder import RunFolder
 
@@ -80,7 +80,7 @@ def reproduce(
     """
     from tersely.hardware.ranks import drive
     from tersely.trainer.launch import launch
-    from tersely.trainer.setup.run_record import stored_config
+    from tersely.trainer.resuming import stored_config
 
     show_messages()
     name, out = paper.removeprefix("paper-"), Path(out)
@@ -90,7 +90,7 @@ def reproduce(
     resolve = partial(resolve_train, f"paper-{name}", detect_profile=detect_profile, stored=stored)
     config = resolve(flags)
     # Resuming a finished run writes its model again, which would outdate the evaluation of that model.
-    trained = stored and (folder.record() or {}).get("finished") and config == resolve({})
+    trained = stored and folder.has_finished() and config == resolve({})
     first = next(iter(config.stages.values())) if isinstance(config, Pipeline) else config
     shared = {key: flags[key] for key in flags.keys() & EvalConfig.model_fields.keys() - _ABOUT_TRAINING_DATA}
     evaluation = merge({"profile": first.profile, "eval": published.get("eval", {})}, shared)
@@ -124,21 +124,13 @@ def _beside_the_paper(before: Suite, after: Suite, published: Layer) -> dict[str
     reported = dict(published.get("figures", {}))
     if set(after.sets) == set(load_preset(published["preset"])["sets"]):  # or the means are of other things
         reported[MEAN] = published.get(MEAN) or _mean(reported, list(after.sets))
-    measured: dict[str, Sequence[Evaluation | Suite]] = {
-        name: (before.sets[name], own) for name, own in after.sets.items()
-    }
-    measured[MEAN] = before, after
-    return {
-        name: {
-            "before": _measured(pair[0]),
-            "after": _measured(pair[1]),
-            **{
-                f"paper_{side}": _reported(*reported.get(name, {}).get(side, ()))
-                for side in ("before", "after")
-            },
-        }
-        for name, pair in measured.items()
-    }
+    rows: dict[str, dict[str, Figures]] = {name: {} for name in (*after.sets, MEAN)}
+    for side, suite in (("before", before), ("after", after)):
+        for name, row in rows.items():
+            result = suite if name == MEAN else suite.sets[name]
+            row[side] = {"pass_at_1": result.pass_at_1, "mean_tokens": result.mean_tokens}
+            row[f"paper_{side}"] = _reported(*reported.get(name, {}).get(side, ()))
+    return rows
 
 
 def _mean(reported: Layer, names: Sequence[str]) -> Layer:
@@ -147,10 +139,6 @@ def _mean(reported: Layer, names: Sequence[str]) -> Layer:
         for side in ("before", "after")
         if all(side in reported.get(name, {}) for name in names)
     }
-
-
-def _measured(result: Evaluation | Suite) -> Figures:
-    return {"pass_at_1": result.pass_at_1, "mean_tokens": result.mean_tokens}
 
 
 def _reported(percent: float | None = None, tokens: float | None = None) -> Figures:

@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Unpack, get_args
 
 from tersely.algorithms.critique.refiner import Critique, CritiqueKind
-from tersely.api.arguments import Data, as_settings, detect_profile
-from tersely.config.layers import given, merge, nest
+from tersely.api.arguments import Data, SamplingOptions, as_settings, detect_profile, spelled_out
+from tersely.config.layers import given
 from tersely.config.resolve import resolve_eval
 from tersely.core.errors import InputError
 from tersely.core.progress import show_messages
-from tersely.core.values import ExtractMode
 from tersely.storage.files import check_unused
-from tersely.verifiers.catalogue import VerifierSource
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Rescue:
         problems: The number of problems that were tried.
         failed: The number of those that were wrong in every sample.
         kinds: The figures of each kind of critique. `answered` and `rescued` are the shares of the failed
-            problems with a correct refinement, before and after the leakage guard. The others count
+            problems with a correct refinement, before and after the leakage check. The others count
             `refinements`, `refinements_rejected`, `critique_failures`, `critique_tokens` and
             `refinement_tokens`.
     """
@@ -34,6 +32,7 @@ class Rescue:
     kinds: dict[str, dict[str, float]]
 
 
+@spelled_out
 def rescue(
     model: str | Path,
     data: Data,
@@ -45,12 +44,7 @@ def rescue(
     samples: int | None = None,
     max_tokens: int | None = None,
     limit: int | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
-    seed: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[SamplingOptions],
 ) -> Rescue:
     """Measure how many of a model's persistent failures each kind of critique rescues.
 
@@ -71,27 +65,16 @@ def rescue(
     from tersely.evaluation.rescue import measure_rescues
 
     show_messages()
-    flags = as_settings(
-        model=model,
-        data=data,
-        extract=extract,
-        seed=seed,
-        verifier=verifier,
-        system=system,
-        instruction=instruction,
-    )
-    flags["eval"] = given(samples=samples, max_tokens=max_tokens, limit=limit)
-    flags = merge(flags | {"refiner": {"critic": given(model=critic, url=critic_url)}}, nest(settings or {}))
-    options = flags.pop("refiner")
-    if not isinstance(options, Mapping):
+    own = given(samples=samples, max_tokens=max_tokens, limit=limit)
+    critics = {"critic": given(model=critic, url=critic_url)}
+    flags = as_settings(model=model, data=data, eval=own, refiner=critics, **options)
+    if not isinstance(refiner := flags.pop("refiner"), Mapping):
         raise InputError("Bad setting 'refiner': it is a table. Use refiner.KEY=VALUE.")
     config = resolve_eval(flags, detect_profile=detect_profile)
     suited = [kind for kind in get_args(CritiqueKind) if kind != "verifier" or config.verifier.name != "math"]
-    refiners = {
-        kind: Critique.parse(
-            {**options, "critique": kind} | ({} if kind == "cot" else {"critic": {}})
-        ).suited_to(config.verifier, keep_kind=True)
-        for kind in critiques or suited
-    }
+    refiners = {}
+    for kind in critiques or suited:
+        asked = Critique.parse({**refiner, "critique": kind} | ({} if kind == "cot" else {"critic": {}}))
+        refiners[kind] = asked.suited_to(config.verifier, keep_kind=True)
     check_unused(Path(out))
     return Rescue(**measure_rescues(config, refiners, Path(out)))

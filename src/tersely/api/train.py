@@ -1,16 +1,13 @@
 """`tersely train` and `tersely sft`."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from tersely.api.arguments import Data, as_settings, detect_profile
-from tersely.config.resolve import RewardSource, resolve_train
+from tersely.api.arguments import Data, RunOptions, TrainOptions, as_settings, detect_profile, spelled_out
+from tersely.config.resolve import resolve_train
 from tersely.core.progress import show_messages
-from tersely.core.values import ExtractMode
 from tersely.storage.run_folder import RunFolder
-from tersely.verifiers.catalogue import VerifierSource
 
 
 @dataclass(frozen=True)
@@ -28,30 +25,15 @@ class Run:
     metrics: list[dict[str, Any]]
 
 
+@spelled_out
 def train(
     model: str | Path | None,
     data: Data | None,
     out: str | Path,
     *,
     recipe: str | Path | None = None,
-    profile: str | None = None,
-    eval_data: Data | None = None,
-    seed: int | None = None,
-    steps: int | None = None,
-    stop_after_tokens: int | None = None,
-    prompts: int | None = None,
-    group_size: int | None = None,
-    max_tokens: int | None = None,
-    lr: float | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
-    gold: str | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
-    rewards: Sequence[RewardSource] = (),
-    save_every: int | None = None,
     resume: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[TrainOptions],
 ) -> Run:
     """Train a model on your problems with reinforcement learning.
 
@@ -90,28 +72,19 @@ def train(
         >>> run = tersely.train("MODEL", "problems.jsonl", "runs/dler", settings={"loss.kl": 0})
         >>> print(run.model, run.metrics[-1]["accuracy"])
     """
-    return run_recipe(**locals())
+    return _run(out, recipe, resume, model=model, data=data, **options)
 
 
+@spelled_out
 def sft(
     model: str | Path | None,
     data: Data | None,
     out: str | Path,
     *,
-    profile: str | None = None,
-    eval_data: Data | None = None,
-    seed: int | None = None,
     epochs: float | None = None,
-    steps: int | None = None,
     batch_size: int | None = None,
-    lr: float | None = None,
-    extract: ExtractMode | None = None,
-    verifier: VerifierSource | None = None,
-    system: str | None = None,
-    instruction: str | None = None,
-    save_every: int | None = None,
     resume: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[RunOptions],
 ) -> Run:
     """Fine-tune a model on worked solutions, thinking included.
 
@@ -125,21 +98,16 @@ def sft(
     Example:
         >>> run = tersely.sft("MODEL", "solutions.jsonl", "runs/warm", epochs=2)
     """
-    return run_recipe(**locals(), recipe="sft")
+    return _run(out, "sft", resume, model=model, data=data, epochs=epochs, batch_size=batch_size, **options)
 
 
-def run_recipe(
-    out: str | Path,
-    recipe: str | Path | None,
-    resume: bool,
-    rewards: Sequence[RewardSource] = (),
-    **arguments: Any,
-) -> Run:
+def _run(out: str | Path, recipe: str | Path | None, resume: bool, **arguments: Any) -> Run:
     """Resolve the config from the arguments of `train`, and run it."""
     from tersely.trainer.launch import launch
-    from tersely.trainer.setup.run_record import stored_config
+    from tersely.trainer.resuming import stored_config
 
     show_messages()
+    rewards = arguments.pop("rewards", None) or ()
     folder, flags = RunFolder(Path(out)), as_settings(**arguments)
     stored = stored_config(folder, flags, resume=resume)
     config = resolve_train(recipe, flags, rewards, detect_profile=detect_profile, stored=stored)

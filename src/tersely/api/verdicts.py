@@ -1,8 +1,7 @@
 """`tersely compare` and `tersely report`, which judge what is stored."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tersely.config.layers import given
@@ -11,10 +10,8 @@ from tersely.core.errors import InputError, suggest
 from tersely.core.progress import show_messages
 from tersely.storage.files import check_writable
 from tersely.verdict.comparison import Comparison
-from tersely.verdict.doubts import COMPARED_SETTINGS, about_the_making
+from tersely.verdict.doubts import COMPARED_SETTINGS
 from tersely.verdict.runs import EvaluatedModel, short_names, tabulate
-
-log = logging.getLogger(__name__)
 
 
 def compare(
@@ -58,16 +55,11 @@ def compare(
     first, *others = map(EvaluatedModel.open, folders, short_names(folders))
     if not (tested := [first, *others] if first.original else others):
         raise InputError(f"'{before}' is one evaluation. Name a second to compare it with, or name a run.")
-    baseline, goal = (
-        first.original or first.evaluation,
-        Goal.parse(tested[-1].config.get("goal", {}) | wanted),
-    )
+    baseline = first.original or first.evaluation
+    goal = Goal.parse(tested[-1].config.get("goal", {}) | wanted)
     columns = [slices] if isinstance(slices, str) else slices
     results = [one.against(baseline, goal, columns, worst, intended) for one in tested]
-    for doubt in about_the_making(baseline, tested[-1].evaluation, intended):
-        if doubt.text in results[-1].doubts:
-            log.warning(doubt.text)  # for a program that does not read the doubts
-    return replace(results[-1], runs=tabulate(tested, [*map(asdict, results)]) if len(tested) > 1 else [])
+    return replace(results[-1], runs=tabulate(tested, results) if len(tested) > 1 else [])
 
 
 def report(

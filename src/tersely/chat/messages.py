@@ -60,6 +60,11 @@ class PromptSettings(Options):
     def thinking(self) -> ThinkingFormat | None:
         return ThinkingFormat.of_tags(*self.thinking_tags) if self.thinking_tags else None
 
+    @property
+    def without_texts(self) -> "PromptSettings":
+        """The same settings without the system message and the instruction, which belong to one task."""
+        return self.model_copy(update={"system": None, "instruction": None})
+
     def apply(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         return with_instruction(with_system(messages, self.system), self.instruction)
 

@@ -1,21 +1,23 @@
 """Deriving a command's flags from the signature and the docstring of the function behind it."""
 
 import inspect
+import re
 from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from docstring_parser import DocstringStyle, parse
 from typer import Argument, Option
 
-from tersely.cli.documentation import argument_help
+import tersely
 from tersely.config.layers import parse_assignments
 from tersely.config.schema import EvalSettings, Goal, SftConfig
 
 # An argument that is left at None takes its setting's default, where no recipe or profile has a say.
 _FIELDS = SftConfig.model_fields | EvalSettings.model_fields | Goal.model_fields
-_DEFAULTS = {
+_DEFAULTS = {"verifier": "math"} | {
     name: str(_FIELDS[name].default).removesuffix(".0")
     for name in ("cut", "max_loss", "samples", "temperature", "seed", "extract", "save_every", "epochs")
 }
@@ -30,20 +32,6 @@ _REPEATED = {
 }
 _DATA_FLAGS = {"data", "eval_data"}  # if one is repeated, its sources are read as one
 _RENAMED = _REPEATED | {"from_run": "--from"}
-_METAVARS = {
-    "settings": "KEY=VALUE",
-    "rewards": "FILE.py:FUNCTION",
-    "gold": "self",
-    "slices": "COLUMN",
-    "intended": "SETTING",
-    "guard_data": "[NAME=]DATA",
-    "from_run": "RUN",
-    "cut": "PERCENT",
-    "max_loss": "POINTS",
-    "verifier": "NAME|FILE.py:FUNCTION",
-}
-
-Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 
 def as_command(
@@ -59,51 +47,50 @@ def as_command(
     With `positional`, the function's positional inputs stay so. `own_flags` replace derived flags by name,
     or add switches.
     """
-    described = argument_help(function)
+    described, arguments = argument_help(function), inspect.signature(function).parameters
+    own_flags["as_json"] = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
     def parameter(argument: Parameter) -> Parameter:
         name, default, kind = argument.name, argument.default, _flag_type(argument)
-        text = described.get(name, "") + " May be repeated." * (kind == list[str])
+        text = re.sub(r" In Python .*", "", described.get(name, "")) + " May be repeated." * (
+            kind == list[str]
+        )
         if name in own_flags:
             annotation, default = own_flags[name], None
         elif positional and argument.kind is not Parameter.KEYWORD_ONLY and name != "out":
-            annotation = Annotated[kind, Argument(help=text)]
-            follows_another = argument.kind is Parameter.VAR_POSITIONAL and name != next(iter(described))
+            annotation = Annotated[kind, Argument(help=text, metavar=name.upper())]
+            follows_another = argument.kind is Parameter.VAR_POSITIONAL and name != next(iter(arguments))
             default = None if follows_another else default
         else:
-            if default == () or type(None) in get_args(argument.annotation):
-                default = None
-            shown = (
-                (_DEFAULTS | {"recipe": default_recipe, "verifier": "math"}).get(name)
-                if default is None
-                else None
-            )
-            option = Option(_flag(name), help=text, metavar=_METAVARS.get(name), show_default=shown or True)
-            annotation = Annotated[kind, option]
+            default = None if default == () or type(None) in get_args(argument.annotation) else default
+            shown = (_DEFAULTS | {"recipe": default_recipe}).get(name) if default is None else default
+            text += f" [default: {shown}]" * bool(shown and shown is not Parameter.empty)
+            annotation = Annotated[kind, Option(_RENAMED.get(name, "--" + name.replace("_", "-")), help=text)]
         return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
-    def command(as_json: bool, **arguments: Any) -> None:
-        if "settings" in arguments:
-            arguments["settings"] = parse_assignments(arguments["settings"] or ())
-        for name in _DATA_FLAGS & arguments.keys() - own_flags.keys():
-            sources = arguments[name] or [None]
-            arguments[name] = [*map(Path, sources)] if sources[1:] else sources[0]
-        run(as_json, **arguments | {name: () for name in _REPEATED if arguments.get(name, ()) is None})
+    def command(as_json: bool, **given: Any) -> None:
+        if "settings" in given:
+            given["settings"] = parse_assignments(given["settings"] or ())
+        for name in _DATA_FLAGS & given.keys() - own_flags.keys():
+            sources = given[name] or [None]
+            given[name] = [*map(Path, sources)] if sources[1:] else sources[0]
+        run(as_json, **given | {name: () for name in _REPEATED if given.get(name, ()) is None})
 
-    flags = [*map(parameter, inspect.signature(function).parameters.values())]
-    switches = {
-        name: own for name, own in own_flags.items() if name not in inspect.signature(function).parameters
-    }
-    for name, annotation in (switches | {"as_json": Json}).items():
-        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=annotation))
+    flags = [*map(parameter, arguments.values())]
+    for name in [name for name in own_flags if name not in arguments]:
+        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=own_flags[name]))
     vars(command)["__signature__"] = inspect.Signature(flags)
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     command.__doc__ = (function.__doc__ or "").partition("\n")[0]
     return command
 
 
-def _flag(name: str) -> str:
-    return _RENAMED.get(name, "--" + name.replace("_", "-"))
+def argument_help(function: Callable[..., Any]) -> dict[str, str]:
+    """Describe each argument, following a docstring's pointer to the function whose arguments it shares."""
+    shared = re.search(r"are\s+those\s+of\s+`(\w+)`", docstring := function.__doc__ or "")
+    listed = parse(docstring, DocstringStyle.GOOGLE).params
+    own = {one.arg_name: " ".join((one.description or "").split()) for one in listed}
+    return (argument_help(getattr(tersely, shared[1])) if shared else {}) | own
 
 
 def _flag_type(argument: Parameter) -> Any:

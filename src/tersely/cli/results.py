@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
-from rich import box
+import tomli_w
 from rich.table import Table
 from rich.tree import Tree as Branches
 
-from tersely import Cleaned, Conformance, DryRun, Evaluation, Reproduction, Status, Suite
+import tersely
 from tersely.algorithms.process_mining.tree import Operator, Tree
-from tersely.cli.output import console, table
+from tersely.cli.output import console, print_rows, table
 from tersely.core.progress import duration
+from tersely.core.values import Grade
 
 if TYPE_CHECKING:
-    from tersely import Check
-    from tersely.evaluation.model_check import ModelCheck
+    from tersely.shortening.model_check import ModelCheck
 
 _OPERATORS = {
     Operator.SEQUENCE: "in this order",
@@ -25,40 +26,40 @@ _OPERATORS = {
     Operator.PARALLEL: "all of, interleaved",
     Operator.LOOP: "loop: the first, with the second between rounds",
 }
-_NOTES = {
-    "matched": "",
-    "deleted": "no place for it",
-    "inserted": "missing",
-}
+_NOTES = {"matched": "", "deleted": "no place for it", "inserted": "missing"}
 
 
-def show(result: Evaluation) -> None:
-    figures = Table(box=None, show_header=False, pad_edge=False)
-    figures.add_row("Problems", f"{result.problems} x {result.samples} samples")
-    if result.measure == "agreement":
-        _add_agreement(figures, result)
+def show_evaluation(result: tersely.Evaluation) -> None:
+    rows = {"Problems": f"{result.problems} x {result.samples} samples"}
+    if result.measure == "accuracy":
+        rows |= {f"Pass@{k}": f"{share:.1%}" for k, share in result.pass_at_k.items()}
+        rows["Pass@1"] = _accuracy(result)
+        if result.samples > 1:
+            rows[f"Cons@{result.samples}"] = f"{result.cons_at_k:.1%}"
+    elif result.no_majority is None:  # it held no vote of its own
+        rows["Agreement"] = f"{_accuracy(result)}, with the original's answers"
     else:
-        _add_accuracy(figures, result)
-    figures.add_row("Mean tokens", _tokens(result))
+        rows["Self-agreement"] = f"{_accuracy(result)}, with the answers of other samples"
+        rows["No majority"] = f"{result.no_majority:,} problems"
+    rows["Mean tokens"] = _tokens(result)
     if thinking := result.mean_thinking_tokens:
         parts = f"{thinking:.1f} of thinking, and {result.mean_reply_tokens:.1f} of reply"
-        figures.add_row("Thinking", f"{thinking / result.mean_tokens:.0%}: {parts}")
+        rows["Thinking"] = f"{thinking / result.mean_tokens:.0%}: {parts}"
     elif thinking == 0 and result.measure == "agreement":
-        figures.add_row("Thinking", "0%")
-    figures.add_row("Cut off", f"{result.truncated:.1%}, under a limit of {result.max_tokens} tokens")
+        rows["Thinking"] = "0%"
+    rows["Cut off"] = f"{result.truncated:.1%}, under a limit of {result.max_tokens} tokens"
     if result.grader_failures:
-        figures.add_row("Not graded", f"{result.grader_failures} responses, counted as wrong")
-    console.print(figures)
+        rows["Not graded"] = f"{result.grader_failures} responses, counted as wrong"
+    print_rows(rows)
     if result.parallel:
         timings = table("Samples at once", "Seconds", "Pass@K", "Majority")
         for row in result.parallel:
-            timings.add_row(
-                str(row["k"]), f"{row['seconds']:.2f}", f"{row['pass_at_k']:.1%}", f"{row['majority']:.1%}"
-            )
+            shares = f"{row['pass_at_k']:.1%}", f"{row['majority']:.1%}"
+            timings.add_row(str(row["k"]), f"{row['seconds']:.2f}", *shares)
         console.print(timings)
 
 
-def show_sets(suite: Suite) -> None:
+def show_sets(suite: tersely.Suite) -> None:
     rows = table("Set", "Problems", "Pass@1", "Mean tokens", "Cut off")
     for name, result in suite.sets.items():
         share = _accuracy(result) + " agreement" * (result.measure == "agreement")
@@ -67,15 +68,10 @@ def show_sets(suite: Suite) -> None:
     console.print(rows)
 
 
-def show_reproduction(result: Reproduction) -> None:
-    columns = {
-        "before": "Before",
-        "paper_before": "In the paper",
-        "after": "After",
-        "paper_after": "In the paper",
-    }
+def show_reproduction(result: tersely.Reproduction) -> None:
+    columns = "before", "paper_before", "after", "paper_after"
     for measure, heading, form in (("pass_at_1", "Pass@1", ".1%"), ("mean_tokens", "Mean tokens", ",.0f")):
-        rows = table(heading, *columns.values())
+        rows = table(heading, "Before", "In the paper", "After", "In the paper")
         for name, figures in result.sets.items():
             values = (figures[column][measure] for column in columns)
             rows.add_row(name, *("" if value is None else format(value, form) for value in values))
@@ -84,31 +80,15 @@ def show_reproduction(result: Reproduction) -> None:
     print(f"The model is in {result.model}")
 
 
-def _add_accuracy(figures: Table, result: Evaluation) -> None:
-    figures.add_row("Pass@1", _accuracy(result))
-    for k, share in list(result.pass_at_k.items())[1:]:
-        figures.add_row(f"Pass@{k}", f"{share:.1%}")
-    if result.samples > 1:
-        figures.add_row(f"Cons@{result.samples}", f"{result.cons_at_k:.1%}")
-
-
-def _add_agreement(figures: Table, result: Evaluation) -> None:
-    if result.no_majority is None:  # it held no vote of its own
-        figures.add_row("Agreement", f"{_accuracy(result)}, with the original's answers")
-    else:
-        figures.add_row("Self-agreement", f"{_accuracy(result)}, with the answers of other samples")
-        figures.add_row("No majority", f"{result.no_majority:,} problems")
-
-
-def _accuracy(result: Evaluation) -> str:
+def _accuracy(result: tersely.Evaluation) -> str:
     return "{:.1%} ({:.1%} to {:.1%})".format(result.pass_at_1, *result.pass_at_1_ci)
 
 
-def _tokens(result: Evaluation) -> str:
+def _tokens(result: tersely.Evaluation) -> str:
     return "{:.1f} ({:.1f} to {:.1f})".format(result.mean_tokens, *result.mean_tokens_ci)
 
 
-def show_dry_run(found: DryRun) -> None:
+def show_dry_run(found: tersely.DryRun) -> None:
     power, memory, (least, most) = found.power, found.memory, found.seconds_range
     cut = "unknown: no response was correct" if found.likely_cut is None else f"about {found.likely_cut:.0%}"
     test = (
@@ -121,22 +101,21 @@ def show_dry_run(found: DryRun) -> None:
     original = f"{found.measure} {found.accuracy:.0%} in {found.mean_tokens:,.0f} tokens"
     times = f"from {duration(least)}, if the first validation meets the goal, to {duration(most)}"
     held = f"the trial held {found.memory_in_trial_gb:.1f}"
-    _print_rows(
-        {
-            "Split": split.format(**found.split),
-            "Original": f"{original}, on {found.trial_responses} responses",
-            "Likely cut": f"{cut}, with a goal of {found.goal_cut:.0%}",
-            "Token limit": f"{found.token_limit:,} at the start",
-            "Test": test,
-            "Time": f"about {duration(found.seconds)}: {times}",
-            "Memory": f"about {memory.total:.1f} of {memory.available:.1f} GB; {held}",
-            "Disk": f"up to {found.disk_gb:.1f} GB",
-        }
-    )
+    rows = {
+        "Split": split.format(**found.split),
+        "Original": f"{original}, on {found.trial_responses} responses",
+        "Likely cut": f"{cut}, with a goal of {found.goal_cut:.0%}",
+        "Token limit": f"{found.token_limit:,} at the start",
+        "Test": test,
+        "Time": f"about {duration(found.seconds)}: {times}",
+        "Memory": f"about {memory.total:.1f} of {memory.available:.1f} GB; {held}",
+        "Disk": f"up to {found.disk_gb:.1f} GB",
+    }
+    print_rows(rows)
     print("This was a dry run, and nothing was written.")
 
 
-def show_status(status: Status) -> None:
+def show_status(status: tersely.Status) -> None:
     of = f" of at most {status.steps:,}" if status.steps else ""
     left = f", with up to {duration(status.seconds_left)} of training left" if status.seconds_left else ""
     rows = {
@@ -149,40 +128,24 @@ def show_status(status: Status) -> None:
         rows["Verdict"] = " ".join([f"{verdict['verdict']}.", verdict["reason"], *verdict.get("doubts", ())])
     if status.model:
         rows["Model"] = str(status.model)
-    freed = (
-        f", of which `tersely clean` would free {status.reclaimable_gb:.1f}" if status.reclaimable_gb else ""
-    )
-    rows["Disk"] = f"{status.disk_gb:.1f} GB{freed}"
+    freed = f", of which `tersely clean` would free {status.reclaimable_gb:.1f}"
+    rows["Disk"] = f"{status.disk_gb:.1f} GB{freed if status.reclaimable_gb else ''}"
     if status.state == "stopped":
         rows["To go on"] = f"tersely {status.command} --resume --out RUN"
-    _print_rows(rows)
+    print_rows(rows)
 
 
-def show_cleaned(cleaned: Cleaned) -> None:
+def show_cleaned(cleaned: tersely.Cleaned) -> None:
     print(f"Freed {cleaned.freed_gb:.1f} GB. The model and the records take {cleaned.disk_gb:.1f} GB.")
 
 
-def _print_rows(rows: dict[str, str]) -> None:
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(no_wrap=True, style="bold")
-    table.add_column(overflow="fold")
-    for row in rows.items():
-        table.add_row(*row)
-    console.print(table)
-
-
-def show_check(result: Check) -> None:
+def show_check(result: tersely.Check) -> None:
     with_golds, verifier = result.measure == "accuracy", f"for the verifier '{result.verifier}'"
-    console.print(
-        f"{result.problems:,} usable problems {verifier}, {result.solutions:,} with a worked solution"
-        if with_golds
-        else f"{result.problems:,} prompts without golds, {verifier}",
-        style="bold",
-    )
+    usable = f"usable problems {verifier}, {result.solutions:,} with a worked solution"
+    found = usable if with_golds else f"prompts without golds, {verifier}"
+    console.print(f"{result.problems:,} {found}", style="bold")
     for file, roles in result.columns.items():
-        named = (
-            f"{role} from {' + '.join([own] if isinstance(own, str) else own)}" for role, own in roles.items()
-        )
+        named = (f"{role} from {n if isinstance(n, str) else ' + '.join(n)}" for role, n in roles.items())
         encoding = [f"encoding {result.encodings[file]}"] if file in result.encodings else []
         console.print(f"{file}: {'; '.join([*named, *encoding])}")
     shown = ("question", "answer") if with_golds else ("question",)
@@ -200,15 +163,9 @@ def show_check(result: Check) -> None:
 
 
 def _show_model(model: ModelCheck) -> None:
-    found = model.responses
-    lengths = found.lengths
-    agreement = found.measure == "agreement"
+    found, lengths = model.responses, model.responses.lengths
+    agreement, share = found.measure == "agreement", found.correct_that_fit
     good = "consistent" if agreement else "correct"
-    fit = (
-        f"no response was {good}"
-        if found.correct_that_fit is None
-        else f"{found.correct_that_fit:.0%} of the {good}"
-    )
     missing = f"{found.no_answer:.0%} unanswered, {found.truncated:.0%} cut off"
     solved = f"{found.never_solved:.0%} never solved, {found.always_solved:.0%} always"
     rows = {
@@ -219,24 +176,30 @@ def _show_model(model: ModelCheck) -> None:
         "Problems": f"{found.no_majority:.0%} with no clear majority" if agreement else solved,
         "Tokens": f"median {lengths['p50']}; four in five have {lengths['p10']} to {lengths['p90']}",
         "Thinking": f"{found.thinking_share or 0:.0%} of the tokens",
-        f"Fit in {found.limit}": fit,
+        f"Fit in {found.limit}": f"no response was {good}" if share is None else f"{share:.0%} of the {good}",
     }
     if model.replaced_instructions:
         rows["System message"] = "One replaces the chat template's own instructions to think"
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(no_wrap=True, style="bold")
-    for name, value in rows.items():
-        table.add_row(name, value)
-    console.print("", table)
+    print()
+    print_rows(rows)
 
 
-def as_row(result: Conformance) -> dict[str, Any]:
-    return {name: value for name, value in vars(result).items() if name not in ("student", "teacher")} | {
-        "tree": str(result.tree)
-    }
+def show_rows(result: Mapping[str, Sequence[object]]) -> None:
+    for row in result["rows"]:
+        print(json.dumps(row))
 
 
-def explain(results: Sequence[Conformance]) -> None:
+def grade_row(grade: Grade) -> dict[str, Any]:
+    row = {"correct": grade.correct, "status": grade.status, "answer": grade.answer}
+    return row | {"reason": grade.reason} if grade.reason else row
+
+
+def conformance_row(result: tersely.Conformance) -> dict[str, Any]:
+    row = {name: value for name, value in vars(result).items() if name not in ("student", "teacher")}
+    return row | {"tree": str(result.tree)}
+
+
+def explain_conformance(results: Sequence[tersely.Conformance]) -> None:
     for number, result in enumerate(results, 1):
         console.print(
             f"Row {number}: score {result.score:.3f} (fitness {result.fitness:.3f}, precision "
@@ -245,14 +208,69 @@ def explain(results: Sequence[Conformance]) -> None:
         )
         root = Branches(f"The student's process, from {len(result.student)} steps")
         _grow(root, result.tree)
-        table = Table("Teacher", "Student's process", "Deviation", box=box.SIMPLE_HEAD, pad_edge=False)
+        moves = table("Teacher", "Student's process", "Deviation")
         for move in result.alignment():
             sides = ("-" if move.kind == lacking else move.activity for lacking in ("inserted", "deleted"))
-            table.add_row(*sides, _NOTES[move.kind], style="" if move.kind == "matched" else "yellow")
-        console.print(root, table)
+            moves.add_row(*sides, _NOTES[move.kind], style="" if move.kind == "matched" else "yellow")
+        console.print(root, moves)
 
 
 def _grow(parent: Branches, tree: Tree) -> None:
     branch = parent.add(_OPERATORS[tree.operator] if tree.operator else tree.activity or "(nothing)")
     for child in tree.children:
         _grow(branch, child)
+
+
+def show_labels(result: tersely.Labels) -> None:
+    print(f"{result.labelled:,} of {result.problems:,} problems have a teacher trace in {result.file}")
+
+
+def show_memory(memory: tersely.Memory) -> None:
+    rows = table("On each rank", "GB")
+    for name in ("weights", "optimiser", "reference", "sampler", "cache", "activations"):
+        rows.add_row("KV cache" if name == "cache" else name.capitalize(), f"{getattr(memory, name):.1f}")
+    console.print(rows)
+    outcome = "fits" if memory.fits else "does not fit"
+    print(f"About {memory.total:.1f} of {memory.available:.1f} GB at the peak: it {outcome}.")
+    console.print(f"That is for prompts and responses of up to {memory.longest:,} tokens, in {memory.plan}.")
+    if memory.lora_rank:
+        print(f"It trains LoRA adapters of rank {memory.lora_rank}.")
+
+
+def show_run(run: tersely.Run) -> None:
+    trained = f"Trained to step {run.metrics[-1]['step']}. " if run.metrics else ""
+    print(f"{trained}The model is in {run.model}")
+
+
+def show_report(result: Mapping[str, Any]) -> None:
+    print(f"The report is in {result['report']}")
+
+
+def show_merge(result: tersely.Merge) -> None:
+    changed = result.changed / result.entries
+    print(f"Changed {changed:.1%} of the base's weights. The model is in {result.model}")
+
+
+def show_export(result: tersely.Export) -> None:
+    print(f"The export is in {result.model}, in {result.dtype}.")
+
+
+def show_rescue(result: tersely.Rescue) -> None:
+    console.print(f"{result.failed} of {result.problems} problems were failed in every sample.")
+    rows = table("Critique", "Answered", "Rescued", "Critic's tokens", "Failures")
+    for kind, figures in result.kinds.items():
+        shares = (f"{figures[name]:.1%}" for name in ("answered", "rescued"))
+        rows.add_row(kind, *shares, f"{figures['critique_tokens']:,}", str(figures["critique_failures"]))
+    console.print(rows)
+    console.print("Answered: a refinement reached the gold. Rescued: it also passed the leakage check.")
+
+
+def show_settings(settings: Mapping[str, Any]) -> None:
+    print(tomli_w.dumps(_without_nulls(settings)), end="")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Leave out the options that are unset, since TOML has no null."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return value

@@ -9,7 +9,7 @@ import typer
 from tersely import Comparison, Demo, Proof
 from tersely.cli import output
 from tersely.cli.output import console, table
-from tersely.core.values import describe_agreement, describe_control, describe_left_out
+from tersely.verdict.comparison import describe_agreement, describe_control, describe_left_out
 from tersely.verdict.savings import describe_savings
 
 C = TypeVar("C", bound=Comparison)
@@ -27,31 +27,16 @@ def show_comparison(result: Comparison) -> None:
     for show in (_show_runs, _show_slices, _show_worst):
         show(result)
     rows = table("", "Before", "After", "Change", "95% interval")
-    rows.add_row(
-        result.measure.capitalize(),
-        f"{result.accuracy_before:.1%}",
-        f"{result.accuracy_after:.1%}",
-        f"{100 * result.accuracy_change:+.1f} points",
-        _points(result.accuracy_change_ci),
-    )
-    rows.add_row(
-        "Tokens",
-        f"{result.tokens_before:.1f}",
-        f"{result.tokens_after:.1f}",
-        f"{-result.token_cut:+.1%}",
-        " to ".join(f"{-bound:+.1%}" for bound in reversed(result.token_cut_ci)),
-    )
-    if result.thinking_tokens_before or result.thinking_tokens_after:
-        rows.add_row(
-            "  thinking", *map(_tokens, (result.thinking_tokens_before, result.thinking_tokens_after))
-        )
+    accuracy = result.accuracy_before, result.accuracy_after
+    rows.add_row(result.measure.capitalize(), *_shares(*accuracy, result.accuracy_change_ci))
+    tokens = map(_tokens, (result.tokens_before, result.tokens_after))
+    cut = " to ".join(f"{-bound:+.1%}" for bound in reversed(result.token_cut_ci))
+    rows.add_row("Tokens", *tokens, f"{-result.token_cut:+.1%}", cut)
+    if any(thinking := (result.thinking_tokens_before, result.thinking_tokens_after)):
+        rows.add_row("  thinking", *map(_tokens, thinking))
         rows.add_row("  reply", *map(_tokens, (result.reply_tokens_before, result.reply_tokens_after)))
     rows.add_row(
-        "Runaways",
-        f"{result.runaways_before:.1%}",
-        f"{result.runaways_after:.1%}",
-        f"{100 * (result.runaways_after - result.runaways_before):+.1f} points",
-        _points(result.runaways_change_ci),
+        "Runaways", *_shares(result.runaways_before, result.runaways_after, result.runaways_change_ci)
     )
     console.print(rows)
     console.print(f"Verdict on {result.problems:,} problems: {result.verdict}", style=_STYLES[result.verdict])
@@ -71,13 +56,10 @@ def _show_runs(result: Comparison) -> None:
     rows = table("Run", "Settings", result.measure.capitalize(), "Tokens", "Verdict")
     rows.add_row("baseline", "", f"{result.accuracy_before:.1%}", f"{result.tokens_before:.1f}")
     for run in result.runs:
-        rows.add_row(
-            run["name"],
-            "\n".join(f"{key}={value}" for key, value in run["settings"].items()),
-            f"{run['accuracy_after']:.1%} ({_points(run['accuracy_change_ci'])})",
-            f"{run['tokens_after']:.1f} ({-run['token_cut']:+.1%})",
-            run["verdict"],
-        )
+        settings = "\n".join(f"{key}={value}" for key, value in run["settings"].items())
+        accuracy = f"{run['accuracy_after']:.1%} ({_points(run['accuracy_change_ci'])})"
+        tokens = f"{run['tokens_after']:.1f} ({-run['token_cut']:+.1%})"
+        rows.add_row(run["name"], settings, accuracy, tokens, run["verdict"])
     console.print(rows)
     for run in result.runs[:-1]:
         for doubt in run["doubts"]:
@@ -98,12 +80,14 @@ def _show_slices(result: Comparison) -> None:
 def _show_worst(result: Comparison) -> None:
     rows = table("Fell most", "Solve rate", "Problem")
     for one in result.worst:
-        question = "".join(
-            c if c.isprintable() else " " for c in shorten(one.problem, 200, placeholder=" ...")
-        )
+        question = shorten(one.problem, 200, placeholder=" ...")
         rows.add_row(one.id, f"{one.solve_rate_before:.0%} to {one.solve_rate_after:.0%}", question)
     if rows.rows:
         console.print(rows)
+
+
+def _shares(before: float, after: float, interval: Sequence[float]) -> tuple[str, ...]:
+    return f"{before:.1%}", f"{after:.1%}", f"{100 * (after - before):+.1f} points", _points(interval)
 
 
 def _points(interval: Sequence[float]) -> str:
@@ -134,9 +118,8 @@ def show_demo(demo: Demo) -> None:
         sides = table()
         sides.expand = True
         for title, row in zip(("Before", "After"), pair, strict=True):
-            sides.add_column(
-                f"{title}: {row['tokens']} tokens, {'right' if row['correct'] else 'wrong'}", ratio=1
-            )
+            outcome = "right" if row["correct"] else "wrong"
+            sides.add_column(f"{title}: {row['tokens']} tokens, {outcome}", ratio=1)
         sides.add_row(*(row["response"].strip() for row in pair))
         console.print(sides)
     console.print("On wordings that training never saw", style="bold")

@@ -9,6 +9,8 @@ from tersely.core.errors import InputError
 
 Layer = dict[str, Any]
 
+_PATH_KEYS = ("model", "data", "eval_data", "validation_data", "db", "schema")
+
 
 def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Layer:
     """Lay `upper` over `lower`, key by key. A table that names another `kind` replaces the old part whole."""
@@ -36,9 +38,8 @@ def nest(settings: Mapping[str, Any]) -> Layer:
             if not isinstance(target[table], dict):
                 target[table] = {}
             target = target[table]
-        value = (
-            nest(value) if isinstance(value, Mapping) and last != "schema" else value
-        )  # whose keys are the user's
+        if isinstance(value, Mapping) and last != "schema":  # a schema's keys are the user's
+            value = nest(value)
         if isinstance(target.get(last), dict) and isinstance(value, dict | str):
             value = target[last] | (value if isinstance(value, dict) else {"kind": value})
         target[last] = value
@@ -93,9 +94,5 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or "\n" in value or not value:
         return value
     file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    names_a_path = (
-        colon
-        or key in ("model", "data", "eval_data", "validation_data", "db", "schema")
-        or value.endswith(".toml")
-    )
+    names_a_path = colon or key in _PATH_KEYS or value.endswith(".toml")
     return f"{(folder / file).resolve()}{colon}{name}" if names_a_path and (folder / file).exists() else value

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
 from tersely.algorithms.critique.refiner import Critique
 from tersely.algorithms.function_reward import FunctionReward
-from tersely.algorithms.losses import Clipped
 from tersely.config.catalogue import DEFAULT_RECIPE, SHORTEN_RECIPE, Recipe, load_profile, load_recipe
 from tersely.config.layers import Layer, merge, nest
-from tersely.config.schema import EvalConfig, Pipeline, SftConfig, ShortenConfig, TrainConfig
+from tersely.config.schema import EvalConfig, Method, Pipeline, SftConfig, ShortenConfig, TrainConfig
 from tersely.config.stages import about_stage, split_stages
 from tersely.config.stored import continues, stored_recipe
 from tersely.core.errors import InputError
@@ -21,6 +21,7 @@ from tersely.core.errors import InputError
 log = logging.getLogger(__name__)
 
 DetectProfile = Callable[[Layer], str]
+RecipeSource = str | Path
 RewardSource = str | Callable[..., Any]
 
 # Adapters want a learning rate about ten times that of full training.
@@ -58,21 +59,34 @@ def resolve_train(
 
 
 def resolve_shorten(
-    recipe: str | Path | None,
+    recipes: RecipeSource | Sequence[RecipeSource] | None,
     flags: Mapping[str, Any],
-    rewards: Sequence[RewardSource],
+    rewards: Sequence[RewardSource] = (),
     *,
     detect_profile: DetectProfile,
     stored: Layer | None = None,
 ) -> ShortenConfig:
-    loaded = _load(recipe, stored, "shorten")
-    loaded = replace(loaded, own=merge(loaded.own, nest(flags)))
-    if "stages" in loaded.shipped | loaded.own or loaded.schema is SftConfig:
+    """Resolve the config of `shorten`. The first recipe sets the run up, and any others add their methods."""
+    earlier = [stored, *(stored | method for method in stored.get("then", ()))] if stored else []
+    names: Sequence[RecipeSource | None] = [recipes] if isinstance(recipes, str | Path) else recipes or []
+    names = names or [None] * max(1, len(earlier))
+    configs = []
+    for name, own in zip_longest(names, earlier[: len(names)]):
+        loaded = _load(name, own, "shorten")
+        loaded = replace(loaded, own=merge(loaded.own, nest(flags)))
+        if "stages" in loaded.shipped | loaded.own or loaded.schema is SftConfig:
+            raise InputError(
+                f"`shorten` steers one stage of reinforcement learning, which '{loaded.name}' is not. Repeat "
+                "--recipe to have several run in turn, or run this one with `tersely train`."
+            )
+        config = _resolve_one(loaded, rewards, detect_profile, own and own | {"then": []}, shorten=True)
+        configs.append(cast(ShortenConfig, config))
+    if configs[1:] and any(config.teacher for config in configs):
         raise InputError(
-            f"`shorten` steers one stage of reinforcement learning, which '{loaded.name}' is not. "
-            "Choose another --recipe, or run this one with `tersely train`."
+            "`distill` cannot be one of several recipes. Run it alone, and go on from it with --from."
         )
-    return cast(ShortenConfig, _resolve_one(loaded, rewards, detect_profile, stored, shorten=True))
+    methods = [Method.model_construct(**dict(config)) for config in configs[1:]]
+    return configs[0].model_copy(update={"then": tuple(methods)})
 
 
 def _load(recipe: str | Path | None, stored: Layer | None, command: str) -> Recipe:
@@ -109,9 +123,8 @@ def _resolve_one(
         config = _with_lora_rate(config, 1 if "lr" in recipe.own else _LORA_LR_FACTOR, recipe.own)
     if isinstance(config, TrainConfig) and isinstance(config.refiner, Critique) and not resumed:
         own = recipe.own.get("refiner")
-        refiner = config.refiner.suited_to(
-            config.verifier, keep_kind=isinstance(own, Mapping) and "critique" in own
-        )
+        named = isinstance(own, Mapping) and "critique" in own
+        refiner = config.refiner.suited_to(config.verifier, keep_kind=named)
         config = config.model_copy(update={"refiner": refiner})
     if isinstance(config, TrainConfig) and config.samples_elsewhere:
         config = _with_importance_sampling(config)
@@ -123,7 +136,7 @@ def _chosen(stored: Layer | None, schema: type[TrainConfig | SftConfig]) -> Laye
     if not stored:
         return {"prompt": {"date": datetime.date.today()}}
     chosen = {
-        "prompt": {"date": stored.get("prompt", {}).get("date")},
+        "prompt": {"date": stored["prompt"]["date"]},
         "learner": {"lora_rank": stored["learner"]["lora_rank"]},
     }
     return chosen if schema is SftConfig else chosen | {"max_tokens": stored.get("max_tokens")}
@@ -159,7 +172,7 @@ def _inherited(stored: Layer) -> Layer:
     if "loss" not in stored:
         return stored
     loss = {"correction_cap": None} | stored["loss"]  # a user's own loss may have been stored without it
-    used_vllm = stored["sampler"]["servers"] or stored["sampler"].get("engine") == "vllm"
+    used_vllm = stored["sampler"]["servers"] or stored["sampler"]["engine"] == "vllm"
     if loss["correction_cap"] is None and not (used_vllm or stored["overlap"]):
         del loss["correction_cap"]
     return stored | {"loss": loss}
@@ -170,23 +183,18 @@ def _with_importance_sampling(config: TrainConfig) -> TrainConfig:
     if "correction_cap" in loss.model_fields_set or config.teacher:  # its divergence is over every token
         return config
     if config.sampling.truncates:
-        conflict = (
+        raise InputError(
             "top_p, top_k and min_p bias the importance sampling that vLLM and overlap need. Drop them, or "
             "do without it by --set loss.correction_cap=null."
         )
-        if isinstance(loss, Clipped):
-            raise InputError(conflict)
-        log.warning(f"{conflict} This run does without it.")  # a user's own loss has always been allowed this
-        return config
     return config.model_copy(update={"loss": loss.model_copy(update={"correction_cap": _IMPORTANCE_CAP})})
 
 
 def resolve_eval(flags: Mapping[str, Any], *, detect_profile: DetectProfile) -> EvalConfig:
     own = nest(flags)
     name = own.get("profile") or detect_profile(own)
-    shared = {
-        key: v for key, v in load_profile(str(name)).get("all", {}).items() if key in EvalConfig.model_fields
-    }
+    profile = load_profile(str(name)).get("all", {})
+    shared = {key: value for key, value in profile.items() if key in EvalConfig.model_fields}
     return EvalConfig.parse(merge(shared, own) | {"profile": name})
 
 

@@ -1,7 +1,7 @@
 """Every setting of a run, with its default."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -28,9 +28,8 @@ from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat.messages import PromptSettings
 from tersely.chat.models import Endpoint
 from tersely.core.options import Names, Options, split_names
-from tersely.core.values import Control, ExtractMode
+from tersely.core.values import Control, ExtractMode, Status
 from tersely.data.columns import Columns
-from tersely.data.loading import GoldSource
 from tersely.data.sources.lookup import Sources
 from tersely.hardware.settings import HardwareSettings
 from tersely.inference.settings import SamplerSettings, Sampling
@@ -38,6 +37,7 @@ from tersely.learner.settings import LearnerSettings
 from tersely.models.saved.settings import ExportSettings
 from tersely.plugins.registry import Part, build_part
 from tersely.tasks.selection import Selection
+from tersely.tasks.task import Task, Variant
 from tersely.verifiers.catalogue import build_verifier, with_extract
 from tersely.verifiers.python.verifier import PythonVerifier
 from tersely.verifiers.verifier import Verifier
@@ -86,12 +86,18 @@ class EvalSettings(Sampling):
     def token_limit(self) -> int:
         return self.max_tokens or LONGEST_RESPONSE
 
+    def variant(self, token_limit: int) -> Variant:
+        """Say how an evaluation asks its problems, under its control if it has one."""
+        # A short reply often states its result in plain prose, and would count as wrong for that alone.
+        unanswered: dict[str | None, Status] = {"forced": "cut_off", "off": "no_answer", "brief": "no_answer"}
+        instruction = self.brief_instruction if self.control == "brief" else None
+        thinking, asked = self.control != "off", unanswered.get(self.control)
+        return Variant(self, token_limit, instruction, thinking, self.control_limit, asked)
+
     @model_validator(mode="after")
     def _check_control(self) -> Self:
         if (self.control in ("cut", "forced")) != (self.control_limit is not None):
-            raise ValueError(
-                "the controls `cut` and `forced`, and no other, need --control-limit. Give both."
-            )
+            raise ValueError("only the controls `cut` and `forced` need --control-limit. Give both.")
         if (self.control_limit or 0) > self.token_limit:
             raise ValueError("the control's limit is above the evaluation's. Lower --control-limit.")
         return self
@@ -215,6 +221,10 @@ class GradingSettings(Options):
     def _give_extract(cls, verifier: Verifier, given: ValidationInfo) -> Verifier:
         return with_extract(verifier, given.data.get("extract", "committed"))
 
+    def task_on(self, data: Sources) -> Task:
+        """Make the task that these settings describe, on the given data."""
+        return Task("main", data, self.verifier, columns=self.columns, encoding=self.encoding)
+
     @property
     def extracts_strictly(self) -> bool:
         """Whether `--extract last-number` would find more answers."""
@@ -261,9 +271,18 @@ class EvalConfig(GradingSettings):
         also = ", or the folder of an earlier evaluation" * (cls is EvalConfig)
         raise ValueError(f"'{gold}' is no source of golds. Give --gold self{also}.")
 
-    def gold_source(self, *, optional: bool) -> GoldSource:
-        """Say where to read golds from. Where they are `optional`, data that has none will do."""
-        return "self" if self.gold != "data" else "either" if optional else "data"
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """The run's tasks. The flags fill a list of one, and `shorten` adds its guards."""
+        return (self.task_on(self.data),)
+
+    def task_on(self, data: Sources) -> Task:
+        return replace(super().task_on(data), prompt=self.prompt, gold=self.gold)
+
+    def for_task(self, task: Task) -> Self:
+        """Return the config under which this task alone would be evaluated, to store with its results."""
+        own = ("data", "verifier", "prompt", "columns", "encoding", "gold")
+        return self.model_copy(update={name: getattr(task, name) for name in own})
 
 
 class RunConfig(EvalConfig):
@@ -341,30 +360,15 @@ class SftConfig(RunConfig):
         return self
 
 
-class TrainConfig(RunConfig):
-    """Reinforcement learning has these settings.
+class Method(Options):
+    """A method is what a recipe of reinforcement learning decides: the size of a step, and its six parts.
 
     Attributes:
-        method: The kind of training, which the recipe sets.
-        steps: The number of steps.
-        stop_after_tokens: End training once this many tokens have been sampled, dropped groups and
-            refinements included.
+        recipe: The recipe's name, as it is recorded.
+        base_recipe: The shipped recipe that it is or extends, as it is recorded.
         prompts: The number of groups that a step trains on, each from one problem.
         group_size: The number of responses in a group.
         updates: The number of optimiser steps on one batch, each on a mini-batch of its groups.
-        max_tokens: The token limit of a response. A longer one is cut off, and is never correct. In `shorten`
-            it is the loosest token limit that the run may choose. Unless you set it, it is measured on the
-            model's own responses. A recipe's published limit holds only under the profile `paper`.
-        limit_fits: The share of the model's correct responses that a measured token limit fits, in `train`.
-        check_limit: Try a `max_tokens` that you set before training, and refuse one that starves the rewards.
-        max_prompt_tokens: A problem with a longer prompt is listed and left out. Unless you set it, a prompt
-            may take what the model's context leaves beside `max_tokens`.
-        max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
-            keep rate.
-        rest_after: A problem that comes out all right, or all wrong, this many times in a row rests.
-        rest_epochs: The number of epochs that a resting problem sits out.
-        overlap: Sample the next batch while the learner updates. It is then one step stale.
-        logged_groups: The most groups of a step in rollouts.jsonl.
         limit: The part that gives each group its own token limit.
         refiner: The part that may replace responses with better ones.
         rewards: The rewards, by name. A name is also the kind, unless `kind` is given. `true` adds one and
@@ -374,23 +378,11 @@ class TrainConfig(RunConfig):
         loss: The part that turns advantages into a loss.
     """
 
-    method: Literal["rl"] = "rl"
-    steps: PositiveInt = 100
-    stop_after_tokens: PositiveInt | None = None
+    recipe: str
+    base_recipe: str | None = None
     prompts: PositiveInt = 128
     group_size: PositiveInt = 8
     updates: PositiveInt = 1
-    max_tokens: PositiveInt | None = None
-    limit_fits: Annotated[float, Field(gt=0, le=1)] = 0.95
-    check_limit: bool = True
-    max_prompt_tokens: PositiveInt | None = None
-    max_rounds: PositiveInt = 10
-    rest_after: PositiveInt | None = None
-    rest_epochs: PositiveInt = 2
-    overlap: bool = False
-    logged_groups: NonNegativeInt = 256
-    sampling: Sampling = Sampling()
-
     limit: Annotated[Limit, _slot(Limit), _DESCRIBED] = FixedLimit()
     refiner: Annotated[Refiner, _slot(Refiner), _DESCRIBED] = NoRefiner()
     rewards: dict[str, Annotated[Reward, _slot(Reward), _DESCRIBED]] = Field({"correct": Correct()})
@@ -399,26 +391,9 @@ class TrainConfig(RunConfig):
     loss: Annotated[Loss, _slot(Loss), _DESCRIBED] = Clipped()
 
     @property
-    def token_limit(self) -> int:
-        """The value of `max_tokens`, which a run has by the time that it trains."""
-        assert self.max_tokens
-        return self.max_tokens
-
-    @property
-    def samples_elsewhere(self) -> bool:
-        """Whether responses come from another engine, or from older weights, than the learner's."""
-        return self.sampler.uses_vllm or self.overlap
-
-    @property
     def teacher(self) -> Distill | None:
         """The loss, if it learns from a teacher and not from advantages."""
         return self.loss if isinstance(self.loss, Distill) else None
-
-    @property
-    def needs_grades(self) -> bool:
-        """Whether any part learns from which responses are correct."""
-        plain = (self.limit, FixedLimit), (self.refiner, NoRefiner), (self.filter, KeepAll)
-        return not self.teacher or self.select.measures or any(type(p) is not kind for p, kind in plain)
 
     @property
     def parts(self) -> list[Part]:
@@ -433,12 +408,70 @@ class TrainConfig(RunConfig):
         """
         if not isinstance(rewards, Mapping):
             return rewards
-        specs: dict[str, Any] = {
-            name: {} if spec is True else spec for name, spec in rewards.items() if spec is not False
-        }
+        specs: dict[str, Any] = {n: {} if s is True else s for n, s in rewards.items() if s is not False}
         if not specs:
             raise ValueError("no reward is left. Keep one, or add your own with --reward.")
         return {name: {"kind": name, **s} if isinstance(s, Mapping) else s for name, s in specs.items()}
+
+
+class TrainConfig(RunConfig, Method):
+    """Reinforcement learning has these settings.
+
+    Attributes:
+        method: The kind of training, which the recipe sets.
+        steps: The number of steps.
+        stop_after_tokens: End training once this many tokens have been sampled, dropped groups and
+            refinements included.
+        max_tokens: The token limit of a response. A longer one is cut off, and is never correct. In `shorten`
+            it is the loosest token limit that the run may choose. Unless you set it, it is measured on the
+            model's own responses. A recipe's published limit holds only under the profile `paper`.
+        limit_fits: The share of the model's correct responses that a measured token limit fits, in `train`.
+        check_limit: Try a `max_tokens` that you set before training, and refuse one that starves the rewards.
+        max_prompt_tokens: A problem with a longer prompt is listed and left out. Unless you set it, a prompt
+            may take what the model's context leaves beside `max_tokens`.
+        max_rounds: The most rounds of sampling to fill a batch after the filter. Each is sized by the recent
+            keep rate.
+        rest_after: A problem that comes out all right, or all wrong, this many times in a row rests.
+        rest_epochs: The number of epochs that a resting problem sits out.
+        overlap: Sample the next batch while the learner updates. It is then one step stale.
+        logged_groups: The most groups of a step in rollouts.jsonl.
+    """
+
+    method: Literal["rl"] = "rl"
+    steps: PositiveInt = 100
+    stop_after_tokens: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+    limit_fits: Annotated[float, Field(gt=0, le=1)] = 0.95
+    check_limit: bool = True
+    max_prompt_tokens: PositiveInt | None = None
+    max_rounds: PositiveInt = 10
+    rest_after: PositiveInt | None = None
+    rest_epochs: PositiveInt = 2
+    overlap: bool = False
+    logged_groups: NonNegativeInt = 256
+    sampling: Sampling = Sampling()
+
+    @property
+    def token_limit(self) -> int:
+        """The value of `max_tokens`, which a run has by the time that it trains."""
+        assert self.max_tokens
+        return self.max_tokens
+
+    @property
+    def recipes(self) -> list[Self]:
+        """The config under each of the run's recipes, in the order in which they train."""
+        return [self]
+
+    @property
+    def samples_elsewhere(self) -> bool:
+        """Whether responses come from another engine, or from older weights, than the learner's."""
+        return self.sampler.uses_vllm or self.overlap
+
+    @property
+    def needs_grades(self) -> bool:
+        """Whether any part learns from which responses are correct."""
+        plain = (self.limit, FixedLimit), (self.refiner, NoRefiner), (self.filter, KeepAll)
+        return not self.teacher or self.select.measures or any(type(p) is not kind for p, kind in plain)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -464,6 +497,7 @@ class ShortenConfig(TrainConfig):
         eval_every: The number of steps between validations.
         slices: The columns by which the verdict is sliced. A difficulty column always is.
         start_from: The earlier run whose model this one goes on from. Give it as --from.
+        then: The recipes that follow the first, as they are recorded. Give each as a further --recipe.
     """
 
     eval_every: PositiveInt = 20
@@ -473,6 +507,11 @@ class ShortenConfig(TrainConfig):
     guards: tuple[GuardSettings, ...] = ()
     price: Price = Price()
     start_from: str | None = None
+    then: tuple[Method, ...] = ()
+
+    @property
+    def recipes(self) -> list[Self]:
+        return [self, *(self.model_copy(update=dict(method)) for method in self.then)]
 
     @model_validator(mode="after")
     def _refuse_control(self) -> Self:

@@ -6,12 +6,15 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic reads only this one before Python 3.12
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tersely.chat.thinking import ThinkingFormat
+    from tersely.tasks.task import Task
 
 ExtractMode = Literal["committed", "last-number"]
 Control = Literal["off", "brief", "cut", "forced"]
@@ -72,6 +75,7 @@ class Problem:
         self_gold: Whether its gold is the original model's own answer, and not the data's. That gold is empty
             until a vote has found it.
         gold_column: The column that holds the data's gold, if one does.
+        task: The task that it belongs to, which has its verifier and its prompt settings.
     """
 
     id: str
@@ -87,6 +91,7 @@ class Problem:
     spec: Mapping[str, Any] = field(default_factory=dict)
     self_gold: bool = False
     gold_column: str | None = None
+    task: Task | None = field(default=None, compare=False, repr=False)
 
     @property
     def opening(self) -> str:
@@ -169,6 +174,7 @@ class Rollout:
         notes: Further fields for its row of rollouts.jsonl.
         thinking_tokens: The number of its tokens that come before the reply, the markers included. It is None
             if a server did not say.
+        parts_at: For a continuation, the number of tokens that it shares with the response that it came from.
     """
 
     token_ids: tuple[int, ...]
@@ -178,6 +184,7 @@ class Rollout:
     origin: Origin = "sampled"
     notes: Mapping[str, Any] = field(default_factory=dict)
     thinking_tokens: int | None = None
+    parts_at: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "notes", dict(self.notes))  # its own, since `Workbench.note` adds to them
@@ -217,7 +224,7 @@ class Group:
     prompt_ids: tuple[int, ...]
     rollouts: tuple[Rollout, ...]
     limit: int
-    solve_rate: float
+    solve_rate: float = 0.0
     seed: int = 0
     reply_prefix: str = ""
     terms: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
@@ -232,6 +239,29 @@ class Group:
     def successes(self) -> int:
         """The number of correct responses."""
         return sum(rollout.correct for rollout in self.rollouts)
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """A request to keep the start of a response, put some text after it, and let the model go on from there.
+
+    Attributes:
+        group: The group that the response belongs to. The result keeps to its token limit.
+        rollout: The response.
+        at: The number of its tokens to keep.
+        text: The text to put after them, such as the marker that ends the thinking.
+        max_tokens: The most tokens for the model to add.
+        seed: The seed of those tokens.
+        one_line: End the response after the first line that the model adds.
+    """
+
+    group: Group
+    rollout: Rollout
+    at: int
+    text: str = ""
+    max_tokens: int | None = None
+    seed: int = 0
+    one_line: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -313,50 +343,15 @@ def thinking_share(rollouts: Sequence[Rollout]) -> float | None:
     return None if thinking is None else thinking / (thinking + reply or 1)
 
 
-def response_row(problem: Problem, rollout: Rollout) -> dict[str, Any]:
-    """Return the fields that rollouts.jsonl and samples.jsonl share."""
-    return {
-        "id": problem.id,
-        "problem": problem.question,
-        "gold": problem.gold,
-        "response": rollout.text,
-        "tokens": rollout.tokens,
-        "thinking_tokens": rollout.thinking_tokens,
-        "correct": rollout.correct,
-        "status": rollout.grade.status,
-        "answer": rollout.grade.answer,
-        **{
-            name: text
-            for name, text in (("reason", rollout.grade.reason), ("context", problem.context))
-            if text
-        },
-    }
+class LeftOut(TypedDict):
+    """Problems that are missing from a `part` of a run: the `reason`, their number, and the first `ids`."""
+
+    part: str
+    reason: str
+    problems: int
+    ids: list[str]
 
 
-def left_out(part: str, reason: str, ids: Sequence[str]) -> list[dict[str, Any]]:
-    """Return a verdict's entry for problems that were left out, or none if there were none."""
-    return [{"part": part, "reason": reason, "problems": len(ids), "ids": list(ids[:100])}] if ids else []
-
-
-def describe_left_out(entry: Mapping[str, Any]) -> str:
-    return f"Left out of {entry['part']}, because {entry['reason']}: {entry['problems']:,}."
-
-
-def describe_agreement(no_majority: int | None) -> str:
-    meaning = (
-        "Agreement is the share of responses that give the original's own answer, which may be wrong. The "
-        "original's is measured on fresh samples."
-    )
-    if not no_majority:
-        return meaning
-    return f"{meaning} Problems with no clear majority count too, by their commonest answer: {no_majority:,}."
-
-
-def describe_control(kind: str, limit: int | None) -> str:
-    names = {
-        "off": "asked with thinking off",
-        "brief": "told to be brief",
-        "cut": f"cut at {limit}",
-        "forced": f"forced to answer at {limit}",
-    }
-    return names[kind]
+def left_out(part: str, reason: str, ids: Sequence[str]) -> list[LeftOut]:
+    """Return a verdict's entry for problems that were left out, or no entry if there were none."""
+    return [LeftOut(part=part, reason=reason, problems=len(ids), ids=list(ids[:100]))] if ids else []

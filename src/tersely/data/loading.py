@@ -234,28 +234,9 @@ def _nothing_usable(source: str, reading: Reading) -> InputError:
 
 def fitting_verifier(source: str, columns: Columns) -> str:
     """Name the built-in verifier that fits a source's rows."""
-    rows = next(
-        iter(_within_limits(read_sources(source, "eval", _dialect(columns, None)), None).values())
-    ).rows
-    suggestion = suggest_verifier([row.values for row in rows], columns)
+    first, *_ = _within_limits(read_sources(source, "eval", _dialect(columns, None)), None).values()
+    suggestion = suggest_verifier([row.values for row in first.rows], columns)
     return suggestion.kind if suggestion else "math"
-
-
-def load_problems(
-    source: Sources,
-    columns: Columns,
-    *,
-    purpose: Purpose,
-    graded: bool = True,
-    verifier: Verifier | None = None,
-    encoding: str | None = None,
-) -> list[Problem]:
-    """Return the usable rows as problems, and list the others in a warning."""
-    reading = read_problems(
-        source, columns, purpose=purpose, graded=graded, verifier=verifier, encoding=encoding
-    )
-    reading.warn()
-    return reading.problems
 
 
 def problems_of(

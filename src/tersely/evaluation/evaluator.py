@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import EvalConfig
+from tersely.config.stored import changes_since
 from tersely.core.errors import InputError
 from tersely.core.progress import progress_bar
 from tersely.core.seeds import derive_seed
-from tersely.core.values import Group, Problem, Rollout, measure_of, solve_rate
+from tersely.core.values import Group, Rollout, measure_of, solve_rate
 from tersely.data.loading import fingerprint
-from tersely.evaluation.controls import sample_under_control
-from tersely.evaluation.journal import Journal, open_journal, plan_of
-from tersely.evaluation.problem_sets import open_grader
+from tersely.evaluation.problem_sets import ProblemSet, open_grader
 from tersely.evaluation.readiness import advice_on_answers
-from tersely.evaluation.statistics import Evaluation, Table, majority_at_k, summarise
+from tersely.evaluation.responses import ResponseStore, identity_of
+from tersely.evaluation.statistics import Evaluation, Rows, majority_at_k, summarise
 from tersely.evaluation.stored import StoredEvaluation, group_of, write_evaluation
-from tersely.evaluation.votes import Golds
+from tersely.evaluation.votes import EarlierGolds, Vote
 from tersely.hardware.device import Hardware
 from tersely.inference.paths import open_saved_model
 from tersely.inference.server_backend import ServerBackend
@@ -34,174 +34,156 @@ from tersely.inference.vllm.weight_sync import FixedModel
 from tersely.models.chat_format import ChatFormat
 from tersely.models.saved.identity import downloaded
 from tersely.models.template import without_thinking
-from tersely.rollout.grading import OnGraded, Response, UngradedGroup, grade_groups
-from tersely.rollout.policy import NO_SWITCH, Policy, Task, TokenPolicy
-from tersely.rollout.prompt_length import fitting_problems
+from tersely.rollout.grading import grade_groups
+from tersely.rollout.policy import Policy, TokenPolicy
+from tersely.rollout.requests import NO_SWITCH, PromptLengths, SampleRequest, prompt_of
 from tersely.rollout.served_policy import ServedPolicy
-from tersely.storage.files import versions, whole_folder
-from tersely.storage.provenance import Provenance
-from tersely.tasks.keys import ProblemKey, marks_of
+from tersely.storage.files import exclusive, read_record, whole_folder, write_record
+from tersely.storage.records import EvaluationRecord, Provenance
+from tersely.tasks.keys import ProblemKey, digest, marks_of
+from tersely.tasks.task import task_of
 
 log = logging.getLogger(__name__)
 
+# An unfinished evaluation keeps these hidden files, which the finished one replaces.
+PLAN, RESPONSES, VOTES, BASELINE = ".plan.json", ".finished.jsonl", ".votes.jsonl", ".baseline.jsonl"
+_LOCK = ".lock"
+
 _LEAST_ROOM = 1024  # where no token limit is set, a prompt must leave so many tokens for its response
+_DECIDING_FIELDS = ("data_fingerprint", "data_lines", "model_replaced")
+_DECIDING_SETTINGS = ("model", "seed", "extract", "eval", "prompt", "gold", "vote", "verifier")
 
 
 class Evaluator:
     """Fixes the problems, the token limit and the seeds, so that every model meets the same test.
 
-    `left_out` lists the rows that are missing from it, and it is called `part` there. Problems that take
-    the original's answers as their golds get them from `golds`.
+    Args:
+        found: The problems, and the rows that are missing from them.
+        config: The model and the `eval` settings. The verifier and the prompts are those of the problems'
+            task.
+        chat: The model's chat format, or None if it is on a chat server.
+        golds: Where problems that take the original's answers get them.
+        part: What a verdict calls this set, where it lists the problems that were left out.
     """
 
     def __init__(
         self,
-        problems: Sequence[Problem],
+        found: ProblemSet,
         config: EvalConfig,
         chat: ChatFormat | None,
-        left_out: Sequence[dict[str, Any]] = (),
+        golds: Vote | EarlierGolds | None = None,
         part: str = "the test",
-        golds: Golds | None = None,
     ) -> None:
-        self.config, self._chat, self._golds = config, chat, golds
-        self.measure = measure_of(problems)
-        self.left_out = list(left_out)
-        self.problems = problems[: config.eval.limit]
-        self.max_tokens = config.eval.token_limit
-        if chat is None and config.eval.control == "forced":
-            raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
-        if chat is None and (opened := [problem.id for problem in self.problems if problem.opening]):
-            raise InputError(
-                f"The prompt on line {opened[0]} ends with an assistant's opening words, and a chat server "
-                "may not go on from them. Take them out, or drop --url."
-            )
-        if chat and (context := chat.context_length):
-            least = min(config.eval.max_tokens or _LEAST_ROOM, context // 2)
-            fix = "Lower the token limit to fit more."
-            self.problems, overlong = fitting_problems(self.problems, chat, context - least, fix, part)
-            self.left_out += overlong
-            rooms = [chat.room_after(one.messages, one.tools) for one in self.problems]
-            if min(rooms) < (config.eval.max_tokens or 0):
-                log.warning("The model's context holds responses of only %d tokens.", min(rooms))
-            self.max_tokens = min(self.max_tokens, max(rooms))
-        if chat and config.eval.control == "off" and not self.has_thinking_switch:
+        self.config, self._chat, self._golds = config.for_task(task_of(found.problems[0])), chat, golds
+        self.measure = measure_of(found.problems)
+        self.problems, self.left_out = found.problems[: config.eval.limit], list(found.left_out)
+        self.max_tokens = self.longest = config.eval.token_limit
+        if chat is None:
+            self._check_served()
+            return
+        context, fix = chat.context_length or sys.maxsize, "Lower the token limit to fit more."
+        room = context - min(config.eval.max_tokens or _LEAST_ROOM, context // 2)
+        prompts = PromptLengths(self.problems, chat)
+        self.problems, lengths = prompts.within(room, fix)
+        self.left_out += prompts.report_overlong(room, fix, part)
+        if context - max(lengths) < (config.eval.max_tokens or 0):
+            log.warning("The model's context holds responses of only %d tokens.", context - max(lengths))
+        self.max_tokens = min(self.max_tokens, context - min(lengths))
+        self.longest = min(max(lengths) + self.max_tokens, context)  # of a prompt and its response together
+        if config.eval.control == "off" and not self.has_thinking_switch:
             raise InputError(NO_SWITCH)
 
     @property
     def has_thinking_switch(self) -> bool:
-        first = self.problems[0]
-        return bool(self._chat and without_thinking(self._chat, first.messages, first.tools))
+        first, chat = self.problems[0], self._chat and self._chat.with_settings(self.config.prompt)
+        return bool(chat and without_thinking(chat, first.messages, first.tools))
 
-    def variant(self, model: Path | None = None, **settings: Any) -> "Evaluator":
-        """Keep the problems and the token limit, for another model or under other `eval` settings."""
+    def changed(
+        self, model: Path | None = None, *, problems: int | None = None, **settings: Any
+    ) -> "Evaluator":
+        """Return this test for another model, its first `problems`, or other `eval` settings."""
+        other = copy.copy(self)
+        other.problems = self.problems[:problems]
         changes = {
             "model": str(model or self.config.model),
             "eval": self.config.eval.model_copy(update=settings),
         }
-        other = copy.copy(self)
         other.config = self.config.model_copy(update=changes)
         return other
 
-    def first(self, count: int) -> "Evaluator":
-        other = copy.copy(self)
-        other.problems = self.problems[:count]
-        return other
+    def requests(self) -> list[SampleRequest]:
+        """List what is asked of a model. Each problem's seed is the same for every model."""
+        settings, variant = self.config.eval, self.config.eval.variant(self.max_tokens)
+        return [
+            SampleRequest(problem, derive_seed(self.config.seed, "eval", place), settings.samples, variant)
+            for place, problem in enumerate(self.problems)
+        ]
 
-    def adopt(self, policy: TokenPolicy) -> TokenPolicy:
-        """Give a policy that was opened for another task this one's prompts and verifier."""
-        return TokenPolicy(
-            replace(policy.chat, settings=self.config.prompt), policy.sampler, open_grader(self.config)
+    def record(self, model: dict[str, str] | None = None) -> EvaluationRecord:
+        """Describe everything that decides the responses, which a resumed evaluation must share."""
+        return EvaluationRecord(
+            config=self.config.model_dump(mode="json", include=set(EvalConfig.model_fields)),
+            verifier=self.config.verifier.record(),
+            model=model or identity_of(self.config),
+            data_fingerprint=fingerprint(self.problems),
+            data_lines=digest(*(problem.id for problem in self.problems)),
+            left_out=self.left_out,
         )
 
-    def seed_of(self, place: int) -> int:
-        return derive_seed(self.config.seed, "eval", place)
-
-    @property
-    def longest(self) -> int:
-        """The tokens of the longest prompt and response."""
-        assert self._chat
-        prompt = max(len(self._chat.prompt(one.messages, one.tools).token_ids) for one in self.problems)
-        return min(prompt + self.max_tokens, self._chat.context_length or sys.maxsize)
-
-    @property
-    def plan(self) -> dict[str, Any]:
-        """Everything that decides the responses, which a resumed evaluation must share."""
-        lines = f"{derive_seed(*(problem.id for problem in self.problems)):x}"
-        return plan_of(self.config) | {"data_fingerprint": fingerprint(self.problems), "data_lines": lines}
+    def check_same(self, stored: EvaluationRecord, folder: Path) -> None:
+        """Refuse to go on with an evaluation that was made under other settings, or of other problems."""
+        wanted = self.record()
+        settings = changes_since(stored, wanted, self.config)
+        changed = [key for key in settings if key.partition(".")[0] in _DECIDING_SETTINGS]
+        changed += [name for name in _DECIDING_FIELDS if getattr(stored, name) != getattr(wanted, name)]
+        if changed:
+            raise InputError(
+                f"'{folder}' holds an evaluation that differs in {', '.join(changed)}. "
+                "Repeat its command to go on with it, or change --out."
+            )
 
     def find_golds(self) -> int | None:
-        """Give the problems the original's answers, if they take those, and count the unclear votes."""
+        """Fill in the golds that come from the original. Returns the number of unclear votes."""
         if self.measure == "accuracy":
             return None
         assert self._golds
         self.problems = self._golds.fill_in(self.problems)
-        unclear = self._golds.unclear(self.problems, self.config.vote.majority)
-        return None if unclear is None else len(unclear)
+        if isinstance(self._golds, Vote):
+            return len(self._golds.unclear(self.problems, self.config.vote.majority))
+        return None
 
-    def sample(self, policy: Policy, journal: Journal | None = None) -> list[Group]:
-        """Sample every problem that the journal lacks. They must have their golds."""
-        groups = journal.finished(self.problems, self.max_tokens) if journal else {}
-        waiting = [index for index, problem in enumerate(self.problems) if problem.id not in groups]
-        with progress_bar("Evaluating", len(waiting)) as advance:
-
-            def keep(group: Group) -> None:
-                groups[group.problem.id] = group
-                if journal:
-                    journal.add(group)
-                advance()
-
-            self._sample(policy, waiting, self.config.eval.samples, keep)
-        return [groups[problem.id] for problem in self.problems]
-
-    def run(self, policy: Policy, out: Path, *, resumable: bool = False, at: str = "") -> Evaluation:
-        """Sample, summarise, and write the evaluation to `out`.
-
-        Only a saved model is `resumable`, since weights in training may differ when a step is run again.
-        Those are known by the point of training that they are `at`.
-        """
-        plan = self.plan | ({"model": {"training": at}} if at else {})
-        if resumable:
-            with open_journal(out, plan, self.config) as journal:
-                return self._run(policy, out, plan, journal)
-        with whole_folder(out) as draft:
-            return self._run(policy, draft, plan, None)
-
-    def _run(self, policy: Policy, out: Path, plan: dict[str, Any], journal: Journal | None) -> Evaluation:
-        no_majority = self.find_golds()
-        if self.config.eval.control == "off":  # only now, since the golds are the thinking model's
-            policy = policy.without_thinking(self.problems[0])
-        groups = self.sample(policy, journal)
+    def sample(self, policy: Policy, file: Path | None = None) -> list[Group]:
+        """Sample every problem that the store in `file` lacks. The problems must have their golds."""
+        store = ResponseStore(file, lambda request: request.problem.id)
+        groups = store.sample(lambda: policy, self.requests(), "Evaluating")
         limit = min(self.max_tokens, policy.most_tokens or self.max_tokens)
-        groups = [replace(group, limit=limit) for group in groups]
-        evaluation = summarise(groups, policy.grader.verifier, self.config.eval.difficulty_columns)
-        if self.config.eval.parallel:
-            evaluation = replace(evaluation, parallel=self._parallel(policy, groups, evaluation))
-        evaluation, strict = replace(evaluation, no_majority=no_majority), self.config.extracts_strictly
-        if evaluation.no_answer > 0.5 and (strict or self.measure == "agreement"):
-            log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")
-        config = self.config.model_dump(mode="json", include=set(EvalConfig.model_fields))
-        about: dict[str, Any] = {
-            "config": config,
-            "verifier": self.config.verifier.record(),
-            "left_out": self.left_out,
-            "trained_on": self._trained_on(),
-        }
-        about |= {"refused": policy.refused} if policy.refused else {}
-        about |= {"versions": versions(), "date": datetime.date.today().isoformat()}
-        write_evaluation(out, evaluation, groups, plan | about)
-        if cap := StoredEvaluation(out).servers_cap:
-            log.warning(
-                f"The server cut responses off at {cap:,} tokens, below the limit. Raise its own cap."
-            )
-        return evaluation
+        return [replace(group, limit=limit) for group in groups]
+
+    def run(self, policy: Policy, out: Path) -> Evaluation:
+        """Evaluate a saved or served model into `out`. After an interruption, the same call goes on."""
+        out.mkdir(parents=True, exist_ok=True)
+        with exclusive(out / _LOCK, out):
+            if (out / RESPONSES).exists():
+                self.check_same(read_record(out / PLAN, EvaluationRecord), out)
+            write_record(out / PLAN, record := self.record())
+            result = self._run(policy, out, record, out / RESPONSES)
+            for name in (RESPONSES, VOTES, BASELINE, PLAN, _LOCK):
+                (out / name).unlink(missing_ok=True)
+        return result
+
+    def run_afresh(self, policy: Policy, out: Path, training: str = "") -> Evaluation:
+        """Evaluate a model that may differ the next time, and replace `out` whole.
+
+        A model that is still in `training` has no files, and is known by that description.
+        """
+        with whole_folder(out) as draft:
+            return self._run(policy, draft, self.record({"training": training} if training else None), None)
 
     def grade_again(self, stored: StoredEvaluation) -> Evaluation:
         """Mend a finished evaluation whose verifier failed or has changed. Nothing is sampled."""
         verifier, chat = self.config.verifier.record(), self._chat
         if not ((outdated := stored.verifier != verifier) or stored.result.grader_failures):
             return stored.result
-        if chat and stored.settings.get("control") == "off":
-            chat = without_thinking(chat, self.problems[0].messages, self.problems[0].tools)
         by_id, limit = {problem.id: problem for problem in self.problems}, stored.result.max_tokens
         groups = [
             group_of(replace(by_id[rows[0]["id"]], gold=rows[0]["gold"]), rows, limit)
@@ -211,62 +193,75 @@ class Evaluator:
         def stale(rollout: Rollout) -> bool:
             return rollout.grade.failed or (outdated and not rollout.cut_off)
 
-        def ungraded(group: Group) -> UngradedGroup:
-            responses = [
-                Response(one.token_ids, one.text, thinking_tokens=one.thinking_tokens)
-                for one in filter(stale, group.rollouts)
-            ]
-            prefix = chat.prompt(group.problem.messages, group.problem.tools).reply_prefix if chat else ""
+        def stale_part(group: Group) -> Group:
+            prompt = chat and prompt_of(chat, group.problem, thinking=self.config.eval.control != "off")
             form = chat.thinking if chat else self.config.prompt.thinking
-            return UngradedGroup(group.problem, responses, limit, reply_prefix=prefix, thinking=form)
+            group = replace(group, reply_prefix=prompt.reply_prefix if prompt else "", thinking=form)
+            return replace(group, rollouts=tuple(filter(stale, group.rollouts)))
 
         log.info(f"Grading responses in '{stored.folder}' again, since their verifier failed or has changed.")
-        waiting = [ungraded(group) for group in groups if any(map(stale, group.rollouts))]
+        waiting = [stale_part(group) for group in groups if any(map(stale, group.rollouts))]
         fresh = (one for group in grade_groups(open_grader(self.config), waiting) for one in group.rollouts)
         for place, group in enumerate(groups):
             rollouts = tuple(next(fresh) if stale(one) else one for one in group.rollouts)
             groups[place] = replace(group, rollouts=rollouts, solve_rate=solve_rate(rollouts))
-        result = summarise(groups, self.config.verifier, self.config.eval.difficulty_columns)
+        result = summarise(groups, self.config.eval.difficulty_columns)
         result = replace(result, parallel=stored.result.parallel, no_majority=stored.result.no_majority)
-        about = {key: value for key, value in stored.record.items() if key not in vars(result)}
-        write_evaluation(stored.folder, result, groups, about | {"verifier": verifier})
+        write_evaluation(stored.folder, result, groups, replace(stored.record, verifier=verifier))
+        return result
+
+    def _check_served(self) -> None:
+        if self.config.eval.control == "forced":
+            raise InputError("A chat server cannot go on with a response. Use --control cut, or drop --url.")
+        if opened := [problem.id for problem in self.problems if problem.opening]:
+            raise InputError(
+                f"The prompt on line {opened[0]} ends with an assistant's opening words, and a chat server "
+                "may not go on from them. Take them out, or drop --url."
+            )
+
+    def _run(self, policy: Policy, out: Path, record: EvaluationRecord, file: Path | None) -> Evaluation:
+        no_majority, strict = self.find_golds(), self.config.extracts_strictly
+        groups = self.sample(policy, file)
+        result = replace(summarise(groups, self.config.eval.difficulty_columns), no_majority=no_majority)
+        if self.config.eval.parallel:
+            result = replace(result, parallel=self._time_in_parallel(policy, groups, result))
+        if result.no_answer > 0.5 and (strict or self.measure == "agreement"):
+            log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")
+        today = datetime.date.today().isoformat()
+        record = replace(record, trained_on=self._trained_on(), refused=policy.refused, date=today)
+        write_evaluation(out, result, groups, record)
+        if cap := StoredEvaluation(out).servers_cap:
+            log.warning(f"The server cut responses off at {cap:,} tokens, below the limit. Raise its cap.")
         return result
 
     def _trained_on(self) -> list[str]:
         """List the problems that the model's own provenance says it was trained on."""
         name = self.config.model  # a server may know a model by its folder too
         local = Path(name).is_dir() or self.config.endpoint.url or self.config.sampler.servers
-        marks = Provenance.read(Path(name) if local else downloaded(name)).trained_on
-        return [
-            one.id for one in self.problems if marks and not marks.isdisjoint(marks_of(ProblemKey.of(one)))
-        ]
+        marks = set(Provenance.of(Path(name) if local else downloaded(name)).trained_on)
+        return [p.id for p in self.problems if marks and not marks.isdisjoint(marks_of(ProblemKey.of(p)))]
 
-    def _sample(self, policy: Policy, places: Sequence[int], samples: int, on_graded: OnGraded) -> None:
-        tasks = [Task(self.problems[i], self.seed_of(i), samples, self.max_tokens) for i in places]
-        sample_under_control(policy, tasks, self.max_tokens, self.config.eval, on_graded)
-
-    def _parallel(self, policy: Policy, groups: Sequence[Group], result: Evaluation) -> Table:
-        """Time k responses to one problem at once, beside what they are worth."""
-        count = min(self.config.eval.parallel, len(groups))
-        places = [index * len(groups) // count for index in range(count)]
-        table = []
+    def _time_in_parallel(self, policy: Policy, groups: Sequence[Group], result: Evaluation) -> Rows:
+        """Time k responses to one problem at once, and put that beside the accuracy that k responses give."""
+        count, requests, table = min(self.config.eval.parallel, len(groups)), self.requests(), []
         with progress_bar("Timing", len(result.pass_at_k) * count) as advance:
             for k, share in result.pass_at_k.items():
                 start = time.perf_counter()
-                for place in places:
-                    self._sample(policy, [place], k, advance)
+                for index in range(count):
+                    policy.sample([replace(requests[index * len(groups) // count], samples=k)], advance)
                 seconds = (time.perf_counter() - start) / count
-                majority = majority_at_k(groups, k, policy.grader.verifier)
-                table.append({"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority})
+                table.append(
+                    {"k": k, "seconds": seconds, "pass_at_k": share, "majority": majority_at_k(groups, k)}
+                )
         return table
 
 
 def open_policy(config: EvalConfig) -> Policy:
     """Open the config's model to be evaluated, on its chat server if it has one."""
     if config.endpoint.url:
-        backend = ServerBackend(config.model, config.endpoint, config.prompt)
+        backend = ServerBackend(config.model, config.endpoint)
         backend.fit_the_context()
-        return ServedPolicy(backend, open_grader(config), config.prompt)
+        return ServedPolicy(backend, open_grader(config))
     return load_policy(config)
 
 

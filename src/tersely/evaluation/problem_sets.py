@@ -1,4 +1,4 @@
-"""Reading a set of problems for a config's verifier, without the rows that fail their own reference."""
+"""Reading a task's problems, and trying the data's own answers on its verifier."""
 
 import hashlib
 import logging
@@ -7,16 +7,16 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tersely.config.schema import EvalConfig
 from tersely.core.errors import InputError, first_few
 from tersely.core.progress import progress_bar
-from tersely.core.values import Grade, Problem, left_out, measure_of
-from tersely.data.loading import Reading, read_problems
-from tersely.data.sources.lookup import Purpose, Sources
+from tersely.core.values import Grade, LeftOut, Problem, left_out, measure_of
+from tersely.data.loading import Reading
+from tersely.data.sources.lookup import Purpose
 from tersely.rollout.chat_client import ChatClient
 from tersely.rollout.grader import Grader
+from tersely.tasks.task import Task, task_of
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +25,19 @@ Failing = Mapping[str, str]  # why each problem fails its own reference, by its 
 
 @dataclass(frozen=True)
 class ProblemSet:
-    """The usable problems of a source, what a verdict says of the others, and those that fail themselves."""
+    """A source's usable problems, the rows that were left out, and why some fail their own answer."""
 
     problems: list[Problem]
-    left_out: list[dict[str, Any]]
+    left_out: list[LeftOut]
     failing: Failing
 
 
 def open_grader(config: EvalConfig) -> Grader:
-    return Grader(config.verifier, ChatClient(config.hardware, config.sampler), config.prompt)
+    return Grader(ChatClient(config.hardware, config.sampler))
 
 
 def load_set(
-    source: Sources | None,
+    task: Task | None,
     config: EvalConfig,
     purpose: Purpose,
     *,
@@ -46,35 +46,28 @@ def load_set(
     known: Failing | None = None,
     most: int | None = None,
 ) -> ProblemSet:
-    """Read a source, and warn of the rows that are left out. Only the first `most` problems are needed.
+    """Read a task's problems, check that its verifier can run, and warn of the rows that are left out.
 
-    With `golds_optional`, data that has no golds is read as prompts alone.
+    The arguments that are not listed here are those of `Task.read`.
 
-    A resume gives the failures that are `known`, so that a test near its time limit cannot change the data.
+    Args:
+        known: The failures that a resumed run has stored, so that a slow test cannot change its data.
+        most: The number of problems that are needed, from the start. The others are not tried.
     """
-    if source is None:
+    if task is None:
         return ProblemSet([], [], {})
-    gold = config.gold_source(optional=golds_optional)
-    reading = read_problems(
-        source,
-        config.columns,
-        purpose=purpose,
-        graded=graded,
-        verifier=config.verifier,
-        gold=gold,
-        encoding=config.encoding,
-    )
-    failing = drop_failing(reading, config, known, most) if graded else {}
+    reading = task.read(purpose, graded=graded, golds_optional=golds_optional)
+    failing = drop_failing(reading, open_grader(config), known, most) if graded else {}
     reading.warn()
     lines = [f"{row.file}:{row.line}" for row in reading.rejected]
     return ProblemSet(reading.problems, left_out("the data", "the row is unusable", lines), failing)
 
 
 def drop_failing(
-    reading: Reading, config: EvalConfig, known: Failing | None = None, most: int | None = None
+    reading: Reading, grader: Grader, known: Failing | None = None, most: int | None = None
 ) -> Failing:
     """Run each row's own gold or solution through the verifier, and reject the rows that it cannot pass."""
-    verifier = config.verifier
+    verifier = task_of(reading.problems[0]).verifier
     verifier.check_ready()
     if known is not None:
         failing = dict(known)
@@ -83,14 +76,15 @@ def drop_failing(
     tried, remarks = 0, defaultdict[str, list[str]](list)
     untried = known is None and any(verifier.reference_reply(problem) for problem in reading.problems)
     while untried and (batch := reading.problems[tried : most and most + len(failing)]):
-        for problem, grade in _grade_references(batch, open_grader(config)):
+        log.info(f"Checking that {len(batch):,} rows pass with their own gold or solution.")
+        for problem, grade in _grade_own([(verifier.reference_reply(p), p) for p in batch], grader):
             if not grade.correct:
                 failing[_digest(problem)] = f"its own answer does not pass. {grade.reason}".rstrip(". ")
             elif grade.reason:
                 remarks[grade.reason].append(problem.id)
         tried += len(batch)
     reading.doubts += [
-        f"{remark} That is so in {len(ids):,} rows: {first_few(ids)}." for remark, ids in remarks.items()
+        f"{why} That is so in {len(ids):,} rows: {first_few(ids)}." for why, ids in remarks.items()
     ]
     reading.reject(
         {p.id: failing[key] for p in reading.problems if failing and (key := _digest(p)) in failing}
@@ -102,21 +96,19 @@ def drop_failing(
     return failing
 
 
-def _grade_references(problems: Sequence[Problem], grader: Grader) -> list[tuple[Problem, Grade]]:
-    replies = [(grader.verifier.reference_reply(problem), problem) for problem in problems]
+def _grade_own(answers: Sequence[tuple[str | None, Problem]], grader: Grader) -> list[tuple[Problem, Grade]]:
+    """Grade each problem's own answer, where it has one."""
     cases = [
-        (grader.verifier.reply_in(r, opens_thinking=False) or "", problem) for r, problem in replies if r
+        (task_of(p).verifier.reply_in(text, opens_thinking=False) or "", p) for text, p in answers if text
     ]
-    log.info(f"Checking that {len(cases):,} rows pass with their own gold or solution.")
     with progress_bar("Checking", len(cases)) as advance:
         grades = grader.grade_all(cases, advance)
     return [(problem, grade) for (_, problem), grade in zip(cases, grades, strict=True)]
 
 
 def _digest(problem: Problem) -> str:
-    return hashlib.sha256(
-        repr((problem.question, problem.gold, problem.solution, problem.context)).encode()
-    ).hexdigest()[:16]
+    described = repr((problem.question, problem.gold, problem.solution, problem.context))
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
 def try_own_answers(config: EvalConfig, problems: Sequence[Problem]) -> Iterator[str]:
@@ -127,24 +119,18 @@ def try_own_answers(config: EvalConfig, problems: Sequence[Problem]) -> Iterator
     verifier = config.verifier
     if not (verifier.source or verifier.chat_models()) or measure_of(problems) == "agreement":
         return
-    answers = [(problem.solution or problem.gold, problem) for problem in problems]
-    cases = [
-        (verifier.reply_in(text, opens_thinking=False) or "", problem) for text, problem in answers if text
-    ]
-    known = bool(cases)
-    cases = cases or [("I do not know.", problem) for problem in problems]
-    graded = list(zip(cases, open_grader(config).grade_all(cases), strict=True))
-    if failed := [(problem.id, grade.reason) for (_, problem), grade in graded if grade.failed]:
+    known = any(problem.solution or problem.gold for problem in problems)
+    answers = [(one.solution or one.gold if known else "I do not know.", one) for one in problems]
+    graded = _grade_own(answers, open_grader(config))
+    if failed := [(problem.id, grade.reason) for problem, grade in graded if grade.failed]:
         line, reason = failed[0]
-        yield f"The verifier gave no verdict on {len(failed)} of {len(cases)} rows. On line {line}: {reason}"
-    if known and (
-        wrong := [problem.id for (_, problem), grade in graded if not (grade.correct or grade.failed)]
-    ):
+        yield f"The verifier gave no verdict on {len(failed)} of {len(graded)} rows. On line {line}: {reason}"
+    if known and (wrong := [problem.id for problem, grade in graded if not (grade.correct or grade.failed)]):
         yield (
-            f"The verifier rejects the row's own solution or gold in {len(wrong)} of {len(cases)} rows "
+            f"The verifier rejects the row's own solution or gold in {len(wrong)} of {len(graded)} rows "
             f"(lines {first_few(wrong)}). If those are meant to be right replies, fix them or the verifier."
         )
-    if not known and (lax := [problem.id for (_, problem), grade in graded if grade.correct]):
+    if not known and (lax := [problem.id for problem, grade in graded if grade.correct]):
         yield f"The verifier accepts 'I do not know.' on lines {first_few(lax)}, and training may learn that."
 
 

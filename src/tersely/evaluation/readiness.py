@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from tersely.config.schema import ShortenConfig, TrainConfig
 from tersely.core.values import Group, Measure, Rollout, measure_of, thinking_share
 
 # Below this share of rewarded responses, training has shortened a model and ruined it.
 SCARCE = 0.02
 FEW_OF_THE_CORRECT = 0.1
 _MUST_FIT = 0.4  # of the correct responses
+# The loosest limit of `shorten` fits this share of them, with room to loosen a tighter one after a fall.
+_LOOSE_FIT, _HEADROOM = 0.95, 1.5
 
 Lengths = Sequence[tuple[int, bool]]  # each response's tokens, and whether it was correct
 
@@ -70,8 +73,12 @@ def tightest_limit(lengths: Lengths) -> int | None:
     return limit_that_fits(lengths, _MUST_FIT)
 
 
-def measured_limit(lengths: Lengths, share: float, context: int | None, headroom: float = 1) -> int:
-    """Choose a run's token limit. If no response is correct, any may be what a correct one looks like."""
+def measured_limit(lengths: Lengths, config: TrainConfig, context: int | None) -> int:
+    """Choose a run's token limit. If no response is correct, the lengths of all of them are used.
+
+    `shorten` takes a loose one, and tightens it by itself.
+    """
+    share, headroom = (_LOOSE_FIT, _HEADROOM) if isinstance(config, ShortenConfig) else (config.limit_fits, 1)
     limit = limit_that_fits(lengths, share) or limit_that_fits([(n, True) for n, _ in lengths], share)
     assert limit
     limit = math.ceil(headroom * limit)

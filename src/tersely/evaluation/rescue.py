@@ -29,14 +29,14 @@ def measure_rescues(config: EvalConfig, refiners: Mapping[str, Critique], out: P
         check_chat_model(helper)
     if config.gold != "data":
         raise InputError("`rescue` needs the data's own golds. Remove the setting `gold`.")
-    problems = load_set(config.data, config, "train", most=config.eval.limit).problems
-    if not all(problem.gold for problem in problems):
+    found_set = load_set(config.tasks[0], config, "train", most=config.eval.limit)
+    if not all(problem.gold for problem in found_set.problems):
         refiners = {kind: refiner for kind, refiner in refiners.items() if kind != "ground-truth"}
     chat = ChatFormat.load(config.model, config.prompt)
     if chat.context_length and not config.eval.max_tokens:  # a refinement's prompt needs room too
         limit = min(config.eval.token_limit, chat.context_length // 2)
         config = config.model_copy(update={"eval": config.eval.model_copy(update={"max_tokens": limit})})
-    evaluator, policy = Evaluator(problems, config, chat), load_policy(config)
+    evaluator, policy = Evaluator(found_set, config, chat), load_policy(config)
     groups = evaluator.sample(policy)
     failed = [group for group in groups if not group.successes]
 

@@ -9,15 +9,16 @@ from typing import Any
 
 from tersely.chat.messages import PromptSettings
 from tersely.config.schema import EvalConfig
-from tersely.evaluation.evaluator import Evaluator, open_policy
-from tersely.evaluation.journal import VOTES, begun_config, check_same_plan, is_unfinished
+from tersely.evaluation.evaluator import BASELINE, PLAN, RESPONSES, VOTES, Evaluator, open_policy
 from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.responses import baseline_store
 from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.evaluation.votes import EarlierGolds, Vote
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import check_chat_model
-from tersely.storage.files import check_unused, check_writable
+from tersely.storage.files import check_unused, check_writable, read_record
+from tersely.storage.records import EvaluationRecord
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +26,15 @@ log = logging.getLogger(__name__)
 def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[Path, Evaluation]:
     """Read and check every set before the model loads, and load it once. Only `data` may differ."""
     finished = {out: StoredEvaluation(out) for out in configs if resume and (out / SUMMARY).exists()}
-    for out in configs:
-        if out not in finished:
-            (check_writable if is_unfinished(out) else check_unused)(out)
-    earlier_configs = [one.record["config"] for one in finished.values()]
-    earlier_configs += filter(None, map(begun_config, configs))
+    earlier_configs = [one.config for one in finished.values()]
+    for out in configs.keys() - finished.keys():
+        (check_writable if (out / PLAN).exists() and not (out / SUMMARY).exists() else check_unused)(out)
+        if (out / RESPONSES).exists() or (out / VOTES).exists():
+            earlier_configs.append(read_record(out / PLAN, EvaluationRecord).config)
     configs = {out: _completed(config, earlier_configs) for out, config in configs.items()}
     sets = {
-        out: load_set(c.data, c, "eval", golds_optional=True, most=c.eval.limit) for out, c in configs.items()
+        out: load_set(c.tasks[0], c, "eval", golds_optional=True, most=c.eval.limit)
+        for out, c in configs.items()
     }
     shared = next(iter(configs.values()))
     chat = None if shared.endpoint.url else ChatFormat.load(shared.model, shared.prompt)
@@ -44,21 +46,20 @@ def evaluate_each(configs: Mapping[Path, EvalConfig], *, resume: bool) -> dict[P
     earlier = None if shared.gold in ("data", "self") else EarlierGolds(Path(shared.gold), shared)
     evaluators = {}
     for out, config in configs.items():
-        golds = earlier or Vote(config, chat, policy, out / VOTES)
-        evaluators[out] = Evaluator(sets[out].problems, config, chat, sets[out].left_out, golds=golds)
+        golds = earlier or Vote(config, baseline_store(out / BASELINE, config, chat), policy, out / VOTES)
+        evaluators[out] = Evaluator(sets[out], config, chat, golds)
         if earlier:  # a missing one is found before the model loads
             evaluators[out].find_golds()
     for out, stored in finished.items():
-        check_same_plan(out, stored.record, evaluators[out].plan, configs[out])
+        evaluators[out].check_same(stored.record, out)
 
     results = {}
     for out, evaluator in evaluators.items():
         if len(configs) > 1:
             log.info("%s: %s problems", out.name, f"{len(evaluator.problems):,}")
-        if out in finished:
-            results[out] = evaluator.grade_again(finished[out])
-        else:
-            results[out] = evaluator.run(policy(), out, resumable=True)
+        results[out] = (
+            evaluator.grade_again(finished[out]) if out in finished else evaluator.run(policy(), out)
+        )
     return results
 
 
@@ -66,7 +67,7 @@ def _completed(config: EvalConfig, earlier: Sequence[Mapping[str, Any]]) -> Eval
     """Fix the date. An evaluation that goes on keeps the date and the token limit that it began with."""
     date, limit = datetime.date.today().isoformat(), None
     if earlier:
-        date, limit = earlier[0].get("prompt", {}).get("date"), earlier[0]["eval"]["max_tokens"]
+        date, limit = earlier[0]["prompt"]["date"], earlier[0]["eval"]["max_tokens"]
     prompt = PromptSettings.parse(config.prompt.model_dump() | {"date": config.prompt.date or date})
     settings = config.eval.model_copy(update={"max_tokens": config.eval.max_tokens or limit})
     return config.model_copy(update={"prompt": prompt, "eval": settings})

@@ -14,15 +14,16 @@ from tersely.core.rows import cell
 from tersely.core.values import Group, Measure, Rollout, measure_of, thinking_share, token_split
 from tersely.evaluation import intervals
 from tersely.tasks.selection import read_rating
+from tersely.tasks.task import task_of
 from tersely.verifiers.verifier import Verifier
 
-Table = list[dict[str, Any]]
+Rows = list[dict[str, Any]]
 
 _MOST_LEVELS = 10
 _DOUBT = re.compile(r"\b(?:but|wait|alternatively|however|hmm+|not sure|backtrack|another)\b", re.IGNORECASE)
 
 
-def by_limit(rollouts: Sequence[Rollout], token_limit: int) -> Table:
+def by_limit(rollouts: Sequence[Rollout], token_limit: int) -> Rows:
     """Tabulate what the same responses would score under tighter token limits, two to a doubling."""
     tokens = np.array([rollout.tokens for rollout in rollouts])
     correct = np.array([rollout.correct for rollout in rollouts])
@@ -37,7 +38,7 @@ def by_limit(rollouts: Sequence[Rollout], token_limit: int) -> Table:
     ]
 
 
-def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
+def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Rows:
     """Tabulate the results by the first of `columns` that the data has, or else by the model's solve rate."""
     for column in columns:
         values = [cell(group.problem.columns, column) for group in groups]
@@ -48,9 +49,7 @@ def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
         solved = "agreeing" if groups[0].problem.self_gold else "solved"
         names = {0.0: f"never {solved}", 1.0: f"always {solved}"}
         rates = [group.successes / len(group.rollouts) for group in groups]
-        levels = [
-            (-rate if rate in names else -0.5, names.get(rate, f"sometimes {solved}")) for rate in rates
-        ]
+        levels = [(-r if r in names else -0.5, names.get(r, f"sometimes {solved}")) for r in rates]
     members: dict[tuple[float, str], list[Group]] = {}
     for level, group in zip(levels, groups, strict=True):
         members.setdefault(level, []).append(group)
@@ -65,7 +64,7 @@ def by_difficulty(groups: Sequence[Group], columns: Sequence[str]) -> Table:
     ]
 
 
-def traces(rollouts: Sequence[Rollout]) -> Table:
+def traces(rollouts: Sequence[Rollout]) -> Rows:
     """Tabulate DLER's statistics (arXiv 2510.15110): steps split at blank lines, and words of doubt."""
     kinds = {
         "all": rollouts,
@@ -131,8 +130,8 @@ class Evaluation:
         traces: The steps, split at blank lines, and words of doubt such as "wait", in correct and wrong
             responses.
         parallel: If asked for, Pass@K and the majority vote beside the measured wait for K samples at once.
-        mean_thinking_tokens: The part of `mean_tokens` that comes before the reply. It is None if a server
-            did not count it, or an earlier release made the evaluation.
+        mean_thinking_tokens: The part of `mean_tokens` that comes before the reply. It is None if it
+            was not counted.
         mean_reply_tokens: The rest of `mean_tokens`.
         thinking_share: The share of all tokens that come before the reply, where those were counted.
         measure: `accuracy`, or `agreement` where the golds are the original model's own answers. Every
@@ -153,15 +152,19 @@ class Evaluation:
     truncated: float
     no_answer: float
     grader_failures: int
-    by_limit: Table
-    by_difficulty: Table
-    traces: Table
-    parallel: Table
+    by_limit: Rows
+    by_difficulty: Rows
+    traces: Rows
+    parallel: Rows
     mean_thinking_tokens: float | None = None
     mean_reply_tokens: float | None = None
     thinking_share: float | None = None
     measure: Measure = "accuracy"
     no_majority: int | None = None
+
+    @property
+    def headline(self) -> str:
+        return f"{self.measure} {self.pass_at_1:.1%}, {self.mean_tokens:.1f} tokens"
 
 
 @dataclass(frozen=True)
@@ -187,15 +190,11 @@ class Suite:
 
 def summarise_sets(sets: dict[str, Evaluation]) -> Suite:
     results = list(sets.values())
-    means = (
-        fmean(getattr(one, name) for one in results) for name in ("pass_at_1", "mean_tokens", "truncated")
-    )
+    means = (fmean(vars(one)[name] for one in results) for name in ("pass_at_1", "mean_tokens", "truncated"))
     return Suite(sets, sum(result.problems for result in results), results[0].samples, *means)
 
 
-def summarise(
-    groups: Sequence[Group], verifier: Verifier, difficulty_columns: Sequence[str] = ()
-) -> Evaluation:
+def summarise(groups: Sequence[Group], difficulty_columns: Sequence[str] = ()) -> Evaluation:
     samples = len(groups[0].rollouts)
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     ks = sorted({*(2**power for power in range(samples.bit_length())), samples})
@@ -208,7 +207,7 @@ def summarise(
         pass_at_1=fmean(rollout.correct for rollout in rollouts),
         pass_at_1_ci=intervals.mean_accuracy(accuracy).interval,
         pass_at_k={k: fmean(pass_at_k(samples, group.successes, k) for group in groups) for k in ks},
-        cons_at_k=majority_at_k(groups, samples, verifier),
+        cons_at_k=majority_at_k(groups, samples),
         mean_tokens=fmean(rollout.tokens for rollout in rollouts),
         mean_tokens_ci=intervals.mean_tokens(tokens).interval,
         truncated=fmean(rollout.cut_off for rollout in rollouts),
@@ -224,10 +223,12 @@ def summarise(
     )
 
 
-def majority_at_k(groups: Sequence[Group], k: int, verifier: Verifier) -> float:
+def majority_at_k(groups: Sequence[Group], k: int) -> float:
     """Compute the accuracy of a vote among k samples, over as many disjoint votes as each problem has."""
     starts = range(0, len(groups[0].rollouts) - k + 1, k)
-    return fmean(majority_credit(group.rollouts[i : i + k], verifier) for group in groups for i in starts)
+    return fmean(
+        majority_credit(g.rollouts[i : i + k], task_of(g.problem).verifier) for g in groups for i in starts
+    )
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

@@ -3,36 +3,36 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, asdict, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from tersely.chat import thinking
 from tersely.core.errors import InputError, first_few
 from tersely.core.rows import short_columns
-from tersely.core.values import UNKNOWN_TOKEN, Grade, Group, Problem, Rollout, response_row, solve_rate
+from tersely.core.values import Grade, Group, Problem, solve_rate
 from tersely.evaluation.statistics import Evaluation, summarise
 from tersely.storage.files import json_line, read_record, whole_file, write_record
+from tersely.storage.records import EvaluationRecord, ResponseRow, response_row, rollout_in
 from tersely.tasks.duplicates import cluster
 from tersely.tasks.keys import ProblemKey
+from tersely.tasks.task import Task
 from tersely.verifiers.exact import ExactVerifier
 from tersely.verifiers.verifier import Verifier
 
 SUMMARY, SAMPLES, LATENCY = "summary.json", "samples.jsonl", "latency.json"
 
-Row = dict[str, Any]
-Key = tuple[str, str, str, str, int]  # a wording's first four fields, and how often they came before
-UNRECORDED_VERIFIER = {"name": "math", "options": {"timeout": 0.8}, "version": 0}  # of format version 1
+Key = tuple[str, str, str, str, int]  # the first four fields of a problem's key, and the number of its copy
 _CAP_PERCENTILE = 95
 _WORD = re.compile(r"[^\W_]{1,24}")
 _TOKENS_A_WORD, _ADDED_WORDS = 0.8, 16  # the fewest that a tokenizer takes; tags that no server generated
-_NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool}
+_NEEDED = {"problem": str, "gold": str, "response": str, "tokens": int, "correct": bool, "status": str}
 
 
 Unknown = Literal["cut_off", "ungraded", "withheld"]
@@ -52,37 +52,39 @@ class Measured(NamedTuple):
     counted: bool
 
 
-def sample_rows(group: Group) -> list[Row]:
+def sample_rows(group: Group) -> list[ResponseRow]:
     problem, columns = group.problem, short_columns(group.problem.columns)
-    wording = ProblemKey.of(problem).to_store()
+    key = ProblemKey.of(problem)
+    hashes: dict[str, Any] = {name: value for name, value in key.to_store().items() if name != "gold"}
     return [
-        response_row(problem, rollout) | wording | {"gold": problem.gold, "sample": i, "columns": columns}
+        cast(ResponseRow, {**response_row(problem, rollout), **hashes, "sample": i, "columns": columns})
         for i, rollout in enumerate(group.rollouts)
     ]
 
 
-def group_of(problem: Problem, rows: Sequence[Row], token_limit: int) -> Group:
+def group_of(problem: Problem, rows: Sequence[ResponseRow], token_limit: int) -> Group:
     """Rebuild a group from its rows, which keep the number of its tokens and not their ids."""
-    rollouts = tuple(
-        Rollout(
-            (UNKNOWN_TOKEN,) * row["tokens"],
-            row["response"],
-            Grade(row["status"], row["answer"], row.get("reason", "")),
-            thinking_tokens=row.get("thinking_tokens"),
-        )
-        for row in rows
-    )
+    rollouts = tuple(map(rollout_in, rows))
     return Group(problem, (), rollouts, token_limit, solve_rate(rollouts))
 
 
+def regraded(row: ResponseRow, grade: Grade) -> ResponseRow:
+    return row | {
+        "correct": grade.correct,
+        "status": grade.status,
+        "answer": grade.answer,
+        "reason": grade.reason,
+    }
+
+
 def write_evaluation(
-    folder: Path, result: Evaluation, groups: Sequence[Group], about: Mapping[str, Any]
+    folder: Path, result: Evaluation, groups: Sequence[Group], record: EvaluationRecord
 ) -> None:
     """Write the two files, and leave all else in the folder. The summary goes last, as it marks the end."""
     folder.mkdir(parents=True, exist_ok=True)
     with whole_file(folder / SAMPLES) as file:
         file.writelines(json_line(row) for group in groups for row in sample_rows(group))
-    write_record(folder / SUMMARY, {**asdict(result), **about})
+    write_record(folder / SUMMARY, result, record)
 
 
 class StoredEvaluation:
@@ -90,62 +92,51 @@ class StoredEvaluation:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._changes: tuple[Callable[[Row], Row], ...] = ()
+        self._changes: tuple[Callable[[ResponseRow], ResponseRow], ...] = ()
         if not (folder / SUMMARY).is_file():
             raise InputError(f"'{folder}' holds no finished evaluation. {_way_to_one(folder)}")
-        self.record = read_record(folder / SUMMARY)
-        if "sets" in self.record:
+        if "sets" in read_record(folder / SUMMARY, dict):
             raise InputError(f"'{folder}' holds several sets. {_way_to_one(folder)}")
-        try:
-            values = {
-                f.name: self.record[f.name]
-                for f in fields(Evaluation)
-                if f.default is MISSING or f.name in self.record
-            }
-            values["pass_at_k"] = {int(k): share for k, share in values["pass_at_k"].items()}
-            values |= {name: tuple(values[name]) for name in values if name.endswith("_ci")}
-            self.result = Evaluation(**values)
-            self.extract: str = self.record["config"]["extract"]
-            self.settings: dict[str, Any] = self.record["config"]["eval"]
-            self.verifier: dict[str, Any] = self.record.get("verifier", UNRECORDED_VERIFIER)
-            self.is_maths = self.verifier["name"] == "math"
-            self.url: str | None = self.record["config"].get("endpoint", {}).get("url")
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise self._damaged(SUMMARY, f"{error} is missing or wrong") from error
+        self.result = read_record(folder / SUMMARY, Evaluation)
+        self.sampled_to = self.result.max_tokens  # a view may be cut at a lower limit
+        self.record = read_record(folder / SUMMARY, EvaluationRecord)
+        self.verifier, self.config = self.record.verifier, self.record.config
+        self.settings: dict[str, Any] = self.config["eval"]
+        self.url: str | None = self.config["endpoint"]["url"]
 
-    def view(self, change: Callable[[Row], Row]) -> "StoredEvaluation":
+    def view(self, change: Callable[[ResponseRow], ResponseRow]) -> "StoredEvaluation":
         """View the evaluation with each of its rows changed. Nothing is written."""
         other = StoredEvaluation(self.folder)
         other._changes, other.result, other.verifier = (*self._changes, change), self.result, self.verifier
         return other
 
     def graded_as(
-        self, change: Callable[[Row], Row], verifier: Verifier, token_limit: int | None = None
+        self, change: Callable[[ResponseRow], ResponseRow], verifier: Verifier, token_limit: int | None = None
     ) -> "StoredEvaluation":
-        """View it with other grades, and with the figures that follow from those."""
-        other, problem = self.view(change), Problem("", (), "", self_gold=self.result.measure == "agreement")
+        """View the evaluation with other grades, and with the figures that follow from them."""
+        other = self.view(change)
+        voted = self.result.measure == "agreement"
+        problem = Problem("", (), "", self_gold=voted, task=Task(verifier=verifier))
         groups = [group_of(problem, rows, token_limit or self.result.max_tokens) for rows in other.groups()]
-        other.result = replace(summarise(groups, verifier), no_majority=self.result.no_majority)
+        other.result = replace(summarise(groups), no_majority=self.result.no_majority)
         return other
 
     def cut_at(self, token_limit: int) -> "StoredEvaluation":
         """View the evaluation as it would be had sampling stopped at this limit."""
 
-        def cut(row: Row) -> Row:
+        def cut(row: ResponseRow) -> ResponseRow:
             if row["tokens"] <= token_limit:
                 return row
-            thoughts = row.get("thinking_tokens") and min(row["thinking_tokens"], token_limit)
-            grade = {"correct": False, "status": "cut_off", "answer": None, "reason": ""}
-            return row | grade | {"tokens": token_limit, "thinking_tokens": thoughts}
+            thoughts = row.get("thinking_tokens")
+            thoughts = thoughts and min(thoughts, token_limit)
+            return regraded(row, Grade("cut_off")) | {"tokens": token_limit, "thinking_tokens": thoughts}
 
+        if token_limit >= self.result.max_tokens:
+            return self
         # The exact verifier only lets the majority vote tell answers apart, and a verdict reads none of that.
-        return (
-            self
-            if token_limit >= self.result.max_tokens
-            else self.graded_as(cut, ExactVerifier(), token_limit)
-        )
+        return self.graded_as(cut, ExactVerifier(), token_limit)
 
-    def groups(self) -> Iterator[list[Row]]:
+    def groups(self) -> Iterator[list[ResponseRow]]:
         """Yield the rows of each problem. Missing ones would flatter the model, so they are an error."""
         rows = self._rows()
         for _ in range(self.result.problems):
@@ -156,10 +147,10 @@ class StoredEvaluation:
         if next(rows, None):
             raise self._damaged(SAMPLES, "it has more responses than the summary counts")
 
-    def keyed_groups(self) -> Iterator[tuple[Key, list[Row]]]:
+    def keyed_groups(self) -> Iterator[tuple[Key, list[ResponseRow]]]:
         seen: Counter[tuple[str, ...]] = Counter()
         for rows in self.groups():
-            problem = self._wording(rows[0])[:4]
+            problem = self._key(rows[0])[:4]
             yield (*problem, seen[problem]), rows
             seen[problem] += 1
 
@@ -169,7 +160,7 @@ class StoredEvaluation:
 
     @cached_property
     def token_cap(self) -> int:
-        """The length that 95% of the responses keep to. A cut against them is proven up to it."""
+        """The 95th percentile of the responses' lengths. A token cut is proven up to this length."""
         lengths = [one.tokens for own in self.responses.values() for one in own]
         return int(np.percentile(lengths, _CAP_PERCENTILE, method="higher"))
 
@@ -178,8 +169,8 @@ class StoredEvaluation:
         return {key: fmean(one.correct for one in own) for key, own in self.responses.items()}
 
     @cached_property
-    def wordings(self) -> dict[Key, ProblemKey]:
-        return {key: self._wording(rows[0]) for key, rows in self.keyed_groups()}
+    def keys(self) -> dict[Key, ProblemKey]:
+        return {key: self._key(rows[0]) for key, rows in self.keyed_groups()}
 
     @property
     def servers_cap(self) -> int | None:
@@ -187,19 +178,17 @@ class StoredEvaluation:
         limit = min(self.result.max_tokens, self.settings.get("control_limit") or self.result.max_tokens)
         if not (self.url and self.result.truncated):
             return None
-        longest = max(
-            one.tokens for own in self.responses.values() for one in own if one.unknown == "cut_off"
-        )
+        longest = max(r.tokens for own in self.responses.values() for r in own if r.unknown == "cut_off")
         return longest if longest < limit else None
 
     @cached_property
     def clusters(self) -> dict[Key, int]:
         """A number for each problem, which its copies and rewordings share."""
-        return dict(zip(self.wordings, cluster([*self.wordings.values()]), strict=True))
+        return dict(zip(self.keys, cluster([*self.keys.values()]), strict=True))
 
     @cached_property
-    def columns(self) -> dict[Key, Row]:
-        """Each problem's short columns. An evaluation of an earlier release has none."""
+    def columns(self) -> dict[Key, dict[str, Any]]:
+        """Each problem's short columns, where they were stored."""
         return {key: rows[0].get("columns", {}) for key, rows in self.keyed_groups()}
 
     @cached_property
@@ -207,11 +196,11 @@ class StoredEvaluation:
         """Each response's tokens, and whether it was correct."""
         return [(row["tokens"], row["correct"]) for rows in self.groups() for row in rows]
 
-    def _wording(self, row: Row) -> ProblemKey:
+    def _key(self, row: ResponseRow) -> ProblemKey:
         return ProblemKey.stored_in(row | {"gold": ""} if self.result.measure == "agreement" else row)
 
-    def _measured(self, row: Row) -> Measured:
-        status, text = row.get("status"), row["response"]
+    def _measured(self, row: ResponseRow) -> Measured:
+        status, text = row["status"], row["response"]
         unknown: Unknown | None = None
         if status == "cut_off":
             unknown = "cut_off"
@@ -224,7 +213,7 @@ class StoredEvaluation:
         tokens, thoughts = row["tokens"], row.get("thinking_tokens") or 0
         return Measured(row["correct"], max(tokens, least), thoughts, unknown, counted=tokens >= least)
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[ResponseRow]:
         try:
             with (self.folder / SAMPLES).open("rb") as file:
                 for number, line in enumerate(file, 1):
@@ -233,12 +222,12 @@ class StoredEvaluation:
         except OSError as error:
             raise self._damaged(SAMPLES, error.strerror or "it cannot be read") from error
 
-    def _row(self, number: int, line: bytes) -> Row:
+    def _row(self, number: int, line: bytes) -> ResponseRow:
         try:
-            row: Row = json.loads(line)
-            if all(isinstance(row[name], kind) for name, kind in _NEEDED.items()):
+            row: ResponseRow = json.loads(line)
+            if all(isinstance(row.get(name), kind) for name, kind in _NEEDED.items()):
                 return row
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, AttributeError):
             pass
         raise self._damaged(SAMPLES, f"line {number} is no response")
 

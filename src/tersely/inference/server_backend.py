@@ -1,6 +1,5 @@
 """Replies from an OpenAI-compatible server, which may refuse settings and count tokens in its own way."""
 
-import copy
 import json
 import logging
 import re
@@ -41,11 +40,11 @@ class ServerBackend:
     is known to allow, with or without the prompt.
     """
 
-    def __init__(self, model: str, settings: Endpoint, prompt: PromptSettings | None = None) -> None:
+    def __init__(self, model: str, settings: Endpoint) -> None:
         self.refused: set[str] = set()
         self._model = model
         self._settings = settings
-        self._prompt = prompt or PromptSettings()
+        self._prompt = PromptSettings()
         self._client = JsonClient(settings)
         self._omitted: set[str] = {"max_completion_tokens"}
         self._turn = threading.Lock()
@@ -57,10 +56,10 @@ class ServerBackend:
     def fit_the_context(self) -> None:
         self._fits_the_context, self.bound = True, listed_bound(self._settings, self._model)
 
-    def without_thinking(self) -> "ServerBackend":
-        other = copy.copy(self)
-        other._thinking_off = True
-        return other
+    def under(self, prompt: PromptSettings, *, thinking: bool) -> "ServerBackend":
+        """Send the next requests with these template variables, and with the thinking on or off."""
+        self._prompt, self._thinking_off = prompt, not thinking
+        return self
 
     def fits(self, messages: Sequence[Message], max_tokens: int) -> bool:
         """Assume that the messages fit, since only the server knows. It refuses those that do not."""
@@ -77,7 +76,7 @@ class ServerBackend:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _ask(self, question: Question, max_tokens: int, sampling: Sampling) -> Reply:
-        """Ask, and again without what the server refuses. Only an omission that helped is remembered."""
+        """Ask a question, and again without any field that the server refuses. Later requests omit it too."""
         omitted, limit = self._omitted, min(max_tokens, self.bound or max_tokens)
         while True:
             body = self._body(question, limit, sampling, earlier_thinking="reasoning_content" not in omitted)

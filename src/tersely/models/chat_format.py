@@ -8,7 +8,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, cast
 
@@ -81,6 +81,12 @@ class ChatFormat:
             settings,
             thinking,
         )
+
+    def with_settings(self, settings: PromptSettings) -> "ChatFormat":
+        """Return the same model's format under other prompt settings. It is kept for the next call."""
+        if settings == self.settings:
+            return self
+        return self._others.setdefault(settings.model_dump_json(), replace(self, settings=settings))
 
     def warn_of_unused_variables(self) -> None:
         template = str(self.tokenizer.chat_template or "")
@@ -168,6 +174,10 @@ class ChatFormat:
             and token.content not in (self.thinking.open, self.thinking.close)
         ]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @cached_property
+    def _others(self) -> dict[str, "ChatFormat"]:
+        return {}
 
     @cached_property
     def _arrangements(self) -> dict[tuple[tuple[TurnShape, ...], bool], Arrangement]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -53,7 +52,7 @@ def _working_switch(chat: ChatFormat, messages: Sequence[Message], tools: Tools)
 
 def replaced_instructions(chat: ChatFormat) -> str | None:
     """Find the template's own instructions to think, if it leaves them out once there is a system message."""
-    bare = replace(chat, settings=chat.settings.model_copy(update={"system": None, "instruction": None}))
+    bare = chat.with_settings(chat.settings.without_texts)
     question, system = Message(role="user", content="?"), Message(role="system", content="\u241f")
     try:
         alone, told = (bare.prompt(turns).token_ids for turns in ([question], [system, question]))
@@ -72,4 +71,4 @@ def _size(span: tuple[int, int]) -> int:
 
 def _with_variables(chat: ChatFormat, variables: Mapping[str, Any]) -> ChatFormat:
     changed = {"template_kwargs": chat.settings.template_kwargs | dict(variables)}
-    return replace(chat, settings=chat.settings.model_copy(update=changed))
+    return chat.with_settings(chat.settings.model_copy(update=changed))

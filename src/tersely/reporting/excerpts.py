@@ -1,16 +1,20 @@
 """The responses that a report shows. They are taken by rank or in order, and never for their looks."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
+from operator import itemgetter
+from typing import Any
 
 from tersely.algorithms.process_mining.alignment import Move, align
 from tersely.algorithms.process_mining.conformance import bounded, compare_traces
-from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.storage.files import read_lines
+from tersely.storage.records import ResponseRow
+from tersely.storage.run_folder import ROLLOUTS, RunFolder
 from tersely.verdict.slices import name_of, worst_keys
+
+LogRow = dict[str, Any]  # of rollouts.jsonl, to which parts add their own fields
 
 _EACH_KIND = 2
 _WORST = 5
@@ -28,13 +32,13 @@ class Change:
 
     kind: str
     count: int
-    pairs: list[tuple[Row, Row]]
+    pairs: list[tuple[ResponseRow, ResponseRow]]
 
 
 @dataclass
 class Logged:
-    refinements: list[Row] = field(default_factory=list)
-    alignments: list[tuple[Row, list[Move]]] = field(default_factory=list)
+    refinements: list[LogRow] = field(default_factory=list)
+    alignments: list[tuple[LogRow, list[Move]]] = field(default_factory=list)
 
 
 def changes(before: StoredEvaluation, after: StoredEvaluation) -> list[Change]:
@@ -56,36 +60,27 @@ def changes(before: StoredEvaluation, after: StoredEvaluation) -> list[Change]:
 
 def regressions(
     before: StoredEvaluation, after: StoredEvaluation
-) -> list[tuple[str, float, float, Row, Row]]:
+) -> list[tuple[str, float, float, ResponseRow, ResponseRow]]:
     """List the problems that fell most: each one's name and solve rates, a right response and a wrong."""
     keys = worst_keys(before, after, _WORST)
-    right, wrong = (
-        {
-            key: next(row for row in rows if row["correct"] == wanted)
-            for key, rows in side.keyed_groups()
-            if key in keys
-        }
-        for side, wanted in ((before, True), (after, False))
-    )
+    right = {key: max(rows, key=itemgetter("correct")) for key, rows in before.keyed_groups() if key in keys}
+    wrong = {key: min(rows, key=itemgetter("correct")) for key, rows in after.keyed_groups() if key in keys}
     return [
-        (name_of(right[key]), before.solve_rates[key], after.solve_rates[key], right[key], wrong[key])
-        for key in keys
+        (name_of(right[k]), before.solve_rates[k], after.solve_rates[k], right[k], wrong[k]) for k in keys
     ]
 
 
-def first_responses(evaluation: StoredEvaluation) -> list[Row]:
+def first_responses(evaluation: StoredEvaluation) -> list[ResponseRow]:
     return [rows[0] for rows in islice(evaluation.groups(), _LOGGED)]
 
 
-def logged(rollouts: Path) -> Logged:
+def logged(run: RunFolder) -> Logged:
     """Read critiques and alignments from the latest steps that have any, one a step."""
-    refined: dict[int, Row] = {}
-    traced: dict[int, Row] = {}
-    for row in _rows_with(rollouts, b'"critique": ', b'"teacher_trace": '):
-        for found, present in (
-            (refined, row.get("critique")),
-            (traced, row.get("trace") and row.get("teacher_trace")),
-        ):
+    refined: dict[int, LogRow] = {}
+    traced: dict[int, LogRow] = {}
+    for row in read_lines(run.path / ROLLOUTS, b'"critique": ', b'"teacher_trace": '):
+        has_traces = row.get("trace") and row.get("teacher_trace")
+        for found, present in ((refined, row.get("critique")), (traced, has_traces)):
             if present:
                 found.setdefault(row["step"], row)
                 if len(found) > _LOGGED:
@@ -93,15 +88,6 @@ def logged(rollouts: Path) -> Logged:
     return Logged(list(refined.values()), [(row, _alignment(row)) for row in traced.values()])
 
 
-def _alignment(row: Row) -> list[Move]:
+def _alignment(row: LogRow) -> list[Move]:
     teacher = tuple(row["teacher_trace"])
     return align(compare_traces(tuple(row["trace"]), teacher).tree, bounded(teacher))
-
-
-def _rows_with(path: Path, *marks: bytes) -> Iterator[Row]:
-    """Parse only the lines that hold a mark, since the log may hold gigabytes."""
-    if path.exists():
-        with path.open("rb") as lines:
-            yield from (
-                json.loads(line) for line in lines if line.endswith(b"\n") and any(m in line for m in marks)
-            )

@@ -7,9 +7,11 @@ from typing import Any
 
 from tersely.chat.thinking import THINKING_SWITCHES
 from tersely.core.text import code
-from tersely.core.values import describe_agreement
 from tersely.storage.files import read_record
+from tersely.storage.records import RunRecord
 from tersely.storage.run_folder import RunFolder
+from tersely.verdict.comparison import Comparison, describe_agreement
+from tersely.verdict.proof import Search
 
 _PRIVATE_PROMPTS = {"system": "a system message", "instruction": "an instruction after the last user message"}
 _UNTESTED = "This model has no verdict. `tersely eval` and `tersely compare` test it beside its original."
@@ -22,41 +24,38 @@ _SERVING = (
 
 def describe_model(run: RunFolder) -> dict[str, str]:
     """Write the card's sections in Markdown, by their titles. They name no path and no data."""
-    configs = run.configs()
+    record = run.record()
     return {
-        "Verdict": _verdict(read_record(run.verdict)) if run.verdict.exists() else _UNTESTED,
-        "Prompts": _prompts(configs[-1].get("prompt", {})),
-        "Training": _training(run, configs),
+        "Verdict": _verdict(read_record(run.verdict, Comparison)) if run.verdict.exists() else _UNTESTED,
+        "Prompts": _prompts(record.configs[-1]["prompt"]),
+        "Training": _training(run, record),
         "Serving": _SERVING,
     }
 
 
-def _verdict(proof: Mapping[str, Any]) -> str:
-    (least, most), (low, high) = proof["accuracy_change_ci"], proof["token_cut_ci"]
-    measure = proof.get("measure", "accuracy")
-    doubts = "\n\nverdict.json lists doubts about this test." if proof.get("doubts") else ""
-    meaning = f" {describe_agreement(proof['no_majority'])}" if measure == "agreement" else ""
-    fallen = any(one["regressed"] for one in (*proof.get("slices", ()), *proof.get("guards", ())))
-    reason = _FALLEN if fallen else proof["reason"]  # which would quote a value of the data, or a file's name
+def _verdict(result: Comparison) -> str:
+    (least, most), (low, high) = result.accuracy_change_ci, result.token_cut_ci
+    doubts = "\n\nverdict.json lists doubts about this test." if result.doubts else ""
+    meaning = f" {describe_agreement(result.no_majority)}" if result.measure == "agreement" else ""
+    # The reason for a regression would quote a value of the data, or a file's name.
+    reason = _FALLEN if any(one.regressed for one in (*result.slices, *result.guards)) else result.reason
     return (
-        f"**{proof['verdict'].capitalize()}** on {proof['problems']:,} test problems. {reason}"
-        f"{meaning}{doubts}\n\n"
-        "| | Original | This model | Change (95% interval) |\n|---|---|---|---|\n"
-        f"| {measure.capitalize()} | {proof['accuracy_before']:.1%} | {proof['accuracy_after']:.1%} | "
-        f"{100 * proof['accuracy_change']:+.1f} points ({100 * least:+.1f} to {100 * most:+.1f}) |\n"
-        f"| Tokens | {proof['tokens_before']:,.1f} | {proof['tokens_after']:,.1f} | "
-        f"{-proof['token_cut']:+.1%} ({-high:+.1%} to {-low:+.1%}) |"
+        f"**{result.verdict.capitalize()}** on {result.problems:,} test problems. "
+        f"{reason}{meaning}{doubts}\n\n| | Original | This model | Change (95% interval) "
+        f"|\n|---|---|---|---|\n| {result.measure.capitalize()} | {result.accuracy_before:.1%} | "
+        f"{result.accuracy_after:.1%} | {100 * result.accuracy_change:+.1f} points ({100 * least:+.1f} to "
+        f"{100 * most:+.1f}) |\n| Tokens | {result.tokens_before:,.1f} | {result.tokens_after:,.1f} | "
+        f"{-result.token_cut:+.1%} ({-high:+.1%} to {-low:+.1%}) |"
     )
 
 
 def _prompts(prompt: Mapping[str, Any]) -> str:
     """Name the prompt settings. A text of the user's may be private, so only switches are spelt out."""
     given = [label for key, label in _PRIVATE_PROMPTS.items() if prompt.get(key)]
-    for name, value in prompt.get("template_kwargs", {}).items():
+    for name, value in prompt["template_kwargs"].items():
         is_switch = isinstance(value, bool | int) or any(name == switch.name for switch in THINKING_SWITCHES)
-        given.append(
-            f"the chat template's variable {code(f'{name}={json.dumps(value)}' if is_switch else name)}"
-        )
+        shown = f"{name}={json.dumps(value)}" if is_switch else name
+        given.append(f"the chat template's variable {code(shown)}")
     if not given:
         return "It was trained with the original's chat template, and with nothing added to the prompts."
     return (
@@ -65,17 +64,17 @@ def _prompts(prompt: Mapping[str, Any]) -> str:
     )
 
 
-def _training(run: RunFolder, configs: list[dict[str, Any]]) -> str:
-    record = run.record() or {}
-    steps = read_record(run.search)["chosen"]["step"] if run.search.exists() else len(run.metrics())
-    last = configs[-1]
-    rank, verifier = last["learner"]["lora_rank"], last.get("verifier", {}).get("kind", "math")
+def _training(run: RunFolder, record: RunRecord) -> str:
+    steps = read_record(run.search, Search).chosen.step if run.search.exists() else len(run.metrics())
+    last = record.configs[-1]
+    rank, verifier = last["learner"]["lora_rank"], last["verifier"]["kind"]
+    recipes = [one["recipe"] for one in (record.config, *last.get("then", ()))]
     facts = {
-        "Recipe": code(Path(record["config"]["recipe"]).name),
+        "Recipe": ", then ".join(code(Path(recipe).name) for recipe in recipes),
         "Steps": f"{steps:,}",
         "Learning rate": f"{last['lr']:g}",
         "Trained weights": f"LoRA of rank {rank}" if rank else "all",
         "Verifier": code(Path(verifier).name),
-        "Tersely": record["versions"]["tersely"],
+        "Tersely": record.versions["tersely"],
     }
     return "\n".join(f"- {label}: {value}" for label, value in facts.items())

@@ -9,21 +9,18 @@ import jinja2
 from tersely.config.layers import flatten
 from tersely.config.schema import Goal, Price
 from tersely.core.text import printable
-from tersely.core.values import describe_agreement, describe_control, describe_left_out
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.reporting import charts, excerpts, markup
 from tersely.reporting.charts import Chart, Line
 from tersely.reporting.subjects import Subject, read_subjects, side_by_side
 from tersely.storage.files import whole_file
-from tersely.storage.run_folder import ROLLOUTS
+from tersely.storage.records import EvaluationRecord, RunRecord
+from tersely.verdict.comparison import describe_agreement, describe_control, describe_left_out
 from tersely.verdict.savings import describe_savings
 
 # By title: the axis, and the metrics that are drawn on it.
 _CURVES = {
-    "{Measure} while training": (
-        "{measure}",
-        {"accuracy": "training, within the limit", "eval_pass_at_1": "evaluation"},
-    ),
+    "{} while training": ("{}", {"accuracy": "training, within the limit", "eval_pass_at_1": "evaluation"}),
     "Length while training": (
         "tokens",
         {"mean_tokens": "training", "eval_mean_tokens": "evaluation", "max_tokens": "limit"},
@@ -50,23 +47,20 @@ def write_report(
     }
     plain = {label: one for label, one in measured.items() if not one.settings.get("control")}
     measure = " or ".join(sorted(set().union(*(subject.measures for subject in subjects)))) or "accuracy"
-    page = (
-        _templates()
-        .get_template("report.html")
-        .render(
-            subjects=subjects,
-            measured=measured,
-            plain=plain,
-            measure=measure,
-            rows=rows,
-            price=price,
-            results=list(_results(subjects, measured, plain, measure)),
-            curves=list(_curves([subject for subject in subjects if subject.metrics], measure)),
-        )
+    page = _templates().get_template("report.html")
+    text = page.render(
+        subjects=subjects,
+        measured=measured,
+        plain=plain,
+        measure=measure,
+        rows=rows,
+        price=price,
+        results=list(_results(subjects, measured, plain, measure)),
+        curves=list(_curves([subject for subject in subjects if subject.metrics], measure)),
     )
     file.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(file) as out:
-        out.write(printable(page))  # a direction override in a response would reorder the text around it
+        out.write(printable(text))  # a direction override in a response would reorder the text around it
 
 
 def is_report(file: Path) -> bool:
@@ -92,16 +86,8 @@ def _templates() -> jinja2.Environment:
         "grouped": "{:,}".format,
         "settings": _settings,
     }
-    templates.globals |= {
-        "describe_savings": describe_savings,
-        "regressions": excerpts.regressions,
-        "changes": excerpts.changes,
-        "first_responses": excerpts.first_responses,
-        "logged": lambda run: excerpts.logged(run.path / ROLLOUTS),
-        "describe_agreement": describe_agreement,
-        "describe_control": describe_control,
-        "describe_left_out": describe_left_out,
-    }
+    helpers = (describe_savings, describe_agreement, describe_control, describe_left_out)
+    templates.globals |= {helper.__name__: helper for helper in helpers} | {"excerpts": excerpts}
     return templates
 
 
@@ -114,7 +100,7 @@ def _results(
     if not measured:
         return
     corners = {
-        ((1 - v["goal_cut"]) * v["tokens_before"], v["accuracy_before"] - v["goal_max_loss"])
+        ((1 - v.goal_cut) * v.tokens_before, v.accuracy_before - v.goal_max_loss)
         for subject in subjects
         if (v := subject.verdict)
     }
@@ -123,9 +109,8 @@ def _results(
     plain = plain or measured
     yield charts.histogram({label: [tokens for tokens, _ in one.lengths] for label, one in plain.items()})
     by_limit = {label: _line(results[label].by_limit, "limit", "accuracy") for label in plain}
-    yield charts.lines(
-        f"{measure.capitalize()} under a token limit", "token limit", measure, by_limit, doubling=True
-    )
+    title = f"{measure.capitalize()} under a token limit"
+    yield charts.lines(title, "token limit", measure, by_limit, doubling=True)
     if timed := {
         f"{label}: {name}": _line(result.parallel, "seconds", key)
         for label, result in results.items()
@@ -147,19 +132,15 @@ def _curves(runs: Sequence[Subject], measure: str) -> Iterator[Chart]:
             if (line := _line(steps, "step", key))[0]
         }
         if series:
-            yield charts.lines(
-                title.format(Measure=measure.capitalize()), "step", axis.format(measure=measure), series
-            )
+            yield charts.lines(title.format(measure.capitalize()), "step", axis.format(measure), series)
 
 
 def _steps(subject: Subject) -> list[dict[str, Any]]:
-    """List the first evaluation, then the metrics. Only a loss without rewards says how training goes."""
-    steps = [
-        row
-        if row.get("informative") is not None
-        else row | {"teacher_kl" if row["sampled_tokens"] else "supervised_loss": row["loss"]}
-        for row in subject.metrics
-    ]
+    """List the first evaluation and each step's metrics. A run with no reward shows its loss."""
+    steps = [dict(row) for row in subject.metrics]
+    for row in steps:
+        if row.get("informative") is None:
+            row["teacher_kl" if row["sampled_tokens"] else "supervised_loss"] = row["loss"]
     if subject.run and (first := subject.run.evaluations().get(0)):
         start = StoredEvaluation(first).result
         steps.insert(0, {"step": 0, "eval_pass_at_1": start.pass_at_1, "eval_mean_tokens": start.mean_tokens})
@@ -171,6 +152,6 @@ def _line(rows: Sequence[Mapping[str, Any]], across: str, up: str) -> Line:
     return [row[across] for row in rows], [row[up] for row in rows]
 
 
-def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    settings = flatten({**record["config"], "version": record.get("versions", {})})
+def _settings(record: RunRecord | EvaluationRecord) -> dict[str, Any]:
+    settings = flatten({**record.config, "version": record.versions})
     return {key: value for key, value in settings.items() if value not in (None, [])}

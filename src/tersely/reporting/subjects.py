@@ -1,21 +1,22 @@
 """What a report is about, read from the folders of runs and evaluations."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tersely.config.schema import Goal, Price
 from tersely.core.errors import InputError
-from tersely.core.values import Measure, describe_control
+from tersely.core.values import Measure
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.storage.files import read_record
+from tersely.storage.records import RunRecord
 from tersely.storage.run_folder import RunFolder
+from tersely.verdict.comparison import Comparison, describe_control
 from tersely.verdict.pairing import in_equal_detail, on_equal_terms
+from tersely.verdict.proof import RunVerdict, Search
 from tersely.verdict.runs import EvaluatedModel, short_names, tabulate
 from tersely.verdict.savings import Savings, savings_of
-
-Record = dict[str, Any]
 
 
 @dataclass
@@ -29,32 +30,26 @@ class Subject:
     measured: dict[str, StoredEvaluation] = field(default_factory=dict)
     before: StoredEvaluation | None = None
     after: StoredEvaluation | None = None
-    verdict: Record | None = None
+    verdict: RunVerdict | None = None
     remark: str = ""
     run: RunFolder | None = None
-    record: Record = field(default_factory=dict)
-    metrics: list[Record] = field(default_factory=list)
-    search: Record | None = None
+    record: RunRecord | None = None
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    search: Search | None = None
     tested: EvaluatedModel | None = None
-
-    @property
-    def verifier(self) -> str:
-        """The name of the run's verifier, or of its last stage's."""
-        config = self.record["config"]
-        return str([*config.get("stages", {"": config}).values()][-1].get("verifier", {}).get("kind", "math"))
 
     @property
     def measures(self) -> set[Measure]:
         """What its evaluations measure, and its training if that is graded against the original's answers."""
-        voted: set[Measure] = {"agreement"} if "vote" in self.record else set()
+        voted: set[Measure] = {"agreement"} if self.record and self.record.vote else set()
         return {one.result.measure for one in self.measured.values()} | voted
 
-    def worth(self, price: Price) -> Savings | None:
-        """Work out its worth, at the given price or else at the run's own."""
+    def savings(self, price: Price) -> Savings | None:
+        """Work out what it saves, at the given price or else at the run's own."""
         if not (self.before and self.after and self.verdict and self.tested):
             return None
         price = Price.parse(self.tested.config.get("price", {}) | price.model_dump(exclude_none=True))
-        saved = self.verdict["tokens_before"] - self.verdict["tokens_after"]
+        saved = self.verdict.tokens_before - self.verdict.tokens_after
         return savings_of(self.before, self.after, saved, price, self.run)
 
     def judge(
@@ -63,7 +58,7 @@ class Subject:
         after = tested.evaluation
         try:
             baseline, judged = (in_equal_detail if self.verdict else on_equal_terms)(before, after)
-            self.verdict = self.verdict or asdict(tested.against(before, goal, intended=intended))
+            self.verdict = self.verdict or RunVerdict(**vars(tested.against(before, goal, intended=intended)))
         except InputError as error:
             self.remark = str(error)
         else:
@@ -79,28 +74,26 @@ def read_subjects(folders: Sequence[Path], goal: Goal, intended: Sequence[str] =
     subjects: list[Subject] = []
     originals: list[StoredEvaluation] = []
     for name, folder in zip(short_names(folders), folders, strict=True):
-        if record := RunFolder(folder).record():
-            subjects.append(_run(name, RunFolder(folder), record, goal))
+        if RunFolder(folder).exists():
+            subjects.append(_run(name, RunFolder(folder), goal))
             continue
         for label, evaluation in _evaluations(name, folder).items():
             subjects.append(subject := Subject(label, {label: evaluation}))
             if original := next((o for o in originals if _same_problems(o, evaluation)), None):
-                subject.judge(
-                    original, EvaluatedModel(label, evaluation, evaluation.record["config"]), goal, intended
-                )
+                subject.judge(original, EvaluatedModel(label, evaluation, evaluation.config), goal, intended)
             else:
                 originals.append(evaluation)
     return subjects
 
 
-def side_by_side(subjects: Sequence[Subject]) -> list[Record]:
+def side_by_side(subjects: Sequence[Subject]) -> list[dict[str, Any]]:
     """Give a row to each subject that has the first one's problems, if several do.
 
     A row repeats its subject's own verdict. The first baseline stands for the others in the charts.
     """
     baseline = next((subject.before for subject in subjects if subject.before), None)
     tested: list[EvaluatedModel] = []
-    verdicts: list[Record] = []
+    verdicts: list[Comparison] = []
     for subject in subjects:
         if not (baseline and subject.before and subject.tested and subject.verdict):
             continue
@@ -117,9 +110,9 @@ def _same_problems(first: StoredEvaluation, second: StoredEvaluation) -> bool:
     return first.responses.keys() == second.responses.keys()
 
 
-def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:
-    subject = Subject(name, run=run, record=record, metrics=run.metrics())
-    subject.search = read_record(run.search) if run.search.exists() else None
+def _run(name: str, run: RunFolder, goal: Goal) -> Subject:
+    subject = Subject(name, run=run, record=run.record(), metrics=run.metrics())
+    subject.search = read_record(run.search, Search) if run.search.exists() else None
     try:
         tested = EvaluatedModel.open(run.path, name)
     except InputError as error:
@@ -127,9 +120,9 @@ def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:
         return subject
     assert tested.original
     if run.verdict.exists() and tested.evaluation.folder.parent == run.tests:
-        subject.verdict = read_record(run.verdict)
+        subject.verdict = read_record(run.verdict, RunVerdict)
     subject.measured = {"original": tested.original, "trained": tested.evaluation}
-    for kind in (subject.verdict or {}).get("controls", ()):
+    for kind in subject.verdict.controls if subject.verdict else ():
         control = StoredEvaluation(run.tests / kind)
         subject.measured[describe_control(kind, control.settings["control_limit"])] = control
     subject.judge(tested.original, tested, goal)
@@ -139,6 +132,6 @@ def _run(name: str, run: RunFolder, record: Record, goal: Goal) -> Subject:
 def _evaluations(name: str, folder: Path) -> dict[str, StoredEvaluation]:
     if not (folder / SUMMARY).is_file():
         raise InputError(f"'{folder}' holds no run and no finished evaluation. Name the --out of one.")
-    if sets := read_record(folder / SUMMARY).get("sets"):
+    if sets := read_record(folder / SUMMARY, dict).get("sets"):
         return {f"{name}/{inner}": StoredEvaluation(folder / inner) for inner in sets}
     return {name: StoredEvaluation(folder)}

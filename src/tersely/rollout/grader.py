@@ -2,18 +2,19 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
-from tersely.chat.messages import PromptSettings
 from tersely.chat.models import ChatModelSettings, Question, Reply
 from tersely.core.errors import ServiceError
 from tersely.core.values import Grade, Group, Problem
+from tersely.rollout.chat_client import ChatClient
+from tersely.tasks.task import Task, task_of
 from tersely.verifiers import workers
-from tersely.verifiers.judge import JudgeVerifier
 from tersely.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
@@ -23,71 +24,70 @@ Case = tuple[str, Problem]  # a reply, and the problem that it answers
 
 _FEWEST_FAILING_PROBLEMS = 3  # one odd row must not stop a run, however many samples it has
 _LONGEST_REASON = 1000
-_EMPTY = "The reply is empty."
 
 
 class Grader:
-    """Gives every reply a grade, whatever its verifier does. Any thread may call it.
+    """Gives every reply a grade by the verifier of its problem's task, whatever that verifier does.
 
-    A judge needs `ask`, and is shown the system message and the instruction of the `prompt` settings.
+    Any thread may call it. A judge needs `ask`, the function that asks a chat model.
     """
 
-    def __init__(
-        self, verifier: Verifier, ask: Ask | None = None, prompt: PromptSettings | None = None
-    ) -> None:
-        self.verifier = verifier
-        self._ask = ask
-        self._prompt = prompt or PromptSettings()
-        self._verify = _isolated(verifier)
+    def __init__(self, ask: Ask | None = None) -> None:
+        self._ask = ask or ChatClient()
+        self._runners: dict[Task, Callable[[str, Problem], Grade]] = {}
         self._turn = threading.Lock()
-        self._failing: list[str] = []  # the problem of each failure since the last success
+        self._failing: dict[Task, list[str]] = defaultdict(list)  # the problems since the last success
         self._warned = False
 
-    @property
-    def shares_the_device(self) -> bool:
-        """Whether it runs a model here. That grades in large batches, and never while the policy samples."""
-        return any(not model.url for model in self.verifier.chat_models())
-
     def grade(self, reply: str, problem: Problem) -> Grade:
+        """Grade a reply, which is what follows the thinking. A verifier's failure becomes a grade too."""
+        task = task_of(problem)
         if problem.lacks_gold:
-            answer = self.verifier.answer_in(reply, problem)
+            answer = task.verifier.answer_in(reply, problem)
             return _storable(Grade("ungraded", answer) if answer else Grade("no_answer"))
-        if isinstance(self.verifier, JudgeVerifier):
-            return self._judge(self.verifier, [(reply, problem)])[0]
-        return _storable(self._verify(reply, problem))
+        if task.verifier.asks_a_model:
+            return self._by_a_model(task, [(reply, problem)])[0]
+        with self._turn:
+            if task not in self._runners:
+                self._runners[task] = _isolated(task.verifier)
+        # The verifier has been sent to its process already, and need not go there again with each problem.
+        sent = replace(problem, task=None) if task.verifier.isolation == "process" else problem
+        return _storable(self._runners[task](reply, sent))
+
+    def grade_response(self, response: str, problem: Problem, *, opens_thinking: bool = False) -> Grade:
+        """Grade a whole response, of a model whose thinking format is not known."""
+        reply = task_of(problem).verifier.reply_in(response, opens_thinking=opens_thinking)
+        return Grade("no_answer") if reply is None else self.grade(reply, problem)
 
     def grade_all(self, cases: Sequence[Case], on_done: Callable[[], object] = lambda: None) -> list[Grade]:
         """Grade replies that are all at hand, side by side."""
-        if isinstance(self.verifier, JudgeVerifier) and self.shares_the_device:
-            return self._judge(self.verifier, cases)
-        grades = []
-        with ThreadPoolExecutor(self.verifier.concurrency, "tersely-grading") as pool:
-            for grade in pool.map(lambda case: self.grade(*case), cases):
-                grades.append(grade)
-                on_done()
+        grades: list[Grade] = []
+        for (task, lacks_gold), neighbours in groupby(cases, lambda c: (task_of(c[1]), c[1].lacks_gold)):
+            own = list(neighbours)
+            if task.verifier.asks_a_model and shares_the_device(task.verifier) and not lacks_gold:
+                grades += self._by_a_model(task, own)
+                continue
+            with ThreadPoolExecutor(task.verifier.concurrency, "tersely-grading") as pool:
+                for grade in pool.map(lambda case: self.grade(*case), own):
+                    grades.append(grade)
+                    on_done()
         return grades
 
     def watch(self, group: Group) -> None:
-        """Raise `ServiceError` once the verifier has failed too many times in a row."""
-        graded = [rollout.grade for rollout in group.rollouts if not rollout.cut_off]
+        """Raise `ServiceError` once a task's verifier has failed too many times in a row."""
         with self._turn:
-            for grade in graded:
-                if grade.failed:
-                    self._fail(grade, group.problem)
-                elif grade.status not in (
-                    "no_answer",
-                    "ungraded",
-                ):  # which a verifier may give without being tried
-                    self._failing.clear()
+            for rollout in group.rollouts:
+                if rollout.grade.failed:
+                    self._fail(rollout.grade, group.problem)
+                elif rollout.grade.status in ("correct", "wrong"):  # only these prove that the verifier ran
+                    self._failing[task_of(group.problem)].clear()
 
     def _fail(self, grade: Grade, problem: Problem) -> None:
-        self._failing.append(problem.id)
-        name, cause = self.verifier.name, f"On problem {problem.id}: {grade.reason or grade.status + '.'}"
-        if (
-            len(self._failing) >= self.verifier.max_failures
-            and len({*self._failing}) >= _FEWEST_FAILING_PROBLEMS
-        ):
-            count, self._failing = len(self._failing), []
+        verifier, failing = task_of(problem).verifier, self._failing[task_of(problem)]
+        failing.append(problem.id)
+        name, cause = verifier.name, f"On problem {problem.id}: {grade.reason or grade.status + '.'}"
+        if (count := len(failing)) >= verifier.max_failures and len({*failing}) >= _FEWEST_FAILING_PROBLEMS:
+            failing.clear()
             raise ServiceError(
                 f"The verifier '{name}' failed on {count} replies in a row. {cause} Fix it, or raise "
                 "verifier.timeout or verifier.max_failures. What was finished is saved: go on with --resume."
@@ -96,25 +96,25 @@ class Grader:
             self._warned = True
             log.warning(f"The verifier '{name}' failed on a reply, which earns nothing. {cause}")
 
-    def _judge(self, judge: JudgeVerifier, cases: Sequence[Case]) -> list[Grade]:
-        assert self._ask
-        asked = {
-            index: judge.questions(reply, replace(problem, messages=self._prompt.apply(problem.messages)))
-            for index, (reply, problem) in enumerate(cases)
-            if reply.strip() and not problem.lacks_gold
-        }
-        reviews = iter(self._ask(judge.chat_models()[0], [*chain.from_iterable(asked.values())]))
+    def _by_a_model(self, task: Task, cases: Sequence[Case]) -> list[Grade]:
+        """Ask a task's judge about all the cases at once. It is shown the prompts as the policy saw them."""
+        verifier = task.verifier
+        cases = [(reply, replace(one, messages=task.prompt.apply(one.messages))) for reply, one in cases]
+        questions = [verifier.questions(*case) for case in cases]
+        reviews = iter(self._ask(verifier.chat_models()[0], [*chain.from_iterable(questions)]))
+        return [
+            _storable(verifier.verify(*case, *islice(reviews, len(own))))  # type: ignore[arg-type]
+            for case, own in zip(cases, questions, strict=True)
+        ]
 
-        def graded(index: int, reply: str, problem: Problem) -> Grade:
-            if index in asked:
-                return _storable(judge.verdict(reply, [*islice(reviews, len(asked[index]))]))
-            return self.grade(reply, problem) if reply.strip() else Grade("no_answer", reason=_EMPTY)
 
-        return [graded(index, *case) for index, case in enumerate(cases)]
+def shares_the_device(verifier: Verifier) -> bool:
+    """Tell whether a verifier runs a model here, and so must not grade while the policy samples."""
+    return any(not model.url for model in verifier.chat_models())
 
 
 def _isolated(verifier: Verifier) -> Callable[[str, Problem], Grade]:
-    if verifier.isolation == "none" or isinstance(verifier, JudgeVerifier):
+    if verifier.isolation == "none":
         return partial(workers.verify_here, verifier)
     if verifier.isolation == "process":
         try:

@@ -7,27 +7,18 @@ from functools import partial
 from itertools import takewhile
 
 from tersely.core.errors import InputError
-from tersely.core.values import Grade, Group, Problem, Rollout
+from tersely.core.seeds import derive_seed
+from tersely.core.values import Continuation, Group, Rollout
 from tersely.inference.sampler import Completion, Request, Sampler
 from tersely.inference.settings import Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.models.template import without_thinking
-from tersely.rollout.grader import Grader
-from tersely.rollout.grading import HandOver, OnGraded, Response, UngradedGroup, grade_as_ready, grade_groups
+from tersely.rollout.grader import Grader, shares_the_device
+from tersely.rollout.grading import OnGroup, grade_as_ready, grade_groups, ungraded
+from tersely.rollout.requests import SampleRequest, prompt_of, room_after
+from tersely.tasks.task import Variant, task_of
 
-_TASKS_BETWEEN_JUDGINGS = 256
-
-NO_SWITCH = "The model's chat template has no switch that turns its thinking off. Use --control brief."
-
-
-@dataclass(frozen=True)
-class Task:
-    """A request for `samples` responses to a problem."""
-
-    problem: Problem
-    seed: int
-    samples: int
-    token_limit: int
+_AT_ONCE = 256  # requests, where sampling has to take turns with a judge or with asking for answers
+_ANSWER_TOKENS = 24
 
 
 class Policy(ABC):
@@ -45,28 +36,34 @@ class Policy(ABC):
         """The most tokens that the model's server has been found to allow."""
         return None
 
-    @abstractmethod
-    def without_thinking(self, problem: Problem) -> "Policy":
-        """Give the same model with its thinking turned off. Raises `InputError` if that cannot be done."""
+    def sample(self, requests: Sequence[SampleRequest], on_graded: OnGroup = lambda *_: None) -> list[Group]:
+        """Sample and grade a group of responses for each request. Their tasks and variants may differ.
 
-    def sample(
-        self, tasks: Sequence[Task], sampling: Sampling, on_graded: OnGraded = lambda _: None
-    ) -> list[Group]:
-        """Return a graded group for each task. `on_graded` gets each as it is ready, on any thread."""
-        if not self.grader.shares_the_device:
-            return grade_as_ready(self.grader, partial(self._generate, tasks, sampling), on_graded)
+        `on_graded` gets each request's index and group as soon as that is ready, on any thread.
+        """
+        verifiers = {id(task_of(one.problem)): task_of(one.problem).verifier for one in requests}.values()
+        if not (any(map(shares_the_device, verifiers)) or any(map(self._asks_to_answer, requests))):
+            threads = max((verifier.concurrency for verifier in verifiers), default=1)
+            return grade_as_ready(self.grader, partial(self._generate, requests), threads, on_graded)
         groups: list[Group] = []
-        for start in range(0, len(tasks), _TASKS_BETWEEN_JUDGINGS):
-            sampled: dict[int, UngradedGroup] = {}
-            self._generate(tasks[start : start + _TASKS_BETWEEN_JUDGINGS], sampling, sampled.__setitem__)
-            for group in grade_groups(self.grader, (sampled[index] for index in sorted(sampled))):
-                on_graded(group)
+        for start in range(0, len(requests), _AT_ONCE):
+            batch, sampled = requests[start : start + _AT_ONCE], dict[int, Group]()
+            self._generate(batch, sampled.__setitem__)
+            graded = grade_groups(self.grader, map(sampled.__getitem__, range(len(batch))))
+            for group in self._with_answers(batch, graded):
+                on_graded(len(groups), group)
                 groups.append(group)
         return groups
 
     @abstractmethod
-    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
-        """Sample the tasks, and hand each one's responses over with its index once they have all ended."""
+    def _generate(self, requests: Sequence[SampleRequest], hand_over: OnGroup) -> None:
+        """Sample the requests, and hand each one's responses over with its index once they have all ended."""
+
+    def _asks_to_answer(self, request: SampleRequest) -> bool:
+        return False
+
+    def _with_answers(self, requests: Sequence[SampleRequest], groups: list[Group]) -> list[Group]:
+        return groups
 
 
 @dataclass(eq=False)
@@ -77,62 +74,115 @@ class TokenPolicy(Policy):
     sampler: Sampler
     grader: Grader
 
-    def without_thinking(self, problem: Problem) -> "TokenPolicy":
-        if (chat := without_thinking(self.chat, problem.messages, problem.tools)) is None:
-            raise InputError(NO_SWITCH)
-        return replace(self, chat=chat)
-
-    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
-        prompts = [self.chat.prompt(task.problem.messages, task.problem.tools) for task in tasks]
-        requests = {
-            Request(prompt.token_ids, task.samples, task.token_limit, task.seed): index
-            for index, (task, prompt) in enumerate(zip(tasks, prompts, strict=True))
-        }
+    def _generate(self, requests: Sequence[SampleRequest], hand_over: OnGroup) -> None:
+        waiting: dict[Request, tuple[int, Group]] = {}
+        for index, request in enumerate(requests):
+            problem, variant, seed = request.problem, request.variant, request.seed
+            prompt = prompt_of(self.chat, problem, variant.instruction, thinking=variant.thinking)
+            if (limit := min(variant.first_limit, room_after(self.chat, prompt.token_ids))) < 1:
+                raise InputError(
+                    "The instruction to be brief overfills the context. Shorten eval.brief_instruction."
+                )
+            group = Group(problem, prompt.token_ids, (), limit, seed=seed, reply_prefix=prompt.reply_prefix)
+            waiting[Request(prompt.token_ids, request.samples, limit, seed)] = index, group
 
         def ended(completions: Sequence[Completion]) -> None:
-            index = requests[completions[0].request]
-            task, prompt = tasks[index], prompts[index]
-            responses = [
-                self.response(prompt.reply_prefix, c.token_ids, c.stopped, tuple(c.log_probs))
-                for c in completions
+            index, group = waiting[completions[0].request]
+            rollouts = tuple(self.rollout(group, c.token_ids, c.stopped, c.log_probs) for c in completions)
+            hand_over(index, replace(group, rollouts=rollouts, thinking=self.chat.thinking))
+
+        for sampling in dict.fromkeys(request.variant.sampling for request in requests):
+            alike = [
+                one for one, (index, _) in waiting.items() if requests[index].variant.sampling == sampling
             ]
-            about = task.token_limit, task.seed, prompt.token_ids, prompt.reply_prefix, self.chat.thinking
-            hand_over(index, UngradedGroup(task.problem, responses, *about))
+            self.sampler.generate(alike, sampling, ended)
 
-        self.sampler.generate(list(requests), sampling, ended)
+    def continued(self, continuations: Sequence[Continuation], sampling: Sampling) -> list[tuple[Group, int]]:
+        """Go on with each response from one of its tokens, without grading it.
 
-    def response(
-        self,
-        reply_prefix: str,
-        token_ids: Sequence[int],
-        finished: bool,
-        log_probs: tuple[float, ...] | None = None,
-    ) -> Response:
-        text = self.chat.decode(token_ids)
-        thinking_tokens = self.chat.thinking_tokens(token_ids, text, reply_prefix)
-        return Response(tuple(token_ids), text, finished, log_probs, thinking_tokens)
+        Returns:
+            For each, a group that holds only the new response, and the number of tokens that the model added.
+        """
+        requests = []
+        for one in continuations:
+            # Only the token limit is sure to fit the context, and the model needs room for one token.
+            begun = (one.rollout.token_ids[: one.at] + self.chat.encode(one.text))[: one.group.limit - 1]
+            room = min(one.max_tokens or one.group.limit, one.group.limit - len(begun))
+            requests.append(Request(one.group.prompt_ids + begun, 1, room, one.seed))
+        results = []
+        for one, (completion,) in zip(continuations, self.sampler.generate(requests, sampling), strict=True):
+            added = self._first_line(completion.token_ids) if one.one_line else completion.token_ids
+            token_ids = (*completion.request.prompt_ids[len(one.group.prompt_ids) :], *added)
+            rollout = self.rollout(one.group, token_ids, completion.stopped or one.one_line)
+            results.append((replace(one.group, rollouts=(replace(rollout, parts_at=one.at),)), len(added)))
+        return results
 
-    def retokenise(self, text: str, group: Group, *, finished: bool) -> Response:
+    def _first_line(self, token_ids: Sequence[int]) -> Sequence[int]:
+        ends = (n for n in range(1, len(token_ids)) if "\n" in self.chat.decode(token_ids[:n]).lstrip(": \n"))
+        return token_ids[: next(ends, None)]
+
+    def _asks_to_answer(self, request: SampleRequest) -> bool:
+        """A result in plain prose is asked for again only in strict maths, where it would fail."""
+        status, verifier = request.variant.ask_to_answer, task_of(request.problem).verifier
+        return status == "cut_off" or bool(status and getattr(verifier, "extract", None) == "committed")
+
+    def _with_answers(self, requests: Sequence[SampleRequest], groups: list[Group]) -> list[Group]:
+        """Have the responses that their variant names end their thinking and give an answer."""
+        rollouts = [list(group.rollouts) for group in groups]
+        for sampling in dict.fromkeys(request.variant.sampling for request in requests):
+            asked = {
+                (place, sample): continuation
+                for place, (request, group) in enumerate(zip(requests, groups, strict=True))
+                if request.variant.sampling == sampling and self._asks_to_answer(request)
+                for sample in range(len(group.rollouts))
+                if (continuation := self._answer_to(group, sample, request.variant))
+            }
+            answered = grade_groups(
+                self.grader, (one for one, _ in self.continued([*asked.values()], sampling))
+            )
+            for (place, sample), group in zip(asked, answered, strict=True):
+                rollouts[place][sample] = group.rollouts[0]
+        return [replace(group, rollouts=tuple(own)) for group, own in zip(groups, rollouts, strict=True)]
+
+    def _answer_to(self, group: Group, sample: int, variant: Variant) -> Continuation | None:
+        """Ask a response for its answer, if it has the variant's status and there is room.
+
+        In maths the answer is begun for it, and gets one line. Elsewhere the whole reply is the answer, so it
+        gets the rest of the token limit.
+        """
+        rollout, form = group.rollouts[sample], self.chat.thinking
+        lead_in = task_of(group.problem).verifier.lead_in
+        closing = form.end if form.is_thinking(group.reply_prefix + rollout.text) else "\n\n" * bool(lead_in)
+        text, kept = closing + (lead_in or ""), rollout.tokens - (not rollout.cut_off)  # less any stop token
+        group = replace(group, limit=min(variant.token_limit, room_after(self.chat, group.prompt_ids)))
+        if rollout.grade.status != variant.ask_to_answer or kept + len(self.chat.encode(text)) >= group.limit:
+            return None
+        most, seed = _ANSWER_TOKENS if lead_in else None, derive_seed(group.seed, "forced", sample)
+        return Continuation(group, rollout, kept, text, most, seed, one_line=bool(lead_in))
+
+    def rollout(
+        self, group: Group, token_ids: Sequence[int], finished: bool, log_probs: Sequence[float] | None = None
+    ) -> Rollout:
+        """Make an ungraded response to a group's prompt from its tokens."""
+        text, known = self.chat.decode(token_ids), None if log_probs is None else tuple(log_probs)
+        thinking_tokens = self.chat.thinking_tokens(token_ids, text, group.reply_prefix)
+        return Rollout(tuple(token_ids), text, ungraded(finished), known, thinking_tokens=thinking_tokens)
+
+    def retokenise(self, text: str, group: Group, *, finished: bool) -> Rollout:
         """Put another model's response into the tokens that this one would have had to sample for it."""
-        is_reply, form = self.grader.verifier.lead_in is None, self.chat.thinking
-        token_ids = self.chat.encode(
-            form.continuing(text, opened=form.is_thinking(group.reply_prefix), is_reply=is_reply)
-        )
-        token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, token_ids))
+        is_reply, form = task_of(group.problem).verifier.lead_in is None, self.chat.thinking
+        text = form.continuing(text, opened=form.is_thinking(group.reply_prefix), is_reply=is_reply)
+        token_ids = tuple(takewhile(lambda token: token not in self.chat.stop_ids, self.chat.encode(text)))
         if (finished or not token_ids) and len(token_ids) < group.limit:
-            return self.response(group.reply_prefix, token_ids + self.chat.stop_ids[:1], True)
-        return self.response(group.reply_prefix, token_ids[: group.limit], False)
+            return self.rollout(group, token_ids + self.chat.stop_ids[:1], True)
+        return self.rollout(group, token_ids[: group.limit], False)
 
     def truncate(self, group: Group, token_limit: int) -> Group:
         """Return the group as it would be had sampling stopped at `token_limit`."""
 
         def truncated(rollout: Rollout) -> Rollout:
-            token_ids = rollout.token_ids[:token_limit]
             log_probs = rollout.log_probs and rollout.log_probs[:token_limit]
-            cut = self.response(group.reply_prefix, token_ids, False)
-            return Rollout(
-                token_ids, cut.text, Grade("cut_off"), log_probs, thinking_tokens=cut.thinking_tokens
-            )
+            return self.rollout(group, rollout.token_ids[:token_limit], False, log_probs)
 
         token_limit = max(1, min(token_limit, group.limit))
         rollouts = tuple(truncated(r) if r.tokens > token_limit else r for r in group.rollouts)

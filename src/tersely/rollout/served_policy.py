@@ -1,20 +1,22 @@
 """Evaluating a model on an OpenAI-compatible chat server."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tersely.chat.messages import PromptSettings
+from tersely.chat.messages import PromptSettings, with_instruction
 from tersely.chat.models import Question, Reply
 from tersely.chat.thinking import THINK, THINKING_SWITCHES, ThinkingFormat, format_in
 from tersely.core.errors import InputError, ServiceError
 from tersely.core.seeds import derive_seed
-from tersely.core.values import UNKNOWN_TOKEN, Problem
+from tersely.core.values import UNKNOWN_TOKEN, Group, Problem, Rollout
 from tersely.inference.server_backend import ServerBackend
-from tersely.inference.settings import Sampling
 from tersely.rollout.grader import Grader
-from tersely.rollout.grading import HandOver, Response, UngradedGroup
-from tersely.rollout.policy import Policy, Task
+from tersely.rollout.grading import OnGroup, ungraded
+from tersely.rollout.policy import Policy
+from tersely.rollout.requests import SampleRequest
+from tersely.tasks.task import Task, Variant, task_of
 
 _REPLIES_TO_TELL = 8
 _MOST_STILL_THINKING = 0.25  # of the replies, since a model may disobey a switch that works
@@ -27,89 +29,88 @@ class ServedPolicy(Policy):
 
     backend: ServerBackend
     grader: Grader
-    prompt: PromptSettings
-    thinking_off: bool = False
 
     @property
     def most_tokens(self) -> int | None:
         return self.backend.bound
 
-    def without_thinking(self, problem: Problem) -> "ServedPolicy":
-        return replace(self, backend=self.backend.without_thinking(), thinking_off=True)
-
     @property
     def refused(self) -> list[str]:
         return sorted(self.backend.refused)
 
-    def _generate(self, tasks: Sequence[Task], sampling: Sampling, hand_over: HandOver) -> None:
-        for token_limit in {task.token_limit for task in tasks}:
-            alike = {index: task for index, task in enumerate(tasks) if task.token_limit == token_limit}
-            places = [(index, sample) for index, task in alike.items() for sample in range(task.samples)]
-            questions = [
-                Question(
-                    self.prompt.apply(tasks[i].problem.messages),
-                    derive_seed(tasks[i].seed, s),
-                    tools=tasks[i].problem.tools,
-                )
-                for i, s in places
-            ]
-            found: dict[int, dict[int, Response]] = {index: {} for index in alike}
-            replies = self.backend.complete(questions, token_limit, sampling)
-            for number, reply in self._unless_ignored(replies) if self._asks_for_no_thinking else replies:
-                index, sample = places[number]
-                task, own = tasks[index], found[index]
-                own[sample] = _response(reply, task)
-                if len(own) == task.samples:
-                    responses = [own[sample] for sample in sorted(own)]
-                    about = task.problem, responses, token_limit, task.seed
-                    hand_over(index, UngradedGroup(*about, thinking=self.prompt.thinking))
+    def _generate(self, requests: Sequence[SampleRequest], hand_over: OnGroup) -> None:
+        alike: dict[tuple[Task, Variant], dict[int, SampleRequest]] = defaultdict(dict)
+        for index, request in enumerate(requests):
+            alike[task_of(request.problem), request.variant][index] = request
+        for (task, variant), own in alike.items():
+            for index, rollouts in self._ask(own, task.prompt, variant):
+                group = Group(own[index].problem, (), rollouts, variant.first_limit, seed=own[index].seed)
+                hand_over(index, replace(group, thinking=task.prompt.thinking))
 
-    @property
-    def _asks_for_no_thinking(self) -> bool:
-        variables = self.prompt.template_kwargs
-        return self.thinking_off or any(variables.get(name) == off for name, _, off in THINKING_SWITCHES)
+    def _ask(
+        self, requests: Mapping[int, SampleRequest], prompt: PromptSettings, variant: Variant
+    ) -> Iterator[tuple[int, tuple[Rollout, ...]]]:
+        """Ask for the responses to requests that share their prompt settings and their variant."""
+        places = [(index, sample) for index, request in requests.items() for sample in range(request.samples)]
+        questions = []
+        for index, sample in places:
+            problem, seed = requests[index].problem, derive_seed(requests[index].seed, sample)
+            messages = prompt.apply(with_instruction(problem.messages, variant.instruction))
+            questions.append(Question(messages, seed, tools=problem.tools))
+        backend = self.backend.under(prompt, thinking=variant.thinking)
+        replies = backend.complete(questions, variant.first_limit, variant.sampling)
+        switched_off = any(prompt.template_kwargs.get(name) == off for name, _, off in THINKING_SWITCHES)
+        if switched_off or not variant.thinking:
+            replies = _unless_still_thinking(replies, prompt.thinking or THINK)
+        found: dict[int, dict[int, Rollout]] = defaultdict(dict)
+        for number, reply in replies:
+            index, sample = places[number]
+            request = requests[index]
+            found[index][sample] = _response(reply, request.problem, variant.first_limit)
+            if len(found[index]) == request.samples:
+                yield index, tuple(rollout for _, rollout in sorted(found.pop(index).items()))
 
-    def _unless_ignored(self, replies: Iterator[tuple[int, Reply]]) -> Iterator[tuple[int, Reply]]:
-        """Pass the replies on, unless more than a few think. Servers ignore switches that they lack."""
-        seen = thinking = 0
-        while batch := list(islice(replies, _REPLIES_TO_TELL)):
-            seen += len(batch)
-            thinking += sum(_thinks(reply, self.prompt.thinking or THINK) for _, reply in batch)
-            if thinking > _MOST_STILL_THINKING * seen:
-                raise InputError(
-                    f"The server's model still thinks, in {thinking} of {seen} responses, though its "
-                    "thinking was turned off. Find the switch that this server reads, and name it in "
-                    "prompt.template_kwargs. Ollama's is reasoning_effort=none."
-                )
-            yield from batch
+
+def _unless_still_thinking(
+    replies: Iterator[tuple[int, Reply]], form: ThinkingFormat
+) -> Iterator[tuple[int, Reply]]:
+    """Pass the replies on, unless more than a few think. Servers ignore switches that they lack."""
+    seen = thinking = 0
+    while batch := list(islice(replies, _REPLIES_TO_TELL)):
+        seen += len(batch)
+        thinking += sum(_thinks(reply, form) for _, reply in batch)
+        if thinking > _MOST_STILL_THINKING * seen:
+            raise InputError(
+                f"The server's model still thinks, in {thinking} of {seen} responses, though its thinking "
+                "was turned off. Find the switch that this server reads, and name it in "
+                "prompt.template_kwargs. Ollama's is reasoning_effort=none."
+            )
+        yield from batch
 
 
 def _thinks(reply: Reply, form: ThinkingFormat) -> bool:
     """Tell whether a reply has more thinking than a pair of empty tags."""
     form = format_in(reply.text, form)
     thinking = reply.text.removesuffix(form.reply(reply.text) or "")
-    return (
-        bool(thinking.replace(form.open, "").replace(form.close, "").strip())
-        or (reply.thinking_tokens or 0) > _EMPTY_THINKING
-    )
+    words = thinking.replace(form.open, "").replace(form.close, "").strip()
+    return bool(words) or (reply.thinking_tokens or 0) > _EMPTY_THINKING
 
 
-def _response(reply: Reply, task: Task) -> Response:
+def _response(reply: Reply, problem: Problem, token_limit: int) -> Rollout:
     if reply.fault == "too_long":
         raise InputError(
-            f"The prompt on line {task.problem.id} fills the server's context ({reply.cause}). Serve the "
+            f"The prompt on line {problem.id} fills the server's context ({reply.cause}). Serve the "
             "model with a longer context, or take that row out."
         )
     if reply.fault or (reply.text and not reply.tokens):
         retries = ", or raise endpoint.retries or endpoint.timeout" * reply.transient
         raise ServiceError(
-            f"The server gave no usable response to problem {task.problem.id}: "
+            f"The server gave no usable response to problem {problem.id}: "
             f"{reply.cause or 'it reports no token count'}. A missing one would bias the result. "
             f"Check the server{retries}."
         )
     # A server may ignore the limit, or not count thinking towards it. The limit holds all the same.
-    tokens = min(reply.tokens, task.token_limit)
+    tokens = min(reply.tokens, token_limit)
     thinking = reply.thinking_tokens and min(reply.thinking_tokens, tokens)
-    return Response(
-        (UNKNOWN_TOKEN,) * tokens, reply.text, reply.finished and tokens == reply.tokens, None, thinking
-    )
+    grade = ungraded(reply.finished and tokens == reply.tokens)
+    return Rollout((UNKNOWN_TOKEN,) * tokens, reply.text, grade, thinking_tokens=thinking)

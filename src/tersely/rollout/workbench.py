@@ -7,12 +7,13 @@ from typing import Any, cast
 
 from tersely.chat.models import ChatModelSettings, Question, Reply
 from tersely.core.seeds import derive_seed
-from tersely.core.values import Group, Message, Rollout
-from tersely.inference.sampler import Request
+from tersely.core.values import Continuation, Group, Message, Rollout
 from tersely.inference.settings import Sampling
 from tersely.rollout.chat_models import ChatModels
-from tersely.rollout.grading import UngradedGroup, grade_groups
-from tersely.rollout.policy import Task, TokenPolicy
+from tersely.rollout.grading import grade_groups
+from tersely.rollout.policy import TokenPolicy
+from tersely.rollout.requests import SampleRequest, prompt_of, room_after
+from tersely.tasks.task import Variant, task_of
 
 Attempts = Sequence[tuple[Group, Sequence[Message]]]
 
@@ -36,24 +37,29 @@ class StepWorkbench:
 
     def retry(self, attempts: Attempts, writer: ChatModelSettings | None = None) -> list[Rollout | None]:
         self._calls += 1
-        tasks = {
-            i: Task(replace(g.problem, messages=tuple(chat)), derive_seed(g.seed, self._calls, i), 1, g.limit)
-            for i, (g, chat) in enumerate(attempts)
-        }
-        found = self._written_by(writer, attempts, tasks) if writer else self._sampled(tasks)
+        requests = {}
+        for index, (group, messages) in enumerate(attempts):
+            problem, seed = (
+                replace(group.problem, messages=tuple(messages)),
+                derive_seed(group.seed, self._calls, index),
+            )
+            requests[index] = SampleRequest(problem, seed, 1, Variant(self._sampling, group.limit))
+        found = self._written_by(writer, attempts, requests) if writer else self._sampled(requests)
         # They will be trained under the original prompt, where the sampler's log-probs mean nothing.
         refined = {i: replace(g.rollouts[0], log_probs=None, origin="refined") for i, g in found.items()}
         self.count("sampled_tokens", sum(rollout.tokens for rollout in refined.values()))
-        return [refined.get(index) for index in tasks]
+        return [refined.get(index) for index in requests]
+
+    def continue_from(self, continuations: Sequence[Continuation]) -> list[Rollout]:
+        continued = (group for group, _ in self._continued(continuations, self._sampling))
+        return [
+            replace(one.rollouts[0], origin="refined") for one in grade_groups(self._policy.grader, continued)
+        ]
 
     def carry_on(self, beginnings: Sequence[tuple[Group, str, int]]) -> list[str]:
-        chat, requests = self._policy.chat, []
-        for index, (group, text, most) in enumerate(beginnings):
-            begun = chat.encode(text)[: group.limit - 1]  # only the token limit is sure to fit the context
-            requests.append(Request(group.prompt_ids + begun, 1, min(most, group.limit - len(begun)), index))
-        added = [own.token_ids for (own,) in self._policy.sampler.generate(requests, Sampling(temperature=0))]
-        self.count("sampled_tokens", sum(map(len, added)))
-        return [chat.decode(token_ids) for token_ids in added]
+        asked = [Continuation(group, group.rollouts[0], 0, text, most) for group, text, most in beginnings]
+        continued = self._continued(asked, Sampling(temperature=0))
+        return [self._policy.chat.decode(group.rollouts[0].token_ids[-added:]) for group, added in continued]
 
     def ask(self, model: ChatModelSettings, questions: Sequence[Question]) -> list[Reply]:
         replies = self._models.ask(model, questions)
@@ -70,25 +76,33 @@ class StepWorkbench:
     def note(self, rollout: Rollout, **fields: Any) -> None:
         cast(dict[str, Any], rollout.notes).update(fields)
 
-    def _sampled(self, tasks: dict[int, Task]) -> dict[int, Group]:
-        room = self._policy.chat.room_after
+    def _continued(
+        self, continuations: Sequence[Continuation], sampling: Sampling
+    ) -> list[tuple[Group, int]]:
+        continued = self._policy.continued(continuations, sampling)
+        self.count("sampled_tokens", sum(added for _, added in continued))
+        return continued
+
+    def _sampled(self, requests: dict[int, SampleRequest]) -> dict[int, Group]:
+        chat = self._policy.chat
         fitting = {
-            i: task
-            for i, task in tasks.items()
-            if room(task.problem.messages, task.problem.tools) >= task.token_limit
+            index: request
+            for index, request in requests.items()
+            if room_after(chat, prompt_of(chat, request.problem).token_ids) >= request.variant.token_limit
         }
-        return dict(zip(fitting, self._policy.sample([*fitting.values()], self._sampling), strict=True))
+        return dict(zip(fitting, self._policy.sample([*fitting.values()]), strict=True))
 
     def _written_by(
-        self, writer: ChatModelSettings, attempts: Attempts, tasks: dict[int, Task]
+        self, writer: ChatModelSettings, attempts: Attempts, requests: dict[int, SampleRequest]
     ) -> dict[int, Group]:
-        told = self._policy.chat.settings.apply
-        replies = self._models[writer].ask(
-            [Question(told(t.problem.messages), t.seed, tools=t.problem.tools) for t in tasks.values()]
-        )
+        questions = [
+            Question(task_of(r.problem).prompt.apply(r.problem.messages), r.seed, tools=r.problem.tools)
+            for r in requests.values()
+        ]
+        replies = self._models[writer].ask(questions)
         written = {}
         for index, ((group, _), reply) in enumerate(zip(attempts, replies, strict=True)):
             if reply.fault is None:
-                response = self._policy.retokenise(reply.text, group, finished=reply.finished)
-                written[index] = UngradedGroup.like(group, [response])
+                rollout = self._policy.retokenise(reply.text, group, finished=reply.finished)
+                written[index] = replace(group, rollouts=(rollout,))
         return dict(zip(written, grade_groups(self._policy.grader, written.values()), strict=True))

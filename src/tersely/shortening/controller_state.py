@@ -1,13 +1,12 @@
 """The decisions of `shorten`: which limit to train under, when to go back, and when to stop."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
+from tersely.config.schema import Goal
 from tersely.evaluation.readiness import Lengths, tightest_limit
-from tersely.shortening.forecast import Forecast
+from tersely.verdict.proof import Candidate, Forecast
 
 SURE = 0.95  # the chance of a pass at which nothing more is tried
 
@@ -15,16 +14,6 @@ _TIGHTEST_STEP = 0.7
 _BACK_OFF = 1.4
 _CLEAR_OF_A_FALL = 1.15
 _MOST_FALLS = 3
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """The model after `step`, trained under the token limit `limit`, and what was done about it."""
-
-    step: int
-    limit: int
-    forecast: Forecast
-    action: str
 
 
 @dataclass
@@ -44,23 +33,10 @@ class ControllerState:
     candidates: list[Candidate] = field(default_factory=list)
 
     @classmethod
-    def begin(cls, lengths: Lengths, cut: float, ceiling: int) -> "ControllerState":
-        """Choose the first token limit. None is ever tighter than the mean length that the goal asks for."""
-        floor = min(ceiling, max(2, round((1 - cut) * fmean(tokens for tokens, _ in lengths))))
+    def begin(cls, lengths: Lengths, wanted_length: float, ceiling: int) -> "ControllerState":
+        """Choose the first token limit. No limit is tighter than the goal's mean length."""
+        floor = min(ceiling, max(2, round(wanted_length)))
         return cls(min(ceiling, max(floor, tightest_limit(lengths) or ceiling)), floor, ceiling)
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "ControllerState":
-        found = [
-            Candidate(c["step"], c["limit"], Forecast(**c["prospect"]), c["action"]) for c in record["checks"]
-        ]
-        return cls(**{key: value for key, value in record.items() if key != "checks"}, candidates=found)
-
-    def record(self) -> dict[str, Any]:
-        """Return the state under the keys that checkpoints and search.json store it by."""
-        record = asdict(self)
-        record["checks"] = [{"prospect": one.pop("forecast"), **one} for one in record.pop("candidates")]
-        return record
 
     @property
     def best(self) -> Candidate:
@@ -74,13 +50,13 @@ class ControllerState:
 
     @property
     def worth_merging(self) -> list[Candidate]:
-        """The kept candidates whose accuracy is the weaker half, since a merge trades length for accuracy."""
+        """The candidates whose main risk is accuracy, which a merge with the original may win back."""
         if self.best.forecast.chance >= SURE:
             return []
         return [
-            candidate
-            for candidate in self.kept
-            if candidate.forecast.fell or candidate.forecast.accuracy_chance < candidate.forecast.cut_chance
+            one
+            for one in self.kept
+            if one.forecast.fell or one.forecast.accuracy_chance < one.forecast.cut_chance
         ]
 
     def advance(self, step: int, forecast: Forecast, lengths: Lengths, *, last: bool) -> Candidate:
@@ -90,13 +66,9 @@ class ControllerState:
             self.safe_step, self.safe_limit = step, self.limit
         if forecast.chance >= SURE:
             self.finished, action = True, "the goal is met"
-        elif (
-            forecast.fell and sum(candidate.forecast.fell for candidate in self.candidates) + 1 == _MOST_FALLS
-        ):
-            self.finished, action = (
-                True,
-                f"{forecast.measure} has fallen {_MOST_FALLS} times, so training ends",
-            )
+        elif forecast.fell and sum(one.forecast.fell for one in self.candidates) + 1 == _MOST_FALLS:
+            self.finished = True
+            action = f"{forecast.measure} has fallen {_MOST_FALLS} times, so training ends"
         elif forecast.fell:
             self._back_off()
             back = f"goes back to step {self.safe_step}, with a limit of {self.limit}"
@@ -118,3 +90,9 @@ class ControllerState:
         self.floor = min(self.ceiling, math.ceil(_CLEAR_OF_A_FALL * self.limit))
         looser = self.safe_limit if self.safe_limit >= self.floor else math.ceil(_BACK_OFF * self.limit)
         self.limit = min(self.ceiling, looser)
+
+
+def first_limit(lengths: Lengths, goal: Goal, ceiling: int) -> int:
+    """Give the token limit under which an original with these responses begins its training."""
+    wanted = (1 - goal.cut / 100) * fmean(tokens for tokens, _ in lengths)
+    return ControllerState.begin(lengths, wanted, ceiling).limit

@@ -1,163 +1,150 @@
 """`shorten --dry-run`: what a run would do and take, from a short timed trial that leaves nothing behind."""
 
+import copy
 import math
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from tersely.chat.messages import with_instruction
 from tersely.config.schema import ShortenConfig
 from tersely.core.values import Group
 from tersely.evaluation.evaluator import Evaluator, load_policy
+from tersely.evaluation.readiness import lengths_of
 from tersely.hardware.memory import in_use_gb
 from tersely.hardware.ranks import Ranks
-from tersely.rollout.policy import Task, TokenPolicy
-from tersely.shortening.controller_state import ControllerState
+from tersely.inference.memory_plan import plan_memory
+from tersely.rollout.policy import TokenPolicy
+from tersely.rollout.requests import SampleRequest
+from tersely.shortening.controller_state import first_limit
 from tersely.shortening.dry_run_result import DryRun
-from tersely.shortening.setup import Shortening, set_up
+from tersely.shortening.run import Shortening
 from tersely.storage.run_folder import RunFolder
+from tersely.tasks.selection import Selection
+from tersely.tasks.task import Variant
+from tersely.trainer.baseline import problems_to_vote_on, take_measured_limit
+from tersely.trainer.loop import open_trainer
+from tersely.trainer.memory import expected_device
 from tersely.trainer.reinforcement import ReinforcementStep
-from tersely.trainer.run import OpenRun, open_run
-from tersely.trainer.setup.disk import disk_gb
-from tersely.trainer.setup.golds import problems_to_vote_on
-from tersely.trainer.setup.memory import plan_on_this_machine
-from tersely.trainer.setup.preparation import PreparedRun
-from tersely.trainer.setup.token_limit import check_limit
+from tersely.trainer.saving import disk_gb
 from tersely.verdict.power import power_of
 
 _TRIAL_SAMPLES = 2
 _STEADY_SHARE = 0.75  # of the trial's problems; after them the batch is too empty to tell its speed
 
 
-@dataclass(frozen=True)
-class _Sampled:
-    """The trial's responses, a full batch's tokens a second, and the wait for its last responses."""
+class _Trial:
+    """Samples the original once, and times that.
 
-    groups: list[Group]
-    speed: float
-    tail: float
+    Attributes:
+        groups: The responses.
+        lengths: Each one's tokens, and whether it was correct.
+        length: Their mean length.
+        speed: The tokens a second while the batch was full.
+        tail: The further seconds that its last responses took.
+    """
 
-    @property
-    def lengths(self) -> list[tuple[int, bool]]:
-        return [(rollout.tokens, rollout.correct) for group in self.groups for rollout in group.rollouts]
+    def __init__(self, policy: TokenPolicy, requests: Sequence[SampleRequest]) -> None:
+        ends: list[tuple[float, int]] = []
+        start = time.perf_counter()
 
-    @property
-    def length(self) -> float:
-        return fmean(tokens for tokens, _ in self.lengths)
+        def ended(_: int, group: Group) -> None:
+            ends.append((time.perf_counter() - start, max(rollout.tokens for rollout in group.rollouts)))
+
+        self.groups = policy.sample(requests, ended)
+        self.lengths = lengths_of(rollout for group in self.groups for rollout in group.rollouts)
+        self.length = fmean(tokens for tokens, _ in self.lengths)
+        seconds, reach = ends[int(_STEADY_SHARE * (len(ends) - 1))]
+        self.speed = sum(min(tokens, reach) for tokens, _ in self.lengths) / seconds
+        self.tail = max(0, time.perf_counter() - start - len(self.lengths) * self.length / self.speed)
 
 
 def dry_run(config: ShortenConfig, ranks: Ranks | None) -> DryRun:
     """Sample one batch of validation problems, and take two steps. The test problems stay unseen."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, start = RunFolder(Path(scratch, "run")), time.perf_counter()
-        work = set_up(config, folder, None)
-        count = max(1, min(config.sampler.rows // _TRIAL_SAMPLES, len(work.validator.problems)))
-        trial = work.validator.first(count)
+        run = Shortening(config, folder, None)
+        count = max(1, config.sampler.rows // _TRIAL_SAMPLES)
+        few = run.evaluator.changed(problems=count, samples=_TRIAL_SAMPLES)
         with folder.locked():
-            folder.write_record(work.run.record)
-            trial.find_golds()
-            sampled, taught, loading = _measure(work, trial, start)
+            folder.write_record(run.record)
+            few.find_golds()
+            trial, shortened, loading = _measure(run, few, start)
             if not config.max_tokens:
-                work = work.sized_for(sampled.lengths)
-            config, memory = work.config, plan_on_this_machine(work.config, work.run.workload)
-            limit, shortened = config.token_limit, taught
+                take_measured_limit(run, trial.lengths)
+            config, limit = run.config, run.config.token_limit
+            memory = plan_memory(run.workload, expected_device(config, run.workload))
             if not config.teacher:
-                limit = ControllerState.begin(sampled.lengths, config.goal.cut / 100, limit).limit
-                fitting = [tokens for tokens, correct in sampled.lengths if correct and tokens <= limit]
+                limit = first_limit(trial.lengths, config.goal, limit)
+                fitting = [tokens for tokens, correct in trial.lengths if correct and tokens <= limit]
                 shortened = fmean(fitting) if fitting else None
-            prepared = _without_the_vote(work, trial)
-            with open_run(prepared, folder, ranks, resume=False, start=work.start) as run:
-                (first, step), peak = _time_steps(run, config, limit), in_use_gb()
-    loading += max(0, first - step)
+            (first, step), peak = _time_steps(run, few, limit, ranks)
+    # The fewest steps are taken if the first validation meets the goal.
     least, most = (
-        _seconds(work, sampled, shortened or sampled.length, step, n) + loading for n in _steps(config)
+        _seconds(run, trial, shortened or trial.length, steps) + steps * step + loading + max(0, first - step)
+        for steps in (min(config.eval_every, config.steps), config.steps)
     )
-    outcomes = [[rollout.correct for rollout in group.rollouts] for group in sampled.groups]
+    outcomes = [[rollout.correct for rollout in group.rollouts] for group in trial.groups]
     return DryRun(
-        split={name: len(part) for name, part in vars(work.split).items()},
-        measure=work.test.measure,
-        trial_responses=len(sampled.lengths),
-        accuracy=fmean(correct for _, correct in sampled.lengths),
-        mean_tokens=sampled.length,
+        split={name: len(part) for name, part in vars(run.split).items()},
+        measure=run.test.measure,
+        trial_responses=len(trial.lengths),
+        accuracy=fmean(correct for _, correct in trial.lengths),
+        mean_tokens=trial.length,
         token_limit=limit,
-        likely_cut=None if shortened is None else 1 - shortened / sampled.length,
+        likely_cut=None if shortened is None else 1 - shortened / trial.length,
         goal_cut=config.goal.cut / 100,
         goal_max_loss=config.goal.max_loss / 100,
-        power=power_of(outcomes, len(work.test.problems), config.eval.samples, config.goal),
+        power=power_of(outcomes, len(run.test.problems), config.eval.samples, config.goal),
         seconds=math.sqrt(least * most),
         seconds_range=(least, most),
         memory=memory,
         memory_in_trial_gb=peak,
-        disk_gb=disk_gb(work.run),
+        disk_gb=disk_gb(run),
     )
 
 
-def _measure(work: Shortening, trial: Evaluator, start: float) -> tuple[_Sampled, float | None, float]:
-    """Sample the original. Also gives the mean length of its teacher, if any, and the seconds of loading."""
-    policy, teacher = load_policy(work.config, work.start), work.config.teacher
+def _measure(run: Shortening, few: Evaluator, start: float) -> tuple[_Trial, float | None, float]:
+    """Sample the original. Also returns its teacher's mean length, and the seconds of loading."""
+    policy, teacher, requests = load_policy(run.config, run.start), run.config.teacher, few.requests()
     loading = time.perf_counter() - start
     # The first batch also compiles kernels and captures graphs, which a run does only once.
-    policy.sample([Task(problem, 0, _TRIAL_SAMPLES, 2) for problem in trial.problems[:1]], work.config.eval)
-    sampled = _sample(trial, policy)
-    return sampled, _sample(trial, policy, teacher.instruction).length if teacher else None, loading
-
-
-def _without_the_vote(work: Shortening, trial: Evaluator) -> PreparedRun:
-    """Cut the run down to the trial's problems, so that only those are voted on, and any answer will do."""
-    vote = work.config.vote.model_copy(update={"problems": 2 * work.config.prompts, "majority": 0})
-    config = work.config.model_copy(update={"vote": vote})
-    return replace(work.run, config=config, evaluator=trial)
-
-
-def _sample(evaluator: Evaluator, policy: TokenPolicy, instruction: str | None = None) -> _Sampled:
-    told = [replace(p, messages=with_instruction(p.messages, instruction)) for p in evaluator.problems]
-    limits = (min(evaluator.max_tokens, policy.chat.room_after(p.messages, p.tools)) for p in told)
-    tasks = [Task(told[i], evaluator.seed_of(i), _TRIAL_SAMPLES, limit) for i, limit in enumerate(limits)]
-    ends: list[tuple[float, int]] = []
-    start = time.perf_counter()
-    groups = policy.sample(
-        tasks,
-        evaluator.config.eval,
-        lambda group: ends.append((time.perf_counter() - start, max(r.tokens for r in group.rollouts))),
+    policy.sample([replace(requests[0], variant=Variant(run.config.eval, 2))])
+    told = teacher and Variant(run.config.eval, few.max_tokens, teacher.instruction)
+    trial = _Trial(policy, requests)
+    return (
+        trial,
+        _Trial(policy, [replace(one, variant=told) for one in requests]).length if told else None,
+        loading,
     )
-    seconds, reach = ends[int(_STEADY_SHARE * (len(ends) - 1))]
-    lengths = [rollout.tokens for group in groups for rollout in group.rollouts]
-    speed = sum(min(length, reach) for length in lengths) / seconds
-    return _Sampled(groups, speed, max(0, time.perf_counter() - start - sum(lengths) / speed))
 
 
-def _time_steps(run: OpenRun, config: ShortenConfig, limit: int) -> list[float]:
-    """Time two steps. The first also compiles and makes the optimiser's state, so the second is the usual."""
-    policy, seconds = run.open_policy(), []
-    if not run.prepared.limit_measured:
-        check_limit(policy, run.prepared.problems, config)
-    step = ReinforcementStep(
-        config.model_copy(update={"steps": 2}), run.prepared.problems, policy, run.learner
-    )
-    step.set_token_limit(limit)
-    for number in (1, 2):
-        start = time.perf_counter()
-        step(number, config.lr)
-        seconds.append(time.perf_counter() - start)
-    return seconds
+def _time_steps(
+    whole: Shortening, few: Evaluator, limit: int, ranks: Ranks | None
+) -> tuple[list[float], float]:
+    """Time two steps and measure the memory. The first step compiles, so the second counts."""
+    # The trial votes on only a few problems, and any answer will do.
+    run, seconds = copy.copy(whole), []
+    vote = run.config.vote.model_copy(update={"problems": 2 * run.config.prompts, "majority": 0})
+    run.config = run.config.model_copy(update={"vote": vote, "steps": 2, "select": Selection()})
+    run.evaluator, run.record = few, copy.deepcopy(run.record)
+    with open_trainer(run, ranks) as trainer:
+        assert isinstance(trainer.step, ReinforcementStep)
+        trainer.step.follow(run.config, limit)
+        for number in (1, 2):
+            start = time.perf_counter()
+            trainer.step(number, run.config.lr)
+            seconds.append(time.perf_counter() - start)
+        return seconds, in_use_gb()
 
 
-def _steps(config: ShortenConfig) -> tuple[int, int]:
-    """Give the fewest steps, should the first validation meet the goal, and the most."""
-    return min(config.eval_every, config.steps), config.steps
-
-
-def _seconds(work: Shortening, sampled: _Sampled, shortened: float, step: float, steps: int) -> float:
-    config, original = work.config, sampled.length
-    validations = math.ceil(steps / config.eval_every)
-    tokens = work.validation_tokens(original + validations * shortened) + work.test_tokens(
-        original, shortened
-    )
-    voted = len(problems_to_vote_on(work.run)) + len(work.validator.problems) * (
-        work.validator.measure == "agreement"
-    )
-    tokens += voted * work.run.vote.samples * original
-    long_evaluations = 2 + len(work.guards)  # of the original, whose longest responses end a batch alone
-    return steps * step + tokens / sampled.speed + long_evaluations * sampled.tail
+def _seconds(run: Shortening, trial: _Trial, shortened: float, steps: int) -> float:
+    """Estimate the time of everything but the steps: the votes, the validations and the test."""
+    every, original = run.config.eval_every, trial.length
+    tokens = run.tokens_ahead(every * math.ceil(steps / every), original, shortened)
+    voted = len(problems_to_vote_on(run)) + len(run.evaluator.problems) * (run.test.measure == "agreement")
+    tokens += (run.validation_responses + voted * run.vote.samples(run.config.tasks[0])) * original
+    long_evaluations = 2 + len(run.guards)  # of the original, whose longest responses end a batch alone
+    return tokens / trial.speed + long_evaluations * trial.tail

@@ -1,4 +1,4 @@
-"""What a dry run finds. It is apart from the trial, so that importing it loads no torch."""
+"""The result of a dry run. This module must not import torch."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What validation problems foretell of a test that is yet to come."""
+"""Forecasting the final test from the validation problems."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,49 +8,16 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 
 from tersely.config.schema import Goal
-from tersely.core.values import Measure
 from tersely.evaluation.intervals import Z, unseen_share
 from tersely.evaluation.readiness import FEW_OF_THE_CORRECT, SCARCE
-from tersely.evaluation.stored import Row, StoredEvaluation
+from tersely.evaluation.stored import StoredEvaluation
+from tersely.storage.records import ResponseRow
 from tersely.verdict.comparison import Requirement, requirements
 from tersely.verdict.pairing import in_equal_detail, pair
 from tersely.verdict.power import power_of
+from tersely.verdict.proof import Forecast
 
 _NEXT_TO_NONE = SCARCE / 2  # of all responses; less will do than for a fixed limit, since this one tightens
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """A candidate's validation results, with the chance that each half of the goal would pass the test.
-
-    It `fell` if its accuracy lies more than a standard error below what the goal allows.
-    """
-
-    accuracy_change: float
-    token_cut: float
-    accuracy_chance: float
-    cut_chance: float
-    fell: bool
-    short_enough: bool
-    measure: Measure = "accuracy"
-
-    def __str__(self) -> str:
-        return f"{self.measure} {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+.1%}"
-
-    @property
-    def chance(self) -> float:
-        return self.accuracy_chance * self.cut_chance
-
-    @property
-    def rank(self) -> tuple[int, float, float]:
-        """A key by which better candidates sort higher. A ruined model is worth less than a long one."""
-        if self.fell:
-            return 0, self.accuracy_change, self.token_cut
-        return (
-            (2, self.chance, self.token_cut)
-            if self.short_enough
-            else (1, self.token_cut, self.accuracy_change)
-        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +70,7 @@ class Forecaster:
             *self._about_the_test(groups),
         ]
 
-    def _about_the_goal(self, rows: Sequence[Row]) -> Iterator[str]:
+    def _about_the_goal(self, rows: Sequence[ResponseRow]) -> Iterator[str]:
         correct = [row["tokens"] for row in rows if row["correct"]]
         accuracy = len(correct) / len(rows)
         target = (1 - self.goal.cut / 100) * fmean(row["tokens"] for row in rows)
@@ -129,7 +96,7 @@ class Forecaster:
                 "to survive their having been right. Raise it with --set eval.max_tokens=N."
             )
 
-    def _about_the_test(self, groups: Sequence[Sequence[Row]]) -> Iterator[str]:
+    def _about_the_test(self, groups: Sequence[Sequence[ResponseRow]]) -> Iterator[str]:
         """Warn if the test is too small even for a model that is as good as the original on every problem."""
         outcomes = [[row["correct"] for row in group] for group in groups]
         power = power_of(outcomes, self.test_problems, self.test_samples, self.goal)

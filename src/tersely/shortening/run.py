@@ -1,101 +1,138 @@
-"""`tersely shorten` from start to end: split, train, choose and test."""
+"""A run of `shorten` before any weights load: its split, test and guards, and what it inherits."""
 
-import gc
 import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from tersely.config.schema import ShortenConfig
-from tersely.evaluation.evaluator import load_policy
-from tersely.evaluation.stored import StoredEvaluation
-from tersely.hardware.ranks import Ranks
-from tersely.shortening.candidates import choose_model
-from tersely.shortening.continuing import take_baseline
-from tersely.shortening.controller import Controller
-from tersely.shortening.controller_state import ControllerState
-from tersely.shortening.final_test import final_test
-from tersely.shortening.forecast import Forecaster
-from tersely.shortening.setup import Shortening, set_up
-from tersely.shortening.split import save_split
-from tersely.storage.files import read_record
+from tersely.config.layers import Layer
+from tersely.config.schema import GradingSettings, GuardSettings, ShortenConfig
+from tersely.config.stored import changes_since
+from tersely.core.errors import InputError
+from tersely.core.rows import short_columns
+from tersely.data.loading import fitting_verifier
+from tersely.evaluation.evaluator import Evaluator
+from tersely.evaluation.problem_sets import load_set
+from tersely.models.template import check_mode_is_chosen
+from tersely.rollout.chat_models import check_chat_model
+from tersely.shortening.split import split_data
+from tersely.storage.files import link_folder
+from tersely.storage.records import RunRecord
 from tersely.storage.run_folder import RunFolder
-from tersely.trainer.reinforcement import ReinforcementStep
-from tersely.trainer.run import open_run, reinforcement_loop
-from tersely.trainer.setup.disk import check_disk
-from tersely.trainer.setup.run_record import check_folder, check_same_run
-from tersely.verdict.proof import Proof
+from tersely.tasks.task import Task, task_of
+from tersely.trainer.run import Run, RunData, read_data
+from tersely.verdict.slices import check_column
 
 log = logging.getLogger(__name__)
 
+_CONTROLS = 3
+# These decide the baseline. The data may have moved, so it is known by its fingerprint.
+_KEPT_BY_FROM = ("model", "seed", "extract", "verifier", "columns", "prompt", "eval", "gold", "vote", "split")
 
-def shorten_run(config: ShortenConfig, folder: RunFolder, ranks: Ranks | None, *, resume: bool) -> Proof:
-    """Run `shorten`, or go on from any point of it. Only the final test samples the test problems."""
-    earlier = check_folder(folder, resume=resume)
-    work = set_up(config, folder, earlier)
-    if not (earlier and folder.search.exists()):
-        check_disk([work.run], folder)
-    with folder.locked():
-        folder.discard_an_unbegun_run()
-        if config.start_from and not earlier:
-            folder.write_record(work.run.record)
-            take_baseline(RunFolder(Path(config.start_from)), folder)
-        if earlier and folder.search.exists():
-            check_same_run(earlier, work.run.record, config)
-            log.info("This run has chosen its model. It trains no more, since a test counts only once.")
-        else:
-            sizes = len(work.test.problems), config.eval.samples
-            forecaster = Forecaster(
-                folder.original_validation, config.goal, *sizes, rewarded=not config.teacher
+
+class Shortening(Run):
+    """A run of `shorten` that has passed its checks. Its `evaluator` is the validation.
+
+    Attributes:
+        split: The problems that it trains on, validates on and tests on.
+        test: The final test.
+        guards: The test of each other task that the model must not lose.
+    """
+
+    config: ShortenConfig
+    evaluator: Evaluator
+
+    def __init__(self, config: ShortenConfig, folder: RunFolder, earlier: RunRecord | None) -> None:
+        parent = finished_run(config.start_from) if config.start_from and not earlier else None
+        known = parent.record() if parent else earlier
+        train, given_test, record = read_data(config, known)
+        task = config.task_on(config.split.validation_data) if config.split.validation_data else None
+        failing = known.failing_rows if known else None
+        given = load_set(task, config, "eval", golds_optional=not config.needs_grades, known=failing)
+        stored = (parent or folder) if known else None
+        self.split = split = split_data(train, given.problems, given_test.problems, config, stored)
+        log.info("Split: %s.", split)
+        for column in config.slices:
+            check_column(column, [short_columns(problem.columns) for problem in split.test], "The test")
+        record.held_out, record.failing_rows = (
+            split.held_out,
+            {**(record.failing_rows or {}), **given.failing},
+        )
+        data = RunData(split.train, replace(given, problems=split.validation), record)
+        super().__init__(config, data, folder, earlier)
+        if parent and known:
+            _check_same_baseline(known, self.record, config)
+        if not known:  # a run that goes on has its mode already
+            check_mode_is_chosen(self.chat, self.problems[0].messages, self.problems[0].tools)
+        self.start = RunFolder(Path(config.start_from)).unrounded if config.start_from else None
+        self.evaluator = self.evaluator.changed(samples=config.split.validation_samples, parallel=0)
+        self.test = Evaluator(replace(given_test, problems=split.test), config, self.chat, self.vote)
+        self.guards = [*map(self._open_guard, config.guards)]
+
+    def tokens_ahead(self, steps: float, original: float, shortened: float) -> float:
+        """Estimate what the validations in so many steps and the final test sample, from two mean lengths."""
+        tokens = steps / self.config.eval_every * self.validation_responses * shortened
+        tokens += len(self.test.problems) * _CONTROLS * min(original, (original + shortened) / 2)
+        for test in (self.test, *self.guards):
+            votes = self.vote.samples(task_of(test.problems[0])) * (test.measure == "agreement")
+            both = self.config.eval.samples * (original + shortened)
+            tokens += len(test.problems) * (both + votes * original)
+        return tokens
+
+    @property
+    def validation_responses(self) -> int:
+        return len(self.evaluator.problems) * self.config.split.validation_samples
+
+    def take_baseline(self, parent: RunFolder) -> None:
+        """Copy what the run that this one goes on from has measured of the original."""
+        self.folder.write_record(self.record)
+        if parent.votes.exists():
+            shutil.copyfile(parent.votes, self.folder.votes)
+        for name in ("before", "off", "brief"):
+            if (parent.tests / name).exists():
+                link_folder(parent.tests / name, self.folder.tests / name)
+        link_folder(parent.original_validation, self.folder.inherited_validation)
+
+    def _open_guard(self, guard: GuardSettings) -> Evaluator:
+        """Read a guard as a task that is only tested. Its prompts get none of the main task's texts."""
+        config = self.config
+        try:
+            named = guard.verifier or fitting_verifier(guard.data, guard.columns)
+            verifier = GradingSettings.parse({"verifier": named, "extract": config.extract}).verifier
+            task = Task(
+                guard.data, guard.data, verifier, config.prompt.without_texts, guard.columns, weight=0
             )
-            work = _with_measured_limit(work, folder)
-            state = _train(work, forecaster, folder, ranks, resume=resume)
-            gc.collect()  # the merges and the test need the learner's memory
-            if ranks:
-                ranks.unload()
-            choose_model(config, folder, work.run.original, state, work.validator, forecaster)
-        shutil.rmtree(folder.candidates, ignore_errors=True)
-        search = read_record(folder.search)
-        left_out = (work.run.record | (folder.record() or {}))["left_out"]  # the stored one knows of the vote
-        limit = search["chosen"]["limit"]
-        if config.teacher:  # which trains under no tight limit, so the controls get a reward's first
-            lengths = StoredEvaluation(folder.original_validation).lengths
-            limit = ControllerState.begin(lengths, config.goal.cut / 100, limit).limit
-        about = search["doubts"], left_out, work.guards, config.price
-        return final_test(folder, work.test, config.goal, limit, *about)
+            limit = guard.limit or config.split.test_limit
+            found = load_set(task, config, "eval", golds_optional=True, most=limit)
+            for judge in task.verifier.chat_models():
+                check_chat_model(judge)
+            settings = config.eval.model_copy(update={"limit": limit, "parallel": 0})
+            return Evaluator(found, config.model_copy(update={"eval": settings}), self.chat, self.vote)
+        except InputError as error:
+            raise InputError(f"In --guard-data (which takes a verifier as NAME=DATA): {error}") from error
 
 
-def _with_measured_limit(work: Shortening, folder: RunFolder) -> Shortening:
-    """Unless the run has a token limit, hold its first validation now, and take the limit from that."""
-    if work.config.max_tokens:
-        return work
-    folder.write_record(work.run.record)  # any votes are then known as a run's
-    work.validator.find_golds()  # before a second model takes the memory
-    log.info("Measuring the model on the validation problems, to choose the token limit.")
-    work.validator.variant(work.start).run(load_policy(work.config, work.start), folder.evaluation(0))
-    return work.sized_for(StoredEvaluation(folder.evaluation(0)).lengths)
+def finished_run(path: str | Path) -> RunFolder:
+    """Open the run that `--from` names."""
+    run = RunFolder(Path(path))
+    if not (run.exists() and run.split.exists()):
+        raise InputError(f"--from takes the --out of an earlier `tersely shorten`, and '{path}' is none.")
+    if not (run.verdict.exists() and run.unrounded.exists()):
+        raise InputError(f"The run in '{path}' has no verdict or no model. Finish it with --resume first.")
+    return run
 
 
-def _train(
-    work: Shortening, forecaster: Forecaster, folder: RunFolder, ranks: Ranks | None, *, resume: bool
-) -> ControllerState:
-    """Run the usual loop with the controller around its step. The controller exports the candidates."""
-    config = work.config
+def inherited_settings(config: Layer) -> Layer:
+    """Pick the settings that a run takes from the one that it goes on from, even under another recipe."""
+    return {key: value for key, value in config.items() if key in (*_KEPT_BY_FROM, "data", "eval_data")}
 
-    def tokens_ahead(steps: float, length: float) -> float:
-        validations = steps / config.eval_every * work.validation_tokens(length)
-        return validations + work.test_tokens(forecaster.original_length, length)
 
-    with open_run(work.run, folder, ranks, resume=resume, start=work.start) as run:
-        save_split(work.split, folder)
-        loop = reinforcement_loop(run, config)
-        assert isinstance(loop.step, ReinforcementStep)
-        controller = Controller(config, run, loop.step, forecaster)
-        loop = replace(loop, step=controller, controller=controller, tokens_ahead=tokens_ahead)
-        if work.run.limit_measured:  # the first validation is what it was measured on
-            first, later = StoredEvaluation(folder.evaluation(0)).result, loop.evaluate
-            assert later
-            loop.evaluate = lambda step: later(step) if step else first
-        loop.run(run.checkpoint)
-        controller.free_disk()
-    return controller.decisions
+def _check_same_baseline(stored: RunRecord, wanted: RunRecord, config: ShortenConfig) -> None:
+    changed = [key for key in changes_since(stored, wanted, config) if key.partition(".")[0] in _KEPT_BY_FROM]
+    if (stored.data_fingerprint, stored.held_out) != (wanted.data_fingerprint, wanted.held_out):
+        changed = changed or ["the data"]
+    if changed:
+        raise InputError(
+            f"--from reuses the earlier run's test of the original, so {', '.join(changed)} cannot change. "
+            "Leave that as it was, or start afresh without --from."
+        )

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,11 @@ from tersely.core.errors import InputError
 from tersely.core.values import Problem
 from tersely.data.loading import fingerprint
 from tersely.storage.files import read_record, whole_folder, write_record
+from tersely.storage.records import SplitIds
 from tersely.storage.run_folder import RunFolder
 from tersely.tasks import splitting
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class StoredSplit:
-    """The ids in each part of a run's split, and the fingerprints of the two parts that it holds out."""
-
-    ids: Mapping[str, Sequence[str]]
-    held_out: list[str]
 
 
 @dataclass(frozen=True)
@@ -36,10 +29,6 @@ class DataSplit:
     test: list[Problem]
 
     @property
-    def ids(self) -> dict[str, list[str]]:
-        return {name: [problem.id for problem in part] for name, part in vars(self).items()}
-
-    @property
     def held_out(self) -> list[str]:
         return [fingerprint(self.validation), fingerprint(self.test)]
 
@@ -48,30 +37,13 @@ class DataSplit:
         return f"{train:,} problems to train on, {validation:,} to validate and {test:,} to test"
 
 
-def stored_split(folder: RunFolder, record: Mapping[str, Any] | None) -> StoredSplit | None:
-    """Read the split of the run that `record` describes, if there is one."""
-    if record is None or not folder.split.exists():
-        return None
-    return StoredSplit(read_record(folder.split), record["held_out"])
-
-
 def save_split(split: DataSplit, folder: RunFolder) -> None:
     """Store each part's ids, and its rows as a file that `--data` takes."""
-    write_record(folder.split, split.ids)
+    write_record(folder.split, SplitIds(*([problem.id for problem in part] for part in vars(split).values())))
     with whole_folder(folder.data) as draft:
         for name, problems in vars(split).items():
             with (draft / f"{name}.jsonl").open("w", encoding="utf-8", newline="\n") as file:
                 file.writelines(json.dumps(_row_of(problem), default=str) + "\n" for problem in problems)
-
-
-def _row_of(problem: Problem) -> dict[str, Any]:
-    """Give a problem's row, with a database's path made whole, since it was relative to the data's folder."""
-    row = {
-        name: value
-        for name, value in problem.columns.items()
-        if not (isinstance(value, float) and math.isnan(value))
-    }
-    return row | {name: value for name, value in problem.spec.items() if isinstance(value, Path)}
 
 
 def split_data(
@@ -79,17 +51,17 @@ def split_data(
     given_validation: list[Problem],
     given_test: list[Problem],
     config: ShortenConfig,
-    stored: StoredSplit | None,
+    stored: RunFolder | None,
 ) -> DataSplit:
-    """Split the problems, or restore a resumed run's split, however this release would have drawn it."""
-    if stored:
+    """Split the problems, or restore the split of the `stored` run, however it would be drawn today."""
+    if stored and stored.split.exists():
+        ids = read_record(stored.split, SplitIds)
+        validation = _named(ids.validation, given_validation or problems)
         restored = DataSplit(
-            _named(stored.ids["train"], problems),
-            _named(stored.ids["validation"], given_validation or problems),
-            given_test or _named(stored.ids["test"], problems),
+            _named(ids.train, problems), validation, given_test or _named(ids.test, problems)
         )
         # Ids are line numbers, which change when the same problems are saved in another form.
-        if restored.held_out == stored.held_out and len(restored.train) == len(stored.ids["train"]):
+        if restored.held_out == stored.record().held_out and len(restored.train) == len(ids.train):
             return restored
     split = _draw(problems, given_validation, given_test, config)
     if not all(vars(split).values()):
@@ -118,3 +90,9 @@ def _draw(
 def _named(ids: Sequence[str], problems: Sequence[Problem]) -> list[Problem]:
     by_id = {problem.id: problem for problem in problems}
     return [by_id[name] for name in ids if name in by_id]
+
+
+def _row_of(problem: Problem) -> dict[str, Any]:
+    """Give a problem's row, with a database's path made whole, since it was relative to the data's folder."""
+    row = {name: v for name, v in problem.columns.items() if not (isinstance(v, float) and math.isnan(v))}
+    return row | {name: value for name, value in problem.spec.items() if isinstance(value, Path)}

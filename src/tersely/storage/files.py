@@ -4,20 +4,27 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
 from tersely.core.errors import InputError
 from tersely.storage.migrations import FORMAT_VERSION, migrate
 
+T = TypeVar("T")
+
 _DRAFT = ".tersely-draft"
+_appending = threading.Lock()
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def versions() -> dict[str, str]:
@@ -32,17 +39,25 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def write_record(path: Path, record: Mapping[str, Any]) -> None:
+def write_record(path: Path, *parts: object) -> None:
+    """Write one JSON object with the format's version and the fields of these dataclasses or dicts."""
+    record = {"format_version": FORMAT_VERSION}
+    for part in parts:
+        record |= _adapter(type(part)).dump_python(part, mode="json", warnings=False)
     with whole_file(path) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False) + "\n")
+        file.write(json.dumps(record, indent=2, allow_nan=False) + "\n")
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Read a record of this or any earlier release, in the present format."""
+def read_record(path: Path, kind: type[T]) -> T:
+    """Read a JSON file that this or an earlier release wrote, as a value of the given type.
+
+    Raises:
+        InputError: The file is damaged, or a later release wrote it.
+    """
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         if record["format_version"] <= FORMAT_VERSION:
-            return migrate(record)
+            return _adapter(kind).validate_python(migrate(record, path.name))  # type: ignore[no-any-return]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"'{path}' is damaged or not Tersely's. Restore it, or use another folder."
@@ -50,14 +65,25 @@ def read_record(path: Path) -> dict[str, Any]:
     raise InputError(f"'{path}' was written by a newer Tersely. Upgrade to open it.")
 
 
-def whole_lines(path: Path) -> list[bytes]:
-    """Read a file that grows by lines, and cut off a last one that a kill left unfinished."""
-    if not path.exists():
-        return []
-    *lines, torn = path.read_bytes().split(b"\n")
-    if torn:
-        os.truncate(path, path.stat().st_size - len(torn))
-    return lines
+def read_lines(path: Path, *marks: bytes) -> Iterator[Any]:
+    """Read a file of JSON lines, if there is one, and pass over any line that a kill has torn.
+
+    With `marks`, only the lines that hold one of them are parsed, since a log may hold gigabytes.
+    """
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n") and (not marks or any(mark in line for mark in marks)):
+                with suppress(ValueError):
+                    yield json.loads(line)
+
+
+def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add rows to a file of JSON lines, in place of a last line that a kill left unfinished."""
+    with _appending, naming(path), path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write("".join(map(json_line, rows)).encode(errors="replace"))
 
 
 @contextmanager
@@ -109,11 +135,10 @@ def exclusive(lock_file: Path, guarded: Path) -> Iterator[None]:
 
 def is_locked(lock_file: Path) -> bool:
     """Tell whether another process holds a lock. A folder that cannot be written to is in no use."""
+    if not lock_file.exists():
+        return False
     try:
-        with (
-            suppress(PermissionError),
-            exclusive(lock_file, lock_file) if lock_file.exists() else nullcontext(),
-        ):
+        with suppress(PermissionError), exclusive(lock_file, lock_file):
             pass
     except InputError:
         return True
@@ -128,7 +153,7 @@ def whole_file(path: Path) -> Iterator[TextIO]:
         with naming(path):
             with draft.open("w", encoding="utf-8", newline="\n") as file:
                 yield file
-            _flush(draft)
+            flush(draft)
         draft.replace(path)
         _flush_folder(path.parent)
     finally:
@@ -148,7 +173,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
             yield draft
         for file in draft.rglob("*"):
             if file.is_file():
-                _flush(file)
+                flush(file)
         _flush_folder(draft)
         if path.exists():
             path.rename(old)
@@ -172,7 +197,7 @@ def filled_folder(path: Path) -> Iterator[Path]:
             yield unfinished
         # A model or a summary counts as whole once its config or summary.json is there.
         for file in sorted(
-            draft.iterdir(), key=lambda file: file.name.endswith(("config.json", "summary.json"))
+            draft.iterdir(), key=lambda one: one.name.endswith(("config.json", "summary.json"))
         ):
             if (target := path / file.name).exists():
                 target.rename(target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.kept"))
@@ -212,8 +237,8 @@ def link_files(source: Path, folder: Path) -> None:
     shutil.copytree(source, folder, copy_function=link, dirs_exist_ok=True)
 
 
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
+def flush(path: Path) -> None:
+    with naming(path), path.open("r+b") as file:
         os.fsync(file.fileno())
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 
 from tersely.core.values import Problem
-from tersely.tasks.keys import ProblemKey, folded, plainly
+from tersely.tasks.keys import ProblemKey, folded, plain_keys
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+")  # CJK has no spaces
@@ -24,7 +24,7 @@ _MOST_BRANCHES, _SHORT_OPENING = 5, 40
 def cluster(problems: Sequence[ProblemKey], *, conversations: bool = True) -> list[int]:
     """Give each problem the index of the first that it counts as one with, directly or through others."""
     firsts: dict[ProblemKey, int] = {}
-    leaders = [firsts.setdefault(plain, index) for index, plain in enumerate(plainly(problems))]
+    leaders = [firsts.setdefault(plain, index) for index, plain in enumerate(plain_keys(problems))]
 
     def leader(index: int) -> int:
         while leaders[index] != index:
@@ -110,7 +110,7 @@ def find_repeats(
 ) -> list[Repeat]:
     """Find repeats of an earlier problem, or of one `among` others. Case and spacing make no difference."""
     others = among or ()
-    keys = [plain._replace(gold="") for plain in plainly([*map(ProblemKey.of, (*others, *problems))])]
+    keys = [plain._replace(gold="") for plain in plain_keys([*map(ProblemKey.of, (*others, *problems))])]
     seen = dict(reversed([*zip(keys, others, strict=False)]))
     repeats = []
     for key, problem in zip(keys[len(others) :], problems, strict=True):

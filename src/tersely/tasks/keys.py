@@ -21,7 +21,7 @@ _DOLLARS = re.compile(r"\$ ?(\d+(?:\.\d+)?)")
 
 
 class ProblemKey(NamedTuple):
-    """What tells one problem from another: its messages, its tools, its tests and its gold.
+    """A problem's key is what tells it from another: its messages, its tools, its tests and its gold.
 
     Attributes:
         question: The last user message.
@@ -50,7 +50,7 @@ class ProblemKey(NamedTuple):
 
     @classmethod
     def stored_in(cls, row: Mapping[str, Any]) -> "ProblemKey":
-        """Read a stored row. An earlier release wrote no `system` or `steps`."""
+        """Read the key from a stored row, which leaves out the hashes that are empty."""
         hashes = row.get("context", ""), row.get("system", ""), tuple(row.get("steps", ()))
         return cls(row["problem"], row["gold"], *hashes)
 
@@ -60,16 +60,16 @@ class ProblemKey(NamedTuple):
 
     @property
     def prompt(self) -> tuple[str, str]:
-        """What decides the original's own answer. Where that is the gold, `context` covers the system too."""
+        """The part that decides the original's answer. A voted gold's `context` has the system message."""
         return self.question, self.context
 
     @property
     def plain(self) -> "ProblemKey":
-        """What two copies share that differ only in case, spacing, numbering and the style of numbers."""
+        """The key without case, spacing, list numbers or number style. Two plain copies share it."""
         return ProblemKey(_bare(self.question), folded(self.gold), self.context, self.system)
 
 
-def plainly(problems: Sequence[ProblemKey]) -> list[ProblemKey]:
+def plain_keys(problems: Sequence[ProblemKey]) -> list[ProblemKey]:
     """Give the plain wordings, with a system message only where it may be the problem.
 
     A question that always has one gold is the same under any system message. Otherwise, as with "Classify
@@ -81,14 +81,14 @@ def plainly(problems: Sequence[ProblemKey]) -> list[ProblemKey]:
     return [one._replace(system="") if one.gold and len(golds[one.prompt]) == 1 else one for one in plain]
 
 
-def marks_left_by(trained: Sequence[ProblemKey]) -> set[str]:
+def training_marks(trained: Sequence[ProblemKey]) -> set[str]:
     """Hash training problems, so that a test can be checked for them with none of their text at hand."""
-    marks = {digest(*plain[:3]) for plain in plainly(trained) if not plain.system}
+    marks = {digest(*plain[:3]) for plain in plain_keys(trained) if not plain.system}
     return marks.union(*(problem.steps for problem in trained))
 
 
 def marks_of(tested: ProblemKey) -> Iterator[str]:
-    """Yield the hashes of which training on this problem, or on a later step of it, leaves at least one."""
+    """Yield the hashes that training on this problem, or on a later step of it, would leave."""
     yield from tested.steps[-1:]
     if tested.gold or not tested.system:
         yield digest(*tested.plain[:3])

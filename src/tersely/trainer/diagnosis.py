@@ -64,38 +64,23 @@ def diagnose(history: Sequence[Mapping[str, Any]], config: TrainConfig) -> Itera
     if not latest["groups_kept"] or sum(row["groups_kept"] < config.prompts for row in recent) == _PATIENCE:
         filled = f"Only {latest['groups_kept']} of {config.prompts} groups passed the filter"
         yield "unfilled", f"{filled} in {config.max_rounds} rounds. {_cause(latest, config)}"
-    rewarded = config.teacher is None
-    if (
-        rewarded
-        and len(recent) == _PATIENCE
-        and not any(row["informative"] and row["grad_norm"] for row in recent)
-    ):
+    settled = config.teacher is None and len(recent) == _PATIENCE  # a teacher needs no reward
+    if settled and not any(row["informative"] and row["grad_norm"] for row in recent):
         stalled = f"Nothing was learnt in {_PATIENCE} steps: no group was informative or the gradient was 0."
         yield "stalled", f"{stalled} {_cause(latest, config)}"
-    if (
-        rewarded
-        and len(history) == _PATIENCE
-        and 0 < (share := fmean(r["accuracy"] for r in history)) < SCARCE
-    ):
+    if settled and len(history) == _PATIENCE and 0 < (share := _accuracy(history)) < SCARCE:
         scarce = f"Only {share:.1%} of responses so far are correct within the limit, too few to learn from."
         yield "scarce", f"{scarce} See why with `tersely check --model`."
-    if failures := latest["grader_timeouts"] + latest["grader_errors"]:
-        yield (
-            "grader",
-            f"The verifier gave no verdict on {failures} responses; see `reason` in rollouts.jsonl.",
-        )
+    if failed := latest["grader_timeouts"] + latest["grader_errors"]:
+        yield "grader", f"The verifier gave no verdict on {failed} responses; see `reason` in rollouts.jsonl."
     for name, reward in config.rewards.items():
         if reward.advice_if_constant and all(name in row["constant_rewards"] for row in history):
-            constant = (
-                f"The reward '{name}' is constant at {latest[f'reward_{name}']:g}, so it teaches nothing."
-            )
-            yield name, f"{constant} {reward.advice_if_constant}"
+            constant = f"is constant at {latest[f'reward_{name}']:g}, so it teaches nothing"
+            yield name, f"The reward '{name}' {constant}. {reward.advice_if_constant}"
         own = fmean(row.get(f"advantage_share_{name}", 0) for row in recent)
         if reward.advice_if_dominant and len(recent) == _PATIENCE and own > 0.5:
-            dominant = (
-                f"The reward '{name}' decided {min(own, 1):.0%} of the last {_PATIENCE} steps' advantages."
-            )
-            yield f"dominant {name}", f"{dominant} {reward.advice_if_dominant}"
+            dominant = f"decided {min(own, 1):.0%} of the last {_PATIENCE} steps' advantages"
+            yield f"dominant {name}", f"The reward '{name}' {dominant}. {reward.advice_if_dominant}"
     # `shorten` tightens the token limit as it goes, and watches its validation problems instead.
     if not isinstance(config, ShortenConfig) and (collapse := find_collapse(history)):
         yield "collapse", _collapse_warning(collapse, config)

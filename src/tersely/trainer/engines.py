@@ -19,18 +19,14 @@ from tersely.inference.sampler import Sampler
 from tersely.inference.vllm.managed import ManagedServer, TakingTurns
 from tersely.inference.vllm.sampler import VllmSampler
 from tersely.inference.vllm.server import Server
-from tersely.inference.vllm.weight_sync import (
-    FolderSync,
-    LoraSync,
-    NcclSync,
-    WeightSync,
-)
+from tersely.inference.vllm.weight_sync import FolderSync, LoraSync, NcclSync, WeightSync
 from tersely.learner.fsdp.driver import MultiRankLearner
 from tersely.learner.learner import Learner, Trainable
 from tersely.models.chat_format import ChatFormat
 from tersely.models.loading import load_model
 from tersely.models.saved.original import load_frozen, open_original
-from tersely.trainer.setup.memory import plan_run
+from tersely.storage.records import RunRecord
+from tersely.trainer.memory import plan_run
 
 
 @dataclass(frozen=True)
@@ -53,13 +49,12 @@ class Engines:
         chat: ChatFormat,
         ranks: Ranks | None,
         work: Workload,
-        earlier: dict[str, Any] | None,
+        earlier: RunRecord | None,
     ) -> "Engines":
         """Run the start-up check, and plan the memory. `earlier` is the record of the run to resume."""
         hardware = ranks.state.hardware if ranks else Hardware.detect(config.hardware)
-        parts: list[Part] = (
-            ["sampler", "learner"] if work.sampler and not config.sampler.uses_vllm else ["learner"]
-        )
+        samples_here = work.sampler and not config.sampler.uses_vllm
+        parts: list[Part] = ["sampler", "learner"] if samples_here else ["learner"]
         asked = model, chat, parts, config.learner.lora_rank or 0
         if ranks:
             ranks.unload()
@@ -69,7 +64,7 @@ class Engines:
         kind, free = hardware.device.type, min(free for _, free in surveys)
         on_cuda_path = "sampler" in paths.cuda, "learner" in paths.cuda
         device = Device(kind, free, hardware.dtype.itemsize, len(surveys), *on_cuda_path)
-        before = (earlier or {}).get("engine", {})
+        before = (earlier and earlier.engine) or {}
         stored = MemoryPlan(**before["memory_plan"]) if before.get("device") == kind else None
         return cls(config, model, chat, ranks, hardware, paths, plan_run(config, work, device, stored))
 
@@ -86,13 +81,9 @@ class Engines:
         }
 
     def open_learner(self, **options: Any) -> Trainable:
-        plan, config = self.plan, self.config
-        settings = config.learner.model_copy(
-            update={
-                "micro_batch_tokens": plan.micro_batch_tokens,
-                "gradient_checkpointing": plan.gradient_checkpointing,
-            }
-        )
+        """Load the learner. The `options` are those of `Learner`."""
+        config, planned = self.config, ("micro_batch_tokens", "gradient_checkpointing")
+        settings = config.learner.model_copy(update={name: getattr(self.plan, name) for name in planned})
         options |= {"seed": config.seed, "cuda_path": "learner" in self.paths.cuda}
         if self.ranks:
             return MultiRankLearner(self.ranks, self.model, self.chat, settings, **options)
@@ -135,9 +126,8 @@ class Engines:
         if sync == "nccl":
             return NcclSync(learner, original)
         # A server would round the fp32 weights of the stage before to nearest, and lose its training.
-        if sync == "lora" or (
-            sync == "auto" and self.config.learner.lora_rank and self.model == self.config.model
-        ):
+        adapts_the_original = self.config.learner.lora_rank and self.model == self.config.model
+        if sync == "lora" or (sync == "auto" and adapts_the_original):
             base = str(open_original(self.model).folder) if self.config.sampler.starts_vllm else self.model
             return LoraSync(learner, original, scratch, base)
         return FolderSync(learner, original, scratch)

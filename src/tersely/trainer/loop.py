@@ -1,203 +1,271 @@
-"""Everything around the step: the schedule, logs, evaluation and checkpoints."""
+"""Everything around the step: loading the learner, the schedule, the logs, evaluations and checkpoints."""
 
+import gc
 import logging
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
 
-from tersely.config.schema import RunConfig
+from tersely.config.schema import SftConfig, TrainConfig
 from tersely.core.errors import InputError, ServiceError
 from tersely.core.progress import report_step
-from tersely.core.values import Measure
-from tersely.evaluation.statistics import Evaluation
+from tersely.core.values import measure_of
+from tersely.evaluation.problem_sets import open_grader
+from tersely.hardware.ranks import Ranks
 from tersely.learner.learner import Trainable
 from tersely.plugins.user_code import InterruptedInUserCode
-from tersely.storage.run_folder import METRICS, ROLLOUTS, Checkpoint, RunFolder
-from tersely.trainer.interrupts import deferred_interrupts
+from tersely.rollout.policy import TokenPolicy
+from tersely.storage.files import scratch_folder
+from tersely.storage.records import Checkpoint
+from tersely.storage.run_folder import METRICS, ROLLOUTS
+from tersely.tasks.keys import ProblemKey, digest
+from tersely.trainer.baseline import check_limit, hold_votes, select_by_solve_rate
+from tersely.trainer.diagnosis import diagnose
+from tersely.trainer.engines import Engines
+from tersely.trainer.reinforcement import ReinforcementStep
+from tersely.trainer.resuming import check_same_run
+from tersely.trainer.run import Run
+from tersely.trainer.saving import publish, save_unrounded
+from tersely.trainer.supervised import SupervisedStep
 from tersely.trainer.trackers import tracking
 
 log = logging.getLogger(__name__)
 
-Metrics = Mapping[str, Any]
-
 _STEPS_BETWEEN_WARNINGS = 20
 
 
-class Result(Protocol):
-    """What a step returns: its rows of metrics.jsonl and rollouts.jsonl."""
-
-    def metrics(self) -> dict[str, Any]: ...
-
-    def rollouts(self) -> Iterable[dict[str, Any]]: ...
-
-
-class Step(Protocol):
-    """One step of training, with the state that a checkpoint saves beside the weights."""
-
-    def __call__(self, step: int, lr: float) -> Result: ...
-
-    def state(self) -> dict[str, Any]: ...
-
-    def restore(self, state: Mapping[str, Any]) -> None: ...
-
-
-class Steering(Protocol):
-    """A controller acts on each evaluation. What it does is saved at once, so no resume undoes it."""
-
-    @property
-    def finished(self) -> bool: ...
-
-    def steer(self, step: int, *, last: bool) -> None: ...
-
-    def save(self, step: int, state: Mapping[str, Any]) -> None:
-        """Save the checkpoint in the loop's place, so that tensors which it keeps anyway are written once."""
+def train_run(run: Run, ranks: Ranks | None) -> None:
+    """Train to the end, and export the model."""
+    with run.folder.locked():
+        run.folder.discard_an_unbegun_run()
+    with open_trainer(run, ranks) as trainer:
+        if not (trainer.done or run.start):  # the stage before has evaluated its model
+            trainer.evaluate()
+        with trainer.stepping(trainer.save):
+            while trainer.steps_left:
+                trainer.take_step()
+                if trainer.evaluation_is_due:
+                    trainer.evaluate()
+                trainer.end_step()
+        if not trainer.has_evaluated:  # it was resumed with no steps left, to end early
+            trainer.evaluate()
+        save_unrounded(trainer.learner, run.original, run.chat, run.folder.master)
+        publish(run.folder.master, run.original, run.config.export.dtype, run.folder)
+        run.folder.mark_finished()
 
 
-@dataclass
-class Loop:
-    """Takes steps until the run is over, and logs, evaluates and saves between them.
+@contextmanager
+def open_trainer(run: Run, ranks: Ranks | None) -> Iterator["Trainer"]:
+    """Lock the folder, hold the vote, plan the memory, load the learner, and restore the last checkpoint."""
+    config, folder = run.config, run.folder
+    scratch = scratch_folder(Path(config.sampler.sync_folder or folder.path), folder.path)
+    with folder.locked(), scratch as sync, ExitStack() as servers:
+        if earlier := folder.earlier_record(resume=run.earlier is not None):
+            check_same_run(earlier, run.record, config)
+            folder.check_resumable()
+        hold_votes(run)
+        gc.collect()  # the stage before, or the model that voted, must be gone before the learner loads
+        model, work = str(run.start.resolve()) if run.start else config.model, run.workload
+        engines = Engines.prepare(config, model, run.chat, ranks, work, earlier)
+        temperature = config.sampling.temperature if isinstance(config, TrainConfig) else 1.0
+        learner = engines.open_learner(
+            temperature=temperature, reference=work.reference, teacher=work.teacher
+        )
+        if checkpoint := folder.begin(replace(run.record, engine=engines.record)):
+            learner.restore(folder.checkpoint(checkpoint.step))
+            log.info("Resuming after step %d.", checkpoint.step)
+        folder.write_trained_on(ProblemKey.of(problem).to_store() for problem in run.problems)
 
-    `evaluate` measures the present weights, given the step number. `diagnose` yields (topic, warning).
-    `tokens_ahead` estimates what is yet to be sampled outside the steps, from the steps left and the length.
+        def open_policy() -> TokenPolicy:
+            sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)
+            return TokenPolicy(run.chat, sampler, open_grader(config))
+
+        yield Trainer(run, learner, open_policy, checkpoint)
+
+
+class Trainer:
+    """Takes a run's steps, and logs, evaluates and saves between them. Its caller owns the loop.
+
+    Attributes:
+        step: The step of reinforcement learning or of fine-tuning.
+        done: The number of steps that have been taken.
+        history: Their rows of metrics.jsonl.
+        resumed: The checkpoint that the run was resumed from, if any.
     """
 
-    config: RunConfig
-    folder: RunFolder
-    learner: Trainable
-    step: Step
-    steps: int
-    token_budget: int | None = None
-    evaluate: Callable[[int], Evaluation] | None = None
-    diagnose: Callable[[Sequence[Metrics]], Iterable[tuple[str, str]]] = lambda _: ()
-    controller: Steering | None = None
-    tokens_ahead: Callable[[float, float], float] = lambda *_: 0
-    measure: Measure = "accuracy"  # of the training problems
-
-    def run(self, checkpoint: Checkpoint | None, *, evaluate_first: bool = True) -> None:
-        """Train from the start, or from the step after the checkpoint, to the end."""
-        if checkpoint:
-            self.step.restore(checkpoint.state)
-        done, history = checkpoint.step if checkpoint else 0, self.folder.metrics()
-        warned: dict[str, int] = {}
-        if done == 0 and evaluate_first:
-            self._evaluate(0, last=False)
-        with deferred_interrupts() as interrupted, tracking(self.config, self.folder.path, done) as track:
-            while self._steps_left(done, history) > 0:
-                with self._saving_on_failure(done):
-                    result, seconds = self._take_step(done + 1)
-                done += 1
-                history.append(self._log(done, result, seconds, history))
-                track(history[-1])
-                left = self._steps_left(done, history)
-                report_step(
-                    history[-1], done + math.ceil(left), self._seconds_left(left, history), self.measure
-                )
-                self._warn(history, warned)
-                stop = interrupted.is_set()
-                steered = self.controller and "eval_pass_at_1" in history[-1]
-                if left <= 0 or stop or steered or done % self.config.save_every == 0:
-                    self._save(done, self.step.state())
-                if stop:
-                    log.info("Step %d is saved. Run the same command with --resume to go on.", done)
-                    raise KeyboardInterrupt
-        if not history or "eval_pass_at_1" not in history[-1]:  # resumed with no steps left, to end early
-            self._evaluate(done, last=True)
-            if self.controller:
-                self._save(done, self.step.state())
-
-    def _learning_rate(self, number: int) -> float:
-        return self.config.lr * min(1.0, number / (self.config.warmup_steps + 1))
-
-    def _take_step(self, number: int) -> tuple[Result, float]:
-        start = time.perf_counter()
-        result = self.step(number, self._learning_rate(number))
-        self.folder.append(ROLLOUTS, ({"step": number} | row for row in result.rollouts()))
-        return result, time.perf_counter() - start
-
-    def _save(self, done: int, state: Mapping[str, Any]) -> None:
-        if self.controller:
-            self.controller.save(done, state)
+    def __init__(
+        self, run: Run, learner: Trainable, open_policy: Callable[[], TokenPolicy], resumed: Checkpoint | None
+    ) -> None:
+        self.run, self.learner, self.resumed, self._open_policy = run, learner, resumed, open_policy
+        self.done, self.history, config = resumed.step if resumed else 0, run.folder.metrics(), run.config
+        self.step: ReinforcementStep | SupervisedStep
+        if isinstance(config, SftConfig):
+            self.step = SupervisedStep(config, run.examples, learner)
+            self._steps, self._token_budget = self.step.steps, None
+            problems, size = len(run.examples), f"{self.step.size} solutions a step"
         else:
-            self.folder.save_checkpoint(done, state, self.learner.save, self.config.keep_checkpoints)
+            policy = open_policy()
+            self._open_policy = lambda: policy
+            if not resumed:
+                check_limit(run, policy)
+            if config.select.measures:
+                select_by_solve_rate(run, policy, started=resumed is not None)
+            self.step = ReinforcementStep(config, run.problems, policy, learner)
+            self._steps, self._token_budget = config.steps, config.stop_after_tokens
+            problems = len(run.problems)
+            size = (
+                f"{config.prompts} x {config.group_size} responses a step, up to {config.token_limit} tokens"
+            )
+        if resumed:
+            self.step.restore(resumed.state)
+        self._state, self._warned = self.step.state, dict[str, int]()
+        ranks = f", {learner.ranks} ranks" if learner.ranks > 1 else ""
+        log.info(
+            f"Training with {config.recipe} on {problems:,} problems ({learner.hardware}{ranks}; profile "
+            f"{config.profile}): {size}, learning rate {config.lr:g}."
+        )
+
+    @property
+    def steps_left(self) -> float:
+        """The steps left. Under a token budget it is an estimate, but 0 only when the run is over."""
+        left: float = self._steps - self.done
+        if self._token_budget and self.history:
+            unspent = self._token_budget - sum(row["sampled_tokens"] for row in self.history)
+            left = min(left, unspent / self.history[-1]["sampled_tokens"])
+        return max(left, 0)
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        every = self.run.config.eval_every
+        return not self.steps_left or bool(every and self.done % every == 0)
+
+    @property
+    def has_evaluated(self) -> bool:
+        """Whether the present weights have been evaluated after a step."""
+        return bool(self.history) and "eval_pass_at_1" in self.history[-1]
 
     @contextmanager
-    def _saving_on_failure(self, done: int) -> Iterator[None]:
-        """Save the finished steps if a verifier or a part fails before the next step changes any weight."""
-        state, updates = self.step.state(), self.learner.updates
-        try:
-            try:
-                yield
-            except SystemExit as exited:  # it would end the run as a success, with no model
-                raise InputError(
-                    f"A reward or another part of yours called sys.exit({exited.code!r}) in step {done + 1}. "
-                    "Remove that call, and add --resume to keep what was trained."
-                ) from exited
-        except (InputError, ServiceError, InterruptedInUserCode):
-            if done and self.learner.updates == updates:
-                self._save(done, state)
-            raise
+    def stepping(self, save: Callable[[], None]) -> Iterator[None]:
+        """Enclose a loop of steps, in which Ctrl-C waits for the step's end. `save` writes a checkpoint."""
+        self._save = save
+        trackers = tracking(self.run.config, self.run.folder.path, self.done)
+        with deferred_interrupts() as self._interrupted, trackers as self._track:
+            yield
 
-    def _log(self, number: int, result: Result, seconds: float, history: Sequence[Metrics]) -> dict[str, Any]:
-        """Write the step's row of metrics.jsonl, with an evaluation if one is due.
+    def take_step(self) -> None:
+        """Take the next step. If a verifier or a part fails before any weight has changed, the last is saved.
 
         Metrics:
             step: The number of the step, from 1.
             seconds: The time that the whole step took, without its evaluation and checkpoint.
             lr: The learning rate of this step, after warm-up.
+        """
+        config, number = self.run.config, self.done + 1
+        updates, start = self.learner.updates, time.perf_counter()
+        lr = config.lr * min(1.0, number / (config.warmup_steps + 1))
+        try:
+            result = self.step(number, lr)
+        except (InputError, ServiceError, InterruptedInUserCode, SystemExit) as error:
+            if self.done and self.learner.updates == updates:
+                self._save()
+            if isinstance(error, SystemExit):  # it would end the run as a success, with no model
+                raise InputError(
+                    f"A reward or another part of yours called sys.exit({error.code!r}) in step {number}. "
+                    "Remove that call, and add --resume to keep what was trained."
+                ) from error
+            raise
+        self.run.folder.append(ROLLOUTS, [{"step": number} | row for row in result.rollouts()])
+        seconds = time.perf_counter() - start
+        self.history.append({"step": number, "seconds": seconds, "lr": lr, **result.metrics()})
+        self.done, self._state = number, self.step.state
+
+    def evaluate(self) -> None:
+        """Evaluate the present weights into the run folder, if the run has problems to evaluate on.
+
+        Metrics:
             eval_pass_at_1: The accuracy on `eval_data`, or in `shorten` on the validation problems. It is
                 there only in steps that were evaluated.
             eval_mean_tokens: The mean length of a response in that evaluation.
         """
-        metrics = {"step": number, "seconds": seconds, "lr": self._learning_rate(number), **result.metrics()}
-        every = self.config.eval_every
-        last = self._steps_left(number, [*history, metrics]) <= 0
-        if last or (every and number % every == 0):
-            try:
-                metrics |= self._evaluate(number, last=last)
-            except ServiceError:  # the step itself is finished
-                self.folder.append(METRICS, [metrics])
-                self._save(number, self.step.state())
-                raise
-        self.folder.append(METRICS, [metrics])
-        return metrics
+        if (evaluator := self.run.evaluator) is None:
+            return
+        folder, training = self.run.folder, f"step {self.done} of {digest(repr(self.run.record))}"
+        try:
+            result = evaluator.run_afresh(self._open_policy(), folder.evaluation(self.done), training)
+        except ServiceError:
+            if len(folder.metrics()) < len(self.history):  # the step itself is finished
+                folder.append(METRICS, self.history[-1:])
+                self._save()
+            raise
+        log.info(f"Evaluation at step {self.done}: {result.headline}")
+        for row in self.history[-1:]:
+            row |= {"eval_pass_at_1": result.pass_at_1, "eval_mean_tokens": result.mean_tokens}
 
-    def _steps_left(self, done: int, history: Sequence[Metrics]) -> float:
-        """Count the steps left. Under a token budget it is an estimate, but 0 only when the run is over."""
-        if self.controller and self.controller.finished:
-            return 0
-        left: float = self.steps - done
-        if self.token_budget and history:
-            unspent = self.token_budget - sum(row["sampled_tokens"] for row in history)
-            left = min(left, unspent / history[-1]["sampled_tokens"])
-        return max(left, 0)
+    def end_step(self, *, last: bool = False, save: bool = False, tokens_ahead: float = 0) -> None:
+        """Log and report the step, save it if that is due, and stop if the user has asked for that.
 
-    def _seconds_left(self, steps: float, history: Sequence[Metrics]) -> float:
-        recent = history[-5:]
-        sampling, tokens = (
-            sum(row.get(key, 0) for row in recent) for key in ("seconds_sampling", "sampled_tokens")
-        )
-        ahead = self.tokens_ahead(steps, recent[-1]["mean_tokens"]) * sampling / (tokens or 1)
-        return float(steps * fmean(row["seconds"] for row in recent) + ahead)
+        Args:
+            last: The caller will take no more steps, though some are left.
+            save: Save a checkpoint even if none is due.
+            tokens_ahead: The tokens that are yet to be sampled outside the steps, for the estimate of time.
+        """
+        self.run.folder.append(METRICS, self.history[-1:])
+        self._track(self.history[-1])
+        left, recent = 0 if last else self.steps_left, self.history[-5:]
+        sampling = sum(row.get("seconds_sampling", 0) for row in recent)
+        tokens = sum(row["sampled_tokens"] for row in recent)
+        seconds = left * fmean(row["seconds"] for row in recent) + tokens_ahead * sampling / (tokens or 1)
+        report_step(self.history[-1], self.done + math.ceil(left), seconds, measure_of(self.run.problems[:1]))
+        self._warn()
+        stop = self._interrupted.is_set()
+        if save or stop or not left or self.done % self.run.config.save_every == 0:
+            self._save()
+        if stop:
+            log.info("Step %d is saved. Run the same command with --resume to go on.", self.done)
+            raise KeyboardInterrupt
 
-    def _evaluate(self, number: int, *, last: bool) -> dict[str, float]:
-        if self.evaluate is None:
-            return {}
-        result = self.evaluate(number)
-        figures = f"{result.measure} {result.pass_at_1:.1%}, {result.mean_tokens:.1f} tokens"
-        log.info(f"Evaluation at step {number}: {figures}")
-        if self.controller:
-            self.controller.steer(number, last=last)
-        return {"eval_pass_at_1": result.pass_at_1, "eval_mean_tokens": result.mean_tokens}
+    def checkpoint(self) -> Checkpoint:
+        """Describe the state after the last finished step."""
+        return Checkpoint(self.done, self._state)
 
-    def _warn(self, history: Sequence[Metrics], warned: dict[str, int]) -> None:
-        step = history[-1]["step"]
-        if history[-1]["skipped_updates"]:
-            log.warning("Step %d skipped an update whose gradient was not finite. Try a lower --lr.", step)
-        for topic, message in self.diagnose(history):
-            if topic not in warned or step - warned[topic] >= _STEPS_BETWEEN_WARNINGS:
-                warned[topic] = step
+    def save(self) -> None:
+        keep = self.run.config.keep_checkpoints
+        self.run.folder.save_checkpoint(self.checkpoint(), self.learner.save, keep)
+
+    def _warn(self) -> None:
+        if self.history[-1]["skipped_updates"]:
+            log.warning(f"Step {self.done} skipped an update whose gradient was not finite. Lower --lr.")
+        step = self.step
+        for topic, message in (
+            diagnose(self.history, step.recipe) if isinstance(step, ReinforcementStep) else ()
+        ):
+            if topic not in self._warned or self.done - self._warned[topic] >= _STEPS_BETWEEN_WARNINGS:
+                self._warned[topic] = self.done
                 log.warning(message)
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """Yield an event that the first Ctrl-C or SIGTERM sets. A second one interrupts at once."""
+    requested = threading.Event()
+
+    def request(*_: object) -> None:
+        if requested.is_set():
+            raise KeyboardInterrupt
+        requested.set()
+        log.info("Stopping once this step is saved. Press Ctrl-C again to stop now.")
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from tersely.algorithms.advantages import has_spread
 from tersely.config.schema import TrainConfig
-from tersely.core.values import Group, response_row, token_split
+from tersely.core.values import Group, token_split
+from tersely.storage.records import response_row
 from tersely.trainer.batch import Batch
 from tersely.trainer.updates import MiniBatch
 

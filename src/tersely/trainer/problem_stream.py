@@ -1,14 +1,15 @@
 """Which problems a step samples next, and how many."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tersely.config.schema import TrainConfig
 from tersely.core.seeds import derive_seed
 from tersely.core.values import Group, Problem
-from tersely.rollout.policy import Task
+from tersely.rollout.requests import SampleRequest
+from tersely.storage.records import StepState
 from tersely.tasks.selection import ShuffledEpochs
+from tersely.tasks.task import Variant, task_of
 
 
 class ProblemStream:
@@ -16,44 +17,37 @@ class ProblemStream:
 
     def __init__(self, problems: Sequence[Problem], config: TrainConfig) -> None:
         self._config = config
-        self._count = len(problems)
-        self._epochs = ShuffledEpochs(problems, config.seed)
-        self._keep_rate = 1.0
-        self._streaks: dict[str, int] = {}  # all-right results in a row; all-wrong ones count down
-        self._wakes: dict[str, int] = {}  # the epoch at which a resting problem returns
+        weighted = [problem for problem in problems for _ in range(task_of(problem).weight)]
+        self._count, self._epochs = len(weighted), ShuffledEpochs(weighted, config.seed)
+        self.state = StepState()
 
-    def take(self, step: int, missing: int, token_limit: int) -> list[Task]:
+    def take(self, step: int, missing: int, config: TrainConfig) -> list[SampleRequest]:
         """Take enough problems to find `missing` more groups at the recent keep rate, two batches at most."""
-        config, tasks = self._config, list[Task]()
-        count = math.ceil(min(missing / max(self._keep_rate, 1e-3), 2 * config.prompts))
-        while len(tasks) < count:
-            position = self._epochs.position
+        state, variant = self.state, Variant(config.sampling, config.token_limit)
+        requests: list[SampleRequest] = []
+        count = math.ceil(min(missing / max(state.keep_rate, 1e-3), 2 * config.prompts))
+        while len(requests) < count:
+            self._epochs.position = position = state.position
             (problem,) = self._epochs.take(1)
-            if self._wakes.get(problem.id, 0) <= position // self._count:
-                tasks.append(
-                    Task(problem, derive_seed(config.seed, step, position), config.group_size, token_limit)
-                )
-        return tasks
+            state.position += 1
+            if state.wakes.get(problem.id, 0) <= position // self._count:
+                seed = derive_seed(config.seed, step, position)
+                requests.append(SampleRequest(problem, seed, config.group_size, variant))
+        return requests
 
     def observe(self, groups: Sequence[Group], passed: Sequence[bool]) -> None:
-        self._keep_rate = (self._keep_rate + sum(passed) / len(passed)) / 2
-        for group in groups if self._config.rest_after else ():
+        """Update the keep rate, and send problems to rest that keep coming out all right or all wrong."""
+        state, rest_after = self.state, self._config.rest_after or 0
+        state.keep_rate = (state.keep_rate + sum(passed) / len(passed)) / 2
+        for group in groups if rest_after else ():
             name = group.problem.id
             outcome = (group.successes == len(group.rollouts)) - (group.successes == 0)
-            streak = self._streaks.pop(name, 0)
+            streak = state.streaks.pop(name, 0)
             if outcome:
-                self._streaks[name] = streak + outcome if streak * outcome > 0 else outcome
-            if abs(self._streaks.get(name, 0)) >= (self._config.rest_after or 0):
-                self._wakes[name] = (self._epochs.position - 1) // self._count + 1 + self._config.rest_epochs
+                state.streaks[name] = streak + outcome if streak * outcome > 0 else outcome
+            if abs(state.streaks.get(name, 0)) >= rest_after:
+                state.wakes[name] = (state.position - 1) // self._count + 1 + self._config.rest_epochs
 
     @property
     def resting(self) -> int:
-        return sum(epoch > self._epochs.position // self._count for epoch in self._wakes.values())
-
-    def state(self) -> dict[str, Any]:
-        rests = {"streaks": dict(self._streaks), "wakes": dict(self._wakes)}
-        return {"position": self._epochs.position, "keep_rate": self._keep_rate, **rests}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._epochs.position, self._keep_rate = state["position"], state["keep_rate"]
-        self._streaks, self._wakes = dict(state["streaks"]), dict(state["wakes"])
+        return sum(epoch > self.state.position // self._count for epoch in self.state.wakes.values())

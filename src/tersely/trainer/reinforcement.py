@@ -1,9 +1,8 @@
 """Running the step's two halves in turn, or with `overlap` side by side, and syncing the weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from typing import Any
 
 from tersely.config.schema import TrainConfig
 from tersely.core.values import Problem
@@ -11,6 +10,7 @@ from tersely.learner.learner import Trainable
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.workbench import StepWorkbench
+from tersely.storage.records import StepState
 from tersely.trainer.batch import Batch
 from tersely.trainer.metrics import StepResult
 from tersely.trainer.problem_stream import ProblemStream
@@ -18,58 +18,55 @@ from tersely.trainer.step import collect_batch, learn_from
 
 
 class ReinforcementStep:
-    """Holds what lasts from step to step: the problem stream, the parts' memory, and any batch ahead."""
+    """Holds what lasts from step to step: the problem stream, the parts' memory, and any batch sampled ahead.
+
+    Attributes:
+        recipe: The config under which the next step is taken.
+        state: The state after the last step, which a checkpoint saves.
+    """
 
     def __init__(
         self, config: TrainConfig, problems: Sequence[Problem], policy: TokenPolicy, learner: Trainable
     ) -> None:
-        self._config = config
+        self.recipe = self._config = config
+        self.state = StepState()
         self._problems = ProblemStream(problems, config)
         self._policy = policy
         self._learner = learner
         self._chat_models = ChatModels(learner.hardware, config.sampler, policy)
-        self._memory: dict[str, Any] = {}
-        self._state = self._snapshot()
         self._ahead: Future[Batch] | None = None  # its failure is the next step's, so this one is kept
 
     def __call__(self, step: int, lr: float) -> StepResult:
-        config = self._config
-        batch, self._ahead = self._ahead.result() if self._ahead else self._collect(step), None
-        self._state = self._snapshot()  # a batch that was sampled ahead is sampled again on resume
+        config, problems, policy = self._config, self._problems, self._policy
+        ahead, self._ahead = self._ahead, None
+        batch = ahead.result() if ahead else collect_batch(step, config, problems, policy, self._workbench())
+        self.state = deepcopy(problems.state)  # so a batch that is ahead is sampled again on resume
         with ThreadPoolExecutor(1) as aside:
             if config.overlap and step < config.steps:
-                self._ahead = aside.submit(self._collect, step + 1)
-            result = learn_from(batch, config, self._learner, self._policy.chat, lr)
+                workbench = self._workbench()
+                self._ahead = aside.submit(collect_batch, step + 1, config, problems, policy, workbench)
+            result = learn_from(batch, config, self._learner, policy.chat, lr)
         with batch.timing("syncing"):
             if config.teacher and config.teacher.refreshes_after(step):
                 self._learner.refresh_teacher()
-            self._policy.sampler.load_weights(self._learner.weights())
+            policy.sampler.load_weights(self._learner.weights())
         return result
 
-    def set_token_limit(self, max_tokens: int) -> None:
-        if max_tokens != self._config.max_tokens:
-            self._config = self._config.model_copy(update={"max_tokens": max_tokens})
-            self.restore(self._state)
+    def follow(self, recipe: TrainConfig, token_limit: int) -> None:
+        """Take the next steps by this recipe, under this token limit."""
+        if recipe is not self.recipe or token_limit != self._config.max_tokens:
+            self.recipe, self._config = recipe, recipe.model_copy(update={"max_tokens": token_limit})
+            self.restore(self.state)
 
     def sync_weights(self) -> None:
         """Give the sampler the learner's weights, after something other than a step has changed them."""
-        self.restore(self._state)
+        self.restore(self.state)
         self._policy.sampler.load_weights(self._learner.weights())
 
-    def state(self) -> dict[str, Any]:
-        return self._state
+    def restore(self, state: StepState) -> None:
+        """Wind the problem stream and the memory back to a saved state, and drop any batch sampled ahead."""
+        self.state, self._problems.state, self._ahead = state, deepcopy(state), None
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Wind the problem stream and the memory to a saved state, and drop any batch sampled ahead."""
-        self._problems.restore(state)
-        self._memory = deepcopy(state.get("memory", {}))
-        self._state, self._ahead = dict(state), None
-
-    def _snapshot(self) -> dict[str, Any]:
-        return self._problems.state() | {"memory": deepcopy(self._memory)}
-
-    def _collect(self, step: int) -> Batch:
-        workbench = StepWorkbench(self._policy, self._chat_models, self._config.sampling, self._memory)
-        batch = collect_batch(step, self._config, self._problems, self._policy, workbench)
-        workbench.count("problems_resting", self._problems.resting)
-        return batch
+    def _workbench(self) -> StepWorkbench:
+        memory = self._problems.state.memory
+        return StepWorkbench(self._policy, self._chat_models, self._config.sampling, memory)

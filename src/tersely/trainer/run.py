@@ -1,139 +1,226 @@
-"""One run from start to end, as plain functions: open it, build its loop, and export the model."""
+"""A run before any weights load: its data, its record, and all that can be checked of it."""
 
 import gc
-import json
 import logging
-import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from tersely.config.schema import SftConfig, TrainConfig
-from tersely.core.values import measure_of
-from tersely.evaluation.problem_sets import open_grader
-from tersely.evaluation.statistics import Evaluation
-from tersely.hardware.ranks import Ranks
-from tersely.learner.learner import Trainable
-from tersely.rollout.policy import TokenPolicy
-from tersely.storage.files import scratch_folder
-from tersely.storage.run_folder import Checkpoint, RunFolder
-from tersely.tasks.keys import ProblemKey, digest
-from tersely.trainer.diagnosis import diagnose
-from tersely.trainer.engines import Engines
-from tersely.trainer.loop import Loop
-from tersely.trainer.reinforcement import ReinforcementStep
-from tersely.trainer.saving import publish, save_unrounded
-from tersely.trainer.setup.golds import with_own_golds
-from tersely.trainer.setup.preparation import PreparedRun
-from tersely.trainer.setup.run_record import check_same_run
-from tersely.trainer.setup.token_limit import check_limit
-from tersely.trainer.solve_rates import select_by_solve_rate
-from tersely.trainer.supervised import SupervisedStep
+from tersely.algorithms.function_reward import FunctionReward
+from tersely.config.schema import LONGEST_RESPONSE, RunConfig, SftConfig, ShortenConfig, TrainConfig
+from tersely.core.errors import InputError
+from tersely.core.progress import without_messages
+from tersely.core.values import Plan, Problem, left_out
+from tersely.data.loading import fingerprint, teaching_fingerprint
+from tersely.evaluation.evaluator import Evaluator, load_policy
+from tersely.evaluation.problem_sets import ProblemSet, load_set
+from tersely.evaluation.responses import baseline_store
+from tersely.evaluation.votes import Vote
+from tersely.hardware.device import rank_counts
+from tersely.inference.vllm.launch import find_interpreter
+from tersely.inference.vllm.server import Server
+from tersely.models.chat_format import ChatFormat
+from tersely.models.families import has_fast_path
+from tersely.models.loading import outline_model
+from tersely.models.saved.identity import identify
+from tersely.models.saved.original import open_original
+from tersely.rollout.chat_models import check_chat_model
+from tersely.rollout.requests import PromptLengths, training_room
+from tersely.storage.records import RunRecord
+from tersely.storage.run_folder import RunFolder
+from tersely.tasks.duplicates import describe_repeats, find_repeats
+from tersely.tasks.splitting import without
+from tersely.tasks.task import task_of
+from tersely.trainer.memory import check_memory, choose_trained_weights, expected_device, workload
+from tersely.trainer.supervised import worked_examples
+from tersely.trainer.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class OpenRun:
-    """A run whose folder is locked and whose learner is loaded, from `checkpoint` if it has one."""
+class RunData(NamedTuple):
+    """The problems to train on, those to evaluate on, and the record that describes them."""
 
-    prepared: PreparedRun
-    folder: RunFolder
-    learner: Trainable
-    checkpoint: Checkpoint | None
-    open_policy: Callable[[], TokenPolicy]
+    train: list[Problem]
+    evaluated: ProblemSet
+    record: RunRecord
 
 
-def train_run(
-    prepared: PreparedRun, folder: RunFolder, ranks: Ranks | None, *, resume: bool, start: Path | None = None
-) -> None:
-    """Train to the end and export the model. `start` is the model of a pipeline's stage before."""
-    config = prepared.config
-    with folder.locked():
-        folder.discard_an_unbegun_run()
-    with open_run(prepared, folder, ranks, resume=resume, start=start) as run:
-        loop = (
-            supervised_loop(run, config) if isinstance(config, SftConfig) else reinforcement_loop(run, config)
-        )
-        loop.run(run.checkpoint, evaluate_first=start is None)  # the stage before has evaluated its model
-        save_unrounded(run.learner, prepared.original, prepared.chat, folder.master)
-        publish(folder.master, prepared.original, config.export.dtype, folder)
-        folder.mark_finished()
-
-
-@contextmanager
-def open_run(
-    prepared: PreparedRun, folder: RunFolder, ranks: Ranks | None, *, resume: bool, start: Path | None = None
-) -> Iterator[OpenRun]:
-    """Lock the folder, plan the memory, load the learner, and restore the last checkpoint."""
-    config, chat = prepared.config, prepared.chat
-    with (
-        folder.locked(),
-        scratch_folder(Path(config.sampler.sync_folder or folder.path), folder.path) as sync,
-        ExitStack() as servers,
-    ):
-        if earlier := folder.earlier_record(resume=resume):
-            check_same_run(earlier, prepared.record, config)
-            folder.check_resumable()
-        prepared = with_own_golds(prepared, folder)
-        gc.collect()  # the stage before, or the model that voted, must be gone before the learner loads
-        model = str(start.resolve()) if start else config.model
-        engines = Engines.prepare(config, model, chat, ranks, prepared.workload, earlier)
-        temperature = config.sampling.temperature if isinstance(config, TrainConfig) else 1.0
-        work = prepared.workload
-        learner = engines.open_learner(
-            temperature=temperature, reference=work.reference, teacher=work.teacher
-        )
-        if checkpoint := folder.begin(prepared.record | {"engine": engines.record}):
-            learner.restore(checkpoint.folder)
-            log.info("Resuming after step %d.", checkpoint.step)
-        folder.write_trained_on(ProblemKey.of(problem).to_store() for problem in prepared.problems)
-
-        def open_policy() -> TokenPolicy:
-            sampler = engines.open_sampler(learner, sync, temperature, folder.vllm_log, servers)
-            return TokenPolicy(chat, sampler, open_grader(config))
-
-        yield OpenRun(prepared, folder, learner, checkpoint, open_policy)
-
-
-def reinforcement_loop(run: OpenRun, config: TrainConfig) -> Loop:
-    policy, problems, started = run.open_policy(), run.prepared.problems, run.checkpoint is not None
-    if not (started or run.prepared.limit_measured):
-        check_limit(policy, problems, config)
-    if config.select.measures:
-        problems = select_by_solve_rate(problems, policy, config, run.folder.selection, started=started)
-    batch = f"{config.prompts} x {config.group_size} responses a step, up to {config.token_limit} tokens"
-    _announce(run, len(problems), batch)
-    step, evaluate = (
-        ReinforcementStep(config, problems, policy, run.learner),
-        _evaluation(run, lambda: policy),
+def read_data(config: TrainConfig | SftConfig, earlier: RunRecord | None) -> RunData:
+    """Read the problems of each of the run's tasks. `earlier` is the record of the run to resume."""
+    known, graded = earlier.failing_rows if earlier else None, isinstance(config, TrainConfig)
+    optional = isinstance(config, TrainConfig) and not config.needs_grades
+    sets = [
+        load_set(task, config, "train", graded=graded, golds_optional=optional, known=known)
+        for task in config.tasks
+    ]
+    train = [problem for found in sets for problem in found.problems]
+    if sets[1:]:  # each task counts its own lines
+        train = [replace(problem, id=f"{task_of(problem).name}:{problem.id}") for problem in train]
+    task = config.task_on(config.eval_data) if config.eval_data else None
+    evaluated = load_set(task, config, "eval", golds_optional=optional, known=known, most=config.eval.limit)
+    record = RunRecord(
+        config=config.model_dump(mode="json"),
+        verifier=config.verifier.record(),
+        problems=len(train),
+        data_fingerprint=fingerprint(train, solutions=not graded),
+        teaching_fingerprint=teaching_fingerprint(train, columns=_reads_any_column(config)),
+        left_out=[entry for found in sets for entry in found.left_out],
+        failing_rows={row: why for found in (*sets, evaluated) for row, why in found.failing.items()},
+        vote=earlier.vote if earlier else None,
     )
-    budget = config.steps, config.stop_after_tokens
-    warnings, measure = partial(diagnose, config=config), measure_of(problems)
-    return Loop(config, run.folder, run.learner, step, *budget, evaluate, warnings, measure=measure)
+    if not isinstance(config, ShortenConfig):  # which makes its own split
+        train = _without_the_evaluated(train, evaluated.problems[: config.eval.limit], record, earlier)
+    return RunData(train, evaluated, record)
 
 
-def supervised_loop(run: OpenRun, config: SftConfig) -> Loop:
-    examples = run.prepared.examples
-    size = min(config.batch_size, len(examples))
-    steps = math.ceil(config.epochs * len(examples) / size)
-    _announce(run, len(examples), f"{size} solutions a step")
-    step, evaluate = SupervisedStep(config, examples, run.learner), _evaluation(run, run.open_policy)
-    return Loop(config, run.folder, run.learner, step, min(steps, config.steps or steps), evaluate=evaluate)
+def _without_the_evaluated(
+    train: list[Problem], evaluated: list[Problem], record: RunRecord, earlier: RunRecord | None
+) -> list[Problem]:
+    """Leave the evaluated problems out of training, and record that. A resume keeps its choice."""
+    if earlier:
+        record.evaluated_too = earlier.evaluated_too
+    elif evaluated and (kept := {problem.id for problem in without(train, evaluated)}):
+        record.evaluated_too = [place for place, problem in enumerate(train) if problem.id not in kept]
+    elif evaluated:
+        log.warning("The evaluation has every problem that the run trains on, so it can give no pass.")
+    if shared := dict.fromkeys(train[place].id for place in record.evaluated_too if place < len(train)):
+        log.warning(f"Problems left out of training because the evaluation has them too: {len(shared):,}.")
+    record.left_out += left_out("training", "the evaluation has them too", [*shared])
+    return [problem for problem in train if problem.id not in shared]
 
 
-def _evaluation(run: OpenRun, policy: Callable[[], TokenPolicy]) -> Callable[[int], Evaluation] | None:
-    if (evaluator := run.prepared.evaluator) is None:
-        return None
-    training = digest(json.dumps(run.prepared.record, sort_keys=True))
-    return lambda step: evaluator.run(policy(), run.folder.evaluation(step), at=f"step {step} of {training}")
+def _reads_any_column(config: RunConfig) -> bool:
+    """Tell whether the run has a verifier or a reward of the user's own."""
+    rewards = [one for recipe in getattr(config, "recipes", ()) for one in recipe.rewards.values()]
+    own = (isinstance(one, FunctionReward) or not one.__module__.startswith("tersely.") for one in rewards)
+    return bool(config.verifier.source) or any(own)
 
 
-def _announce(run: OpenRun, problems: int, batch: str) -> None:
-    config, ranks = run.prepared.config, f", {run.learner.ranks} ranks" if run.learner.ranks > 1 else ""
-    log.info(
-        f"Training with {config.recipe} on {problems:,} problems ({run.learner.hardware}{ranks}; "
-        f"profile {config.profile}): {batch}, learning rate {config.lr:g}."
-    )
+class Run:
+    """A run whose model files, prompts, parts, servers and memory have been checked.
+
+    The vote has not been held yet, so problems that take the original's answers still lack them. Until the
+    run has a token limit, its `workload` is only a lower bound.
+
+    Args:
+        config: The run's settings. The token limit and the choice of LoRA are added as they are decided.
+        data: Its problems and its record.
+        folder: The run folder.
+        earlier: The record of the run that is resumed, if one is.
+        home: The folder that holds the votes and the baseline, where the stages of a pipeline share them.
+
+    Attributes:
+        problems: The problems to train on.
+        examples: In fine-tuning, their worked solutions as tokens.
+        evaluator: The evaluation before, during and after training, if there is one.
+        start: The model to start from, where that is not the config's own.
+        limit_measured: Whether the token limit was measured on the model, and so needs no trial.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig | SftConfig,
+        data: RunData,
+        folder: RunFolder,
+        earlier: RunRecord | None,
+        home: RunFolder | None = None,
+    ) -> None:
+        self.config, self.record, self.earlier = config, data.record, earlier
+        self.folder, self.home = folder, home or folder
+        self.start: Path | None = None
+        self.limit_measured = False
+        self.chat = chat = ChatFormat.load(config.model, config.prompt)
+        chat.warn_of_unused_variables()
+        _check_services(config)
+        plan = self.record.vote.plan if self.record.vote else None
+        store = baseline_store(self.home.baseline, config, chat)
+        self.vote = Vote(config, store, partial(load_policy, config), self.home.votes, plan)
+        self.evaluator: Evaluator | None = None
+        if data.evaluated.problems:
+            self.evaluator = Evaluator(data.evaluated, config, chat, self.vote, "the evaluation")
+        self.problems = config.select.before_measuring(data.train, config.seed)
+        self.examples = worked_examples(self.problems, chat, config) if isinstance(config, SftConfig) else []
+        for warning in describe_repeats(find_repeats(data.train, same=config.verifier.same_answer)):
+            log.warning(warning)
+        self.original, self.workload = open_original(config.model), workload(config)
+        self.record.model = identify(config.model)
+        if isinstance(config, SftConfig):
+            self._fit_in_memory(max(len(one.prompt_ids) + len(one.token_ids) for one in self.examples))
+            self.record.config = self.config.model_dump(mode="json")
+            return
+        self._prompts = PromptLengths(self.problems, chat)
+        if config.max_tokens:
+            self.set_token_limit(config.max_tokens)
+            return
+        # What no limit could mend is refused now. The warnings come with the limit that is measured.
+        with without_messages():
+            _check_parts(config, self.problems, LONGEST_RESPONSE)
+            self.problems, lengths = self._prompts.within(*self._prompt_room(1))
+            self._fit_in_memory(max(lengths) + 1)
+        self.config = config  # whether it needs LoRA is decided with the limit
+
+    @property
+    def training(self) -> TrainConfig:
+        """The config, of a run that is known to be reinforcement learning."""
+        assert isinstance(self.config, TrainConfig)
+        return self.config
+
+    def set_token_limit(self, limit: int) -> None:
+        """Leave out the prompts that this limit crowds out, and check the parts and the memory."""
+        self.config = config = self.training.model_copy(update={"max_tokens": limit})
+        room, fix = self._prompt_room(limit)
+        self.problems, lengths = self._prompts.within(room, fix)
+        self.record.left_out += self._prompts.report_overlong(room, fix, "training")
+        if not config.needs_grades and config.verifier.chat_models():  # a judge would be paid for nothing
+            self.problems = [replace(problem, gold="", self_gold=True) for problem in self.problems]
+        _check_parts(config, self.problems, limit)
+        self._fit_in_memory(max(lengths) + limit)
+        self.record.config = self.config.model_dump(mode="json")
+
+    def _prompt_room(self, limit: int) -> tuple[int, str]:
+        teacher = self.training.teacher  # whose prompt is longer by its instruction
+        told = len(self.chat.encode(f"\n\n{teacher.instruction}")) + 1 if teacher else 0
+        return training_room(self.chat, limit + told, self.training.max_prompt_tokens)
+
+    def _fit_in_memory(self, longest: int) -> None:
+        """Decide between all weights and LoRA for sequences this long, and refuse a run that cannot fit."""
+        gc.collect()  # a model that was measured must be gone before the free memory is
+        evaluated = self.evaluator.longest if self.evaluator else 0
+        work = workload(self.config, longest, evaluated, self.workload.model)
+        device = expected_device(self.config, work)
+        self.config, self.workload = choose_trained_weights(self.config, work, device)
+        check_memory(self.config, self.workload, device)
+
+
+def _check_services(config: TrainConfig | SftConfig) -> None:
+    """Try the chat models, the trackers and the vLLM servers that the run will rely on."""
+    parts = [part for recipe in getattr(config, "recipes", ()) for part in recipe.parts]
+    for part in (*(task.verifier for task in config.tasks), *parts):
+        for model in part.chat_models():
+            check_chat_model(model)
+    check_trackers(config)
+    for url in config.sampler.servers:
+        Server(url, config.sampler)
+    if config.sampler.starts_vllm:
+        find_interpreter(config.sampler.vllm_python, "sampler.vllm_python")
+        if rank_counts()[0] > 1:
+            raise InputError(
+                "sampler.engine=vllm is for one GPU. With several, start `tersely serve` on some of them, "
+                "and name it in sampler.servers."
+            )
+
+
+def _check_parts(config: TrainConfig, problems: Sequence[Problem], limit: int) -> None:
+    for part in (part for recipe in config.recipes for part in recipe.parts):
+        part.check(Plan(problems, limit))
+    if not config.needs_grades and (unread := [name for name in config.rewards if name != "correct"]):
+        log.warning(f"The loss `distill` reads no reward, so these are only logged: {', '.join(unread)}.")
+    local_overlap = config.overlap and not config.sampler.servers
+    if local_overlap and (rank_counts()[0] > 1 or not has_fast_path(outline_model(config.model).config)):
+        raise InputError(
+            "With several ranks, or this architecture, the built-in sampler cannot run beside the "
+            "learner. Switch `overlap` off, or sample from vLLM servers."
+        )

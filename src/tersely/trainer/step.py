@@ -19,7 +19,7 @@ def collect_batch(
     batch = Batch(config.prompts, config.token_limit, workbench.counts)
     for _ in range(config.max_rounds):
         with batch.timing("sampling"):
-            sampled = policy.sample(problems.take(step, batch.missing, batch.token_limit), config.sampling)
+            sampled = policy.sample(problems.take(step, batch.missing, config))
         with batch.timing("refining"):
             limited = [policy.truncate(group, config.limit.tokens(group)) for group in sampled]
             refined = config.refiner.refine(limited, workbench)
@@ -30,6 +30,7 @@ def collect_batch(
         problems.observe(scored, passes)
         if not batch.missing:
             break
+    workbench.count("problems_resting", problems.resting)
     return batch
 
 

@@ -1,7 +1,9 @@
 """The step of supervised fine-tuning, and its targets."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +14,10 @@ from tersely.core.errors import InputError, first_few
 from tersely.core.values import Example, Problem, TokenScores
 from tersely.learner.learner import Trainable
 from tersely.models.chat_format import ChatFormat
+from tersely.rollout.requests import prompt_of
+from tersely.storage.records import StepState
 from tersely.tasks.selection import ShuffledEpochs
+from tersely.tasks.task import task_of
 from tersely.trainer.metrics import update_metrics
 from tersely.trainer.updates import MiniBatch
 
@@ -48,23 +53,24 @@ class SupervisedStep:
     """Takes one optimiser step on the next batch of worked solutions."""
 
     def __init__(self, config: SftConfig, examples: Sequence[Example], learner: Trainable) -> None:
-        self._size = min(config.batch_size, len(examples))
+        self.size = min(config.batch_size, len(examples))
+        self.steps = min(math.ceil(config.epochs * len(examples) / self.size), config.steps or sys.maxsize)
         self._stream = ShuffledEpochs(examples, config.seed)
         self._learner = learner
 
     def __call__(self, step: int, lr: float) -> SupervisedResult:
-        batch = self._stream.take(self._size)
+        batch = self._stream.take(self.size)
         weight = 1 / sum(len(example.token_ids) for example in batch)
         batch = [replace(example, weight=weight) for example in batch]
-        return SupervisedResult(
-            MiniBatch(batch, self._learner.update(batch, CrossEntropy(), lr)), self._learner.ranks
-        )
+        update = self._learner.update(batch, CrossEntropy(), lr)
+        return SupervisedResult(MiniBatch(batch, update), self._learner.ranks)
 
-    def state(self) -> dict[str, Any]:
-        return {"position": self._stream.position}
+    @property
+    def state(self) -> StepState:
+        return StepState(self._stream.position)
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._stream.position = state["position"]
+    def restore(self, state: StepState) -> None:
+        self._stream.position = state.position
 
 
 def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftConfig) -> list[Example]:
@@ -83,13 +89,9 @@ def worked_examples(problems: Sequence[Problem], chat: ChatFormat, config: SftCo
     room = min(config.max_length, chat.context_length or config.max_length)
     examples, overlong = [], []
     for problem in solved:
-        prompt = chat.prompt(problem.messages, problem.tools)
-        text = chat.thinking.continuing(
-            problem.solution or "",
-            opened=prompt.opens_thinking,
-            gold=problem.gold,
-            is_reply=config.verifier.lead_in is None,
-        )
+        prompt, is_reply = prompt_of(chat, problem), task_of(problem).verifier.lead_in is None
+        solution, opened = problem.solution or "", prompt.opens_thinking
+        text = chat.thinking.continuing(solution, opened=opened, gold=problem.gold, is_reply=is_reply)
         token_ids = chat.encode(text)
         if token_ids[-1] not in chat.stop_ids:
             token_ids += chat.stop_ids[:1]

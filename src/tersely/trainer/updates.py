@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import torch
 
-from tersely.algorithms.losses import Distill
-from tersely.chat.messages import with_instruction
 from tersely.config.schema import TrainConfig
-from tersely.core.values import Example, Group, Problem
+from tersely.core.values import Example, Group
 from tersely.learner.learner import Trainable, Update
 from tersely.models.chat_format import ChatFormat
+from tersely.rollout.requests import prompt_of
 
 
 @dataclass(frozen=True)
@@ -44,32 +42,19 @@ def run_updates(
 def _examples(
     scored: Sequence[tuple[Group, Sequence[float]]], config: TrainConfig, chat: ChatFormat
 ) -> list[Example]:
-    rows = list(
-        chain.from_iterable(
-            ((group, *row) for row in zip(group.rollouts, values, strict=True)) for group, values in scored
-        )
-    )
+    rows = [(group, *row) for group, values in scored for row in zip(group.rollouts, values, strict=True)]
+    teacher = config.teacher
     # Weights are set before any row is skipped, so skipping cannot change a denominator.
     weights = config.loss.weights([rollout.tokens for _, rollout, _ in rows], config.token_limit)
-    examples = (
-        Example(
-            group.prompt_ids,
-            rollout.token_ids,
-            float(advantage),
-            weight,
-            rollout.origin,
-            None if rollout.log_probs is None else torch.tensor(rollout.log_probs),
-            teacher_prompt_ids=_teacher_prompt(group.problem, config.teacher, chat),
+    examples = []
+    for (group, rollout, advantage), weight in zip(rows, weights, strict=True):
+        sampled = None if rollout.log_probs is None else torch.tensor(rollout.log_probs)
+        told = prompt_of(chat, group.problem, teacher.instruction).token_ids if teacher else ()
+        example = Example(
+            group.prompt_ids, rollout.token_ids, float(advantage), weight, rollout.origin, sampled
         )
-        for (group, rollout, advantage), weight in zip(rows, weights, strict=True)
-    )
+        examples.append(replace(example, teacher_prompt_ids=told))
     return [example for example in examples if not config.loss.ignores(example)]
-
-
-def _teacher_prompt(problem: Problem, teacher: Distill | None, chat: ChatFormat) -> tuple[int, ...]:
-    if teacher is None:
-        return ()
-    return chat.prompt(with_instruction(problem.messages, teacher.instruction), problem.tools).token_ids
 
 
 def _with_old_log_probs(

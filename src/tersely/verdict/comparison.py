@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tersely.config.schema import Goal
-from tersely.core.values import Measure
+from tersely.core.values import LeftOut, Measure
 from tersely.evaluation import intervals
 from tersely.evaluation.intervals import Estimate, Values
 
@@ -107,28 +107,8 @@ class Regression:
     solve_rate_after: float
 
 
-@dataclass(frozen=True)
-class Figures:
-    """The fields that a comparison takes by position. `Comparison` describes them."""
-
-    verdict: Verdict
-    reason: str
-    accuracy_before: float
-    accuracy_after: float
-    accuracy_change: float
-    accuracy_change_ci: tuple[float, float]
-    tokens_before: float
-    tokens_after: float
-    token_cut: float
-    token_cut_ci: tuple[float, float]
-    goal_cut: float
-    goal_max_loss: float
-    problems: int
-    problems_needed: int | None
-
-
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Figures):
+class Comparison:
     """A comparison judges two evaluations of the same problems against a goal. Shares run from 0 to 1.
 
     Attributes:
@@ -173,11 +153,25 @@ class Comparison(Figures):
         runaways_change_ci: The 95% interval of the second less the first.
     """
 
+    verdict: Verdict
+    reason: str
+    accuracy_before: float
+    accuracy_after: float
+    accuracy_change: float
+    accuracy_change_ci: tuple[float, float]
+    tokens_before: float
+    tokens_after: float
+    token_cut: float
+    token_cut_ci: tuple[float, float]
+    goal_cut: float
+    goal_max_loss: float
+    problems: int
+    problems_needed: int | None
     thinking_tokens_before: float | None = None
     thinking_tokens_after: float | None = None
     reply_tokens_before: float | None = None
     reply_tokens_after: float | None = None
-    left_out: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     measure: Measure = "accuracy"
     no_majority: int | None = None
     doubts: list[str] = field(default_factory=list)
@@ -193,9 +187,9 @@ class Comparison(Figures):
 
 @dataclass(frozen=True)
 class Requirement:
-    """A requirement is one half of a goal: the estimate must be at least `least`.
+    """A goal has two requirements, on accuracy and on length. Each says that an estimate is at least `least`.
 
-    For a change in accuracy, `noise` is the variance of one problem's.
+    For a change in accuracy, `noise` is the variance of that change on a single problem.
     """
 
     estimate: Estimate
@@ -237,7 +231,7 @@ def requirements(before: Outcomes, after: Outcomes, goal: Goal) -> tuple[Require
 
 
 def judge(before: Outcomes, after: Outcomes, goal: Goal, measure: Measure = "accuracy") -> Comparison:
-    """Judge by the intervals. Their lower ends, on which a pass rests, take the worst of what is unknown."""
+    """Judge a change by its intervals alone. A pass rests on their lower ends, which assume the worst."""
     change, saving = requirements(before, after, goal)
     worst = intervals.one_of_several_changes(before.best_accuracy, after.accuracy, 1)
     noise = float((after.accuracy - before.best_accuracy).var())
@@ -307,3 +301,27 @@ def _about_length(cut: Requirement, cap: int) -> str:
         "fail": f"The token cut falls short: it is at most {high:.1%}, and {goal}.",
         "inconclusive": f"The token cut is in doubt: it is {low:.1%} to {high:.1%}, and {goal}.",
     }[cut.verdict]
+
+
+def describe_left_out(entry: LeftOut) -> str:
+    return f"Left out of {entry['part']}, because {entry['reason']}: {entry['problems']:,}."
+
+
+def describe_agreement(no_majority: int | None) -> str:
+    meaning = (
+        "Agreement is the share of responses that give the original's own answer, which may be wrong. The "
+        "original's is measured on fresh samples."
+    )
+    if not no_majority:
+        return meaning
+    return f"{meaning} Problems with no clear majority count too, by their commonest answer: {no_majority:,}."
+
+
+def describe_control(kind: str, limit: int | None) -> str:
+    names = {
+        "off": "asked with thinking off",
+        "brief": "told to be brief",
+        "cut": f"cut at {limit}",
+        "forced": f"forced to answer at {limit}",
+    }
+    return names[kind]

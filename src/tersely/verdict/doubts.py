@@ -1,20 +1,21 @@
 """Whether two evaluations are a fair test of a model, and what else a reader of the verdict should know."""
 
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tersely.config.schema import EvalSettings, Goal
-from tersely.core.values import describe_control
+from tersely.config.schema import Goal
+from tersely.config.stored import differences
 from tersely.evaluation import intervals
 from tersely.evaluation.stored import Key, StoredEvaluation, Unknown
 from tersely.inference.settings import Sampling
 from tersely.storage.run_folder import RunFolder
 from tersely.tasks.duplicates import shared_with
 from tersely.tasks.keys import ProblemKey
-from tersely.verdict.comparison import Comparison, judge
+from tersely.verdict.comparison import Comparison, describe_control, judge
 from tersely.verdict.pairing import pair
 
 _SAMPLING = (*Sampling.model_fields, "control")
@@ -26,7 +27,7 @@ _RIGHT_ENOUGH = 0.05  # whatever the goal allows it to lose
 
 @dataclass(frozen=True)
 class Doubt:
-    """One that `voids` the test names a condition of a pass that is not met."""
+    """Something that a reader of the verdict should know. If it `voids` the test, there can be no pass."""
 
     text: str
     voids: bool = False
@@ -43,7 +44,7 @@ def find_doubts(
     return [
         *_about_the_original(before, after, result),
         *map(Doubt, _about_the_unknown(before, after)),
-        *about_the_making(before, after, intended),
+        *_about_the_settings(before, after, intended),
         *_about_the_problems(before, after, result, goal),
     ]
 
@@ -51,7 +52,7 @@ def find_doubts(
 def _about_the_original(
     before: StoredEvaluation, after: StoredEvaluation, result: Comparison
 ) -> Iterator[Doubt]:
-    """An original that is hardly ever right has nothing to lose, so that any model would hold it."""
+    """There is no pass if the original is almost never right, unless the new model clearly beats it."""
     right = "is right" if result.measure == "accuracy" else "agrees with itself"
     share, least = result.accuracy_before, intervals.least_accuracy(pair(before, after)[0].accuracy)
     gained = share > 0 and result.accuracy_change_ci[0] > 0
@@ -67,7 +68,7 @@ def _about_the_original(
 
 
 def _about_the_unknown(before: StoredEvaluation, after: StoredEvaluation) -> Iterator[str]:
-    """Say what has no grade or no length. The intervals already take the worst of it."""
+    """Say which responses have no grade or no length. The intervals already assume the worst of them."""
     for side, whose, counted_as in ((before, "original", "right"), (after, "changed model", "wrong")):
         responses = [one for own in side.responses.values() for one in own]
         causes = Counter(one.unknown for one in responses)
@@ -89,11 +90,11 @@ def _about_the_unknown(before: StoredEvaluation, after: StoredEvaluation) -> Ite
             )
 
 
-def about_the_making(
+def _about_the_settings(
     before: StoredEvaluation, after: StoredEvaluation, intended: Collection[str]
 ) -> Iterator[Doubt]:
     """The evaluations may differ in their model or in their settings, and must share their verifier."""
-    if (versions := (before.verifier["version"], after.verifier["version"]))[0] != versions[1]:
+    if (versions := (before.verifier.version, after.verifier.version))[0] != versions[1]:
         yield Doubt(
             "The evaluations had other versions of the verifier ({} and {}). Repeat each one's command with "
             "--resume, which grades it again.".format(*versions),
@@ -102,10 +103,9 @@ def about_the_making(
     if (control := before.settings.get("control")) and "control" not in intended:
         how = describe_control(control, before.settings.get("control_limit"))
         yield Doubt(f"The baseline is a control: the model was {how}. Evaluate it without --control.", True)
-    first, second = _settings(before), _settings(after)
-    names = [name for name in COMPARED_SETTINGS if first[name] != second[name]]
-    recorded = all("model" in side.record for side in (before, after))
-    models = [side.record["model"] if recorded else _named_model(side) for side in (before, after)]
+    names = list(differences(_settings(before), _settings(after)))
+    recorded = all(side.record.model for side in (before, after))
+    models = [side.record.model if recorded else (side.config["model"], side.url) for side in (before, after)]
     if models[0] != models[1] and (unmeant := [name for name in names if name not in intended]):
         yield Doubt(
             f"The evaluations differ in their model and also in {', '.join(unmeant)}, so either may explain "
@@ -114,24 +114,18 @@ def about_the_making(
         )
     elif names := [name for name in names if name != "control"]:
         yield Doubt(f"The evaluations differ in {', '.join(names)}, which may explain part of the change.")
-    if (limits := sorted(side.record["max_tokens"] for side in (before, after)))[0] != limits[1]:
+    if (limits := sorted(side.sampled_to for side in (before, after)))[0] != limits[1]:
         both = "{:,} and {:,}".format(*limits)
         yield Doubt(f"The evaluations had token limits of {both}, so both are judged at the lower.")
-    if not recorded:
-        yield Doubt(
-            "An earlier release made an evaluation, and did not record its weights or system messages."
-        )
+    if not all("system" in side.record.key_fields for side in (before, after)):
+        yield Doubt("An earlier release made an evaluation, and recorded no weights or system messages.")
 
 
 def _settings(side: StoredEvaluation) -> dict[str, Any]:
-    refused, prompt = side.record.get("refused", ()), side.record["config"].get("prompt", {})
-    sampling = {name: side.settings.get(name, EvalSettings.model_fields[name].default) for name in _SAMPLING}
-    prompts = {f"prompt.{name}": prompt.get(name) or None for name in _PROMPTS}
-    return sampling | dict.fromkeys(refused, "the server's own") | prompts
-
-
-def _named_model(side: StoredEvaluation) -> tuple[str | None, str | None]:
-    return side.record["config"].get("model"), side.url
+    sampling = {name: side.settings[name] for name in _SAMPLING}
+    prompt = side.config["prompt"]
+    prompts = {f"prompt.{name}": json.dumps(prompt[name] or None, sort_keys=True) for name in _PROMPTS}
+    return sampling | dict.fromkeys({*side.record.refused} & {*_SAMPLING}, "the server's own") | prompts
 
 
 def _about_the_problems(
@@ -163,17 +157,17 @@ def seen_in_training(evaluation: StoredEvaluation) -> set[Key]:
     The evaluation has noted those that the model's own hashes show. Rewordings take the text, which only the
     run's folder has.
     """
-    noted = {*evaluation.record.get("trained_on", ())}
+    noted = {*evaluation.record.trained_on}
     seen = {key for key, rows in evaluation.keyed_groups() if rows[0]["id"] in noted} if noted else set()
     run = _run_that_trained(evaluation)
     if not (run and (trained := [*dict.fromkeys(map(ProblemKey.stored_in, run.trained_on()))])):
         return seen
-    tested = [*evaluation.wordings.values()]
+    tested = [*evaluation.keys.values()]
     if not all(problem.gold for problem in (*tested, *trained)):  # golds that only one side has cannot match
         tested, trained = ([problem._replace(gold="") for problem in side] for side in (tested, trained))
-    if not (tested[0].steps and trained[0].steps):  # nor can what an earlier release did not record
+    if not (tested[0].steps and trained[0].steps):  # nor can hashes that only one side has
         tested, trained = ([ProblemKey(*problem[:3]) for problem in side] for side in (tested, trained))
-    copies = zip(evaluation.wordings, shared_with(tested, trained), strict=True)
+    copies = zip(evaluation.keys, shared_with(tested, trained), strict=True)
     return seen | {key for key, copied in copies if copied}
 
 
@@ -183,6 +177,6 @@ def _run_that_trained(evaluation: StoredEvaluation) -> RunFolder | None:
         later = (path for step, path in own.evaluations().items() if step)
         if folder in (own.tests / "after", *later):
             return own
-    model = Path(evaluation.record["config"].get("model", ""))
+    model = Path(evaluation.config["model"])
     run = RunFolder(model.parent)
     return run if model in (run.model, run.master) and run.exists() else None

@@ -17,7 +17,6 @@ def compare_stored(
     before: StoredEvaluation,
     after: StoredEvaluation,
     goal: Goal,
-    *,
     slices: Sequence[str] = (),
     guards: Sequence[Guard] = (),
     worst: int = 0,
@@ -37,9 +36,8 @@ def compare_stored(
         verdict, reason = "fail", f"Responses that run on to the limit have risen, {shares}. {reason}"
     elif verdict != "fail" and (voiding := [doubt.text for doubt in doubts if doubt.voids]):
         verdict, reason = "inconclusive", f"This test cannot give a pass. {' '.join(voiding)}"
-    (thinking_before, reply_before), (thinking_after, reply_after) = map(
-        _token_split, (before, after), outcomes
-    )
+    thinking_before, reply_before = _token_split(before, outcomes[0])
+    thinking_after, reply_after = _token_split(after, outcomes[1])
     return replace(
         result,
         verdict=verdict,
@@ -49,7 +47,7 @@ def compare_stored(
         thinking_tokens_after=thinking_after,
         reply_tokens_before=reply_before,
         reply_tokens_after=reply_after,
-        left_out=before.record.get("left_out", []),
+        left_out=before.record.left_out,
         no_majority=before.result.no_majority,
         doubts=[doubt.text for doubt in doubts],
         slices=parts,

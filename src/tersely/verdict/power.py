@@ -12,9 +12,12 @@ from tersely.evaluation.intervals import least_reach
 
 @dataclass(frozen=True)
 class Power:
-    """`reach` is how far below the change its lower bound lies, and `chance` how often that clears the goal.
+    """What a test can prove of a model that is exactly as accurate as the original.
 
-    `problems_needed` would bring the reach within the goal. No number does if the goal allows no loss.
+    Attributes:
+        reach: How far below the measured change the lower end of its interval lies.
+        chance: How often such a model would pass on accuracy.
+        problems_needed: The test that brings `reach` within the goal, or None if the goal allows no loss.
     """
 
     reach: float

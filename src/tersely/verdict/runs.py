@@ -1,4 +1,4 @@
-"""Judging what a folder holds, be it an evaluation or a run, and several of those against one baseline."""
+"""Judging the model of an evaluation or of a run, and tabulating several against one baseline."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ class EvaluatedModel:
     def open(cls, folder: Path, name: str = "") -> "EvaluatedModel":
         if not (run := RunFolder(folder)).exists():
             evaluation = StoredEvaluation(folder)
-            return cls(name, evaluation, evaluation.record["config"])
+            return cls(name, evaluation, evaluation.config)
         if (run.tests / "after" / SUMMARY).exists():
             folders = [run.tests / "before", run.tests / "after"]
         elif run.split.exists():
@@ -45,7 +45,8 @@ class EvaluatedModel:
                 f"The run '{name or folder}' has no evaluation before and after. Train with --eval-data, or "
                 "use `shorten`."
             )
-        config = run.configs()[-1] | {"recipe": (run.record() or {})["config"]["recipe"]}
+        record = run.record()
+        config = record.configs[-1] | {"recipe": record.config["recipe"]}
         return cls(name, StoredEvaluation(folders[-1]), config, StoredEvaluation(folders[0]), run)
 
     def against(
@@ -58,15 +59,7 @@ class EvaluatedModel:
     ) -> Comparison:
         """Judge the model. A run adds its own slices and guards, and says if its test was seen before."""
         slices = [*dict.fromkeys([*self.config.get("slices", ()), *slices])]
-        result = compare_stored(
-            baseline,
-            self.evaluation,
-            goal,
-            slices=slices,
-            guards=self._guards(goal),
-            worst=worst,
-            intended=intended,
-        )
+        result = compare_stored(baseline, self.evaluation, goal, slices, self._guards(goal), worst, intended)
         if earlier := self.config.get("start_from"):
             seen = (
                 f"This test was seen before, by the run '{Path(earlier).name}' that this one goes on from. "
@@ -77,21 +70,16 @@ class EvaluatedModel:
 
     def _guards(self, goal: Goal) -> list[Guard]:
         count, guards = len(self.config.get("guards", ())), []
-        for number in range(count) if self.run else ():
+        for number in range(count):
             assert self.run
             before, after = (StoredEvaluation(self.run.guard(number, side)) for side in ("before", "after"))
-            name, outcomes = (
-                Path(before.record["config"]["data"]).name,
-                pair(*on_equal_terms(before, after)),
-            )
-            judged = judge_slice("guard", name, outcomes, goal, among=count)
-            guards.append(
-                Guard(**vars(judged), verifier=before.verifier["name"], measure=before.result.measure)
-            )
+            outcomes = pair(*on_equal_terms(before, after))
+            judged = judge_slice("guard", Path(before.config["data"]).name, outcomes, goal, among=count)
+            guards.append(Guard(**vars(judged), verifier=before.verifier.name, measure=before.result.measure))
         return guards
 
 
-def tabulate(tested: Sequence[EvaluatedModel], results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def tabulate(tested: Sequence[EvaluatedModel], results: Sequence[Comparison]) -> list[dict[str, Any]]:
     """Give each model a row, with the settings in which they differ and the main fields of its verdict."""
     settings = [flatten(one.config) for one in tested]
     shared = [key for key in settings[0] if key != "prompt.date" and all(key in own for own in settings)]
@@ -100,7 +88,7 @@ def tabulate(tested: Sequence[EvaluatedModel], results: Sequence[Mapping[str, An
         differing = ["recipe", *(key for key in differing if not key.endswith("recipe"))]
     return [
         {"name": one.name, "settings": {key: own[key] for key in differing}}
-        | {name: value for name, value in result.items() if name in _ROW_FIELDS}
+        | {name: getattr(result, name) for name in _ROW_FIELDS}
         for one, own, result in zip(tested, settings, results, strict=True)
     ]
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from tersely.config.schema import Price
 from tersely.core.progress import duration
+from tersely.evaluation.statistics import Evaluation
 from tersely.evaluation.stored import LATENCY, SUMMARY, StoredEvaluation
-from tersely.storage.files import read_record
+from tersely.storage.files import read_lines, read_record
+from tersely.storage.records import Latency
 from tersely.storage.run_folder import RunFolder
 
 PERCENTILES = (50, 95)
@@ -20,7 +22,7 @@ _PASSES_OF_AN_UPDATE = 3  # a backward pass does twice the arithmetic of a forwa
 
 @dataclass(frozen=True)
 class Savings:
-    """What a shortened model is worth. A figure is None where what it needs was not measured or given.
+    """What a shortened model saves. A figure is None if what it needs was not measured or given.
 
     Attributes:
         model: The name of the original model.
@@ -55,14 +57,14 @@ class Savings:
 def savings_of(
     before: StoredEvaluation, after: StoredEvaluation, saved: float, price: Price, run: RunFolder | None
 ) -> Savings:
-    """Work out the worth of a model that has `saved` so many tokens a request."""
+    """Work out the savings of a model whose mean response is shorter by `saved` tokens."""
     tokens, seconds = _cost(run) if run else (None, None)
     written = datetime.date.fromtimestamp((after.folder / SUMMARY).stat().st_mtime)
-    model = Path(before.record["config"].get("model", ""))
+    model = before.config["model"]
     together = before.folder.resolve().parent == after.folder.resolve().parent  # so one machine timed both
     return Savings(
-        model=model.name if model.is_absolute() else before.record["config"].get("model", ""),
-        date=after.record.get("date", written.isoformat()),
+        model=Path(model).name if Path(model).is_absolute() else model,
+        date=after.record.date or written.isoformat(),
         lengths_before=percentiles(before),
         lengths_after=percentiles(after),
         seconds_before=_latency(before) if together else None,
@@ -83,53 +85,46 @@ def percentiles(evaluation: StoredEvaluation) -> tuple[int, ...]:
 
 def _latency(evaluation: StoredEvaluation) -> tuple[float, ...] | None:
     file = evaluation.folder / LATENCY
-    return tuple(read_record(file)["seconds"]) if file.exists() else None
+    return read_record(file, Latency).seconds if file.exists() else None
 
 
 def _cost(run: RunFolder) -> tuple[int, float]:
     """Add up a run's tokens and seconds, with those of the run that it goes on from, if that is left."""
-    steps, earlier = run.metrics(), run.configs()[0].get("start_from")
+    steps, earlier = run.metrics(), run.record().configs[0].get("start_from")
     parent = RunFolder(Path(earlier)) if earlier else None
-    tokens, seconds = _cost(parent) if parent and parent.exists() else (run.vote_tokens(), 0.0)
+    voted = sum(row["tokens"] for row in read_lines(run.votes))
+    tokens, seconds = _cost(parent) if parent and parent.exists() else (voted, 0.0)
     tokens += sum(row["sampled_tokens"] + _PASSES_OF_AN_UPDATE * row["trained_tokens"] for row in steps)
     inherited = [run.tests / name for name in ("before", "off", "brief")]
     reused = {run.original_validation, *inherited} if parent else set()
     for file in (*run.path.glob(f"eval/*/{SUMMARY}"), *run.tests.glob(f"*/{SUMMARY}")):
         if file.parent not in reused:
-            summary = read_record(file)
-            tokens += round(summary["problems"] * summary["samples"] * summary["mean_tokens"])
+            summary = read_record(file, Evaluation)
+            tokens += round(summary.problems * summary.samples * summary.mean_tokens)
     return tokens, seconds + sum(row["seconds"] for row in steps)
 
 
-def describe_savings(worth: Savings) -> Iterator[tuple[str, str]]:
+def describe_savings(savings: Savings) -> Iterator[tuple[str, str]]:
     """Yield a label and a text for each figure that is known."""
-    price, requests = worth.price_per_mtok, worth.requests_per_day
+    price, requests = savings.price_per_mtok, savings.requests_per_day
 
     def amount(tokens: float) -> str:
         return f"{tokens:,.0f} tokens" + (f", or {_money(tokens * price / 1e6)}" if price else "")
 
     for index, name in enumerate(("Median response", "95th percentile")):
-        text = f"{worth.lengths_before[index]:,} → {worth.lengths_after[index]:,} tokens"
-        if worth.seconds_before and worth.seconds_after:
-            text += f", in {worth.seconds_before[index]:.2f} → {worth.seconds_after[index]:.2f} s"
+        text = f"{savings.lengths_before[index]:,} → {savings.lengths_after[index]:,} tokens"
+        if savings.seconds_before and savings.seconds_after:
+            text += f", in {savings.seconds_before[index]:.2f} → {savings.seconds_after[index]:.2f} s"
         yield name, text
-    change = "Saved" if worth.tokens_saved >= 0 else "Added"
-    yield f"{change} in 1,000 requests", amount(1000 * abs(worth.tokens_saved))
+    change, saved = "Saved" if savings.tokens_saved >= 0 else "Added", abs(savings.tokens_saved)
+    yield f"{change} in 1,000 requests", amount(1000 * saved)
     if requests:
-        yield (
-            f"{change} in a day",
-            f"{amount(requests * abs(worth.tokens_saved))}, at {requests:,.0f} requests",
-        )
-    if worth.training_tokens:
-        yield (
-            "Cost of the run",
-            f"{amount(worth.training_tokens)}; {duration(worth.training_seconds or 0)} of training",
-        )
-    if payback := worth.payback_requests:
-        yield (
-            "Paid back after",
-            f"{payback:,} requests" + (f", or {_days(payback / requests)}" if requests else ""),
-        )
+        yield f"{change} in a day", f"{amount(requests * saved)}, at {requests:,.0f} requests"
+    if cost := savings.training_tokens:
+        yield "Cost of the run", f"{amount(cost)}; {duration(savings.training_seconds or 0)} of training"
+    if payback := savings.payback_requests:
+        days = f", or {_days(payback / requests)}" if requests else ""
+        yield "Paid back after", f"{payback:,} requests{days}"
 
 
 def _money(amount: float) -> str:
@@ -137,6 +132,5 @@ def _money(amount: float) -> str:
 
 
 def _days(days: float) -> str:
-    return (
-        f"{days:,.1f} days" if days >= 1 else f"{24 * days:.2g} hours" if days >= 1 / 24 else "under an hour"
-    )
+    hours = 24 * days
+    return f"{days:,.1f} days" if days >= 1 else f"{hours:.2g} hours" if hours >= 1 else "under an hour"

@@ -10,6 +10,7 @@ from tersely.core.errors import InputError, suggest
 from tersely.core.rows import cell
 from tersely.evaluation import intervals
 from tersely.evaluation.stored import Key, StoredEvaluation
+from tersely.storage.records import ResponseRow
 from tersely.verdict.comparison import Outcomes, Regression, Slice
 from tersely.verdict.pairing import pair
 
@@ -29,18 +30,12 @@ def slice_by(
     for column in filter(None, [*columns, next(usual, None)]):
         if (values := [cell(row, column) for row in rows.values()]) not in sliced:
             sliced.append(values)
-            members |= {
-                (column, value): keys for value, keys in _by_value(dict(zip(rows, values, strict=True)))
-            }
-    return [
-        judge_slice(*name, pair(before, after, keys), goal, among=len(members))
-        for name, keys in members.items()
-    ]
+            for value, keys in _by_value(dict(zip(rows, values, strict=True))):
+                members[column, value] = keys
+    return [judge_slice(*name, pair(before, after, own), goal, len(members)) for name, own in members.items()]
 
 
-def judge_slice(
-    column: str, value: Any, outcomes: tuple[Outcomes, Outcomes], goal: Goal, *, among: int
-) -> Slice:
+def judge_slice(column: str, value: Any, outcomes: Sequence[Outcomes], goal: Goal, among: int) -> Slice:
     """Judge one of so many slices. All their intervals hold together 95% of the time."""
     first, second = outcomes
     change = intervals.one_of_several_changes(first.accuracy, second.accuracy, among)
@@ -79,18 +74,14 @@ def worst_keys(before: StoredEvaluation, after: StoredEvaluation, count: int) ->
 def worst_regressions(before: StoredEvaluation, after: StoredEvaluation, count: int) -> list[Regression]:
     keys = worst_keys(before, after, count)
     rows = {key: rows[0] for key, rows in before.keyed_groups() if key in keys} if keys else {}
-    return [
-        Regression(
-            name_of(rows[key]), key[0], rows[key]["gold"], before.solve_rates[key], after.solve_rates[key]
-        )
-        for key in keys
-    ]
+    rates = {key: (before.solve_rates[key], after.solve_rates[key]) for key in keys}
+    return [Regression(name_of(rows[key]), key[0], rows[key]["gold"], *rates[key]) for key in keys]
 
 
-def name_of(row: dict[str, Any]) -> str:
+def name_of(row: ResponseRow) -> str:
     """Name a row's problem by the data's own id, or else by its line."""
     own = cell(row.get("columns", {}), "id")
-    return f"line {row.get('id', '?')}" if own is None else str(own)
+    return f"line {row['id']}" if own is None else str(own)
 
 
 def _has(column: str, rows: Sequence[dict[str, Any]]) -> bool:
@@ -112,6 +103,5 @@ def _by_value(values: dict[Key, Any]) -> list[tuple[Any, list[Key]]]:
             groups[0, band, f"{edges[band]:g} to {edges[band + 1]:g}"].append(key)
         else:
             groups[0, value, value].append(key)
-    return [
-        (place[2], groups[place]) for place in sorted(groups, key=lambda place: (*place[:2], str(place[2])))
-    ]
+    in_order = sorted(groups, key=lambda place: (*place[:2], str(place[2])))
+    return [(place[2], groups[place]) for place in in_order]

@@ -2,10 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NoReturn, Self
+from typing import ClassVar, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -37,6 +36,7 @@ class JudgeVerifier(Verifier, ChatModelSettings):
     """
 
     kind: ClassVar[str] = "judge"
+    asks_a_model: ClassVar[bool] = True
     rubric: str | None = None
     max_tokens: PositiveInt = 1024
     temperature: NonNegativeFloat = 0.0
@@ -61,18 +61,20 @@ class JudgeVerifier(Verifier, ChatModelSettings):
         rubric = "\n".join(f"- {item}" for item in rubric) if isinstance(rubric, list) else rubric
         return replace(problem, spec={"rubric": str(rubric)} if rubric else {})
 
-    def verify(self, reply: str, problem: Problem) -> NoReturn:
-        raise NotImplementedError("The grader asks a judge in batches, through `questions` and `verdict`.")
-
     def questions(self, reply: str, problem: Problem) -> list[Question]:
-        """List what the judge must pass. A judge favours one place, so a peer's reply gets both in turn."""
+        """List what the judge is asked. It may favour one position, so it sees both orders."""
         rubric = "\n".join(filter(None, [self.rubric, problem.spec.get("rubric")]))
-        if problem.self_gold and not rubric and reply.strip() == problem.gold:
+        if not reply.strip() or (problem.self_gold and not rubric and reply.strip() == problem.gold):
             return []
         swapped = [_question(problem, reply.strip(), "", problem.gold)] if problem.self_gold else []
         return [_question(problem, problem.gold, rubric, reply.strip()), *swapped]
 
-    def verdict(self, reply: str, reviews: Sequence[Reply]) -> Grade:
+    def verify(self, reply: str, problem: Problem, *reviews: Reply) -> Grade:
+        """Grade a reply by the judge's `reviews`, one for each of its `questions`. All must pass it."""
+        if not reply.strip():
+            return Grade("no_answer", reason="The reply is empty.")
+        if len(reviews) != len(self.questions(reply, problem)):
+            return Grade("error", reason="The judge has not been asked.")
         grades = [_grade(reply, review) for review in reviews]
         faults = sorted((grade for grade in grades if not grade.correct), key=lambda grade: grade.failed)
         return faults[0] if faults else Grade("correct", reply.strip())

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from tersely.chat.models import Question
 from tersely.chat.thinking import OTHER_TAGS, ThinkingFormat, format_in
 from tersely.core.rows import UnusableRowError, encodable
 from tersely.core.values import Grade, Problem
 from tersely.plugins.registry import Part, is_built_in
 from tersely.plugins.user_code import short_name, source_digest
+from tersely.storage.records import VerifierRecord
 
 Isolation = Literal["process", "thread", "none"]
 
@@ -47,6 +49,7 @@ class Verifier(Part):
     version: ClassVar[int] = 1  # of a built-in one; raise it when a grade can change
     needs_gold: ClassVar[bool] = False
     gold_columns: ClassVar[tuple[str, ...]] = ()  # names for the gold, before the usual ones
+    asks_a_model: ClassVar[bool] = False  # through `questions`, so that many are asked at once
     own_columns: ClassVar[tuple[str, ...]] = ()  # which it reads itself, so that they get no other role
     # The words that begin a final answer within prose. There are none where the whole reply is the answer.
     lead_in: ClassVar[str | None] = None
@@ -73,6 +76,12 @@ class Verifier(Part):
         return problem
 
     # What follows serves the built-in verifiers and the trainer. It is not public, and may change.
+
+    def questions(self, reply: str, problem: Problem) -> list[Question]:
+        """List what the verifier's chat model is asked about a reply. `verify` gets the answers after its own
+        two arguments.
+        """
+        return []
 
     def reply_in(
         self, response: str, *, opens_thinking: bool, form: ThinkingFormat | None = None
@@ -129,8 +138,8 @@ class Verifier(Part):
     def name(self) -> str:
         return short_name(self.source) if self.source else self.kind
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> VerifierRecord:
         """Return what a run or an evaluation stores, to tell whether two of them measure the same."""
         version = source_digest(self.source) if self.source else self.version
         options = self.model_dump(mode="json", exclude=_OPERATIONAL)
-        return {"name": self.name, "options": options, "version": version}
+        return VerifierRecord(self.name, options, version)

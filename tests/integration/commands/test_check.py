@@ -52,6 +52,7 @@ def test_train_runs_the_same_checks(train, tmp_path, caplog):
 def test_with_a_model_it_shows_the_prompt_and_samples_past_the_limit(tiny, tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", ROWS)
     options = {
+        "recipe": "dler",
         "max_tokens": 1,
         "extract": "last-number",
         "samples": 64,

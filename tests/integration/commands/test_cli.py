@@ -1,19 +1,18 @@
 import inspect
 import json
+import re
 import subprocess
 import sys
 import tomllib
-import typing
 
 import pytest
 import typer
-from support import build_literate_model
+from support import build_literate_model, load_problems
 
 import tersely
 from tersely.api import demo
 from tersely.cli.app import app
 from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 
 
 def test_train_then_eval_as_separate_programs(tiny, sums, tmp_path):
@@ -84,12 +83,11 @@ def test_the_demo_shows_before_and_after_and_never_reuses_a_folder(cli, tmp_path
 def test_a_demo_begun_on_the_first_wordings_resumes_and_is_tested_on_them(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "MODEL", build_literate_model(tmp_path / "model"))
     monkeypatch.setattr(demo, "_TESTING", demo._TESTING | {"eval.limit": 4, "eval.max_tokens": 40})
-    with monkeypatch.context() as earlier:
-        earlier.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2, "data": "demo:train"})
-        tersely.demo(tmp_path / "run", stop_after_tokens=1)
+    monkeypatch.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2})
+    tersely.demo(tmp_path / "run", stop_after_tokens=1)
     result = tersely.demo(tmp_path / "run", stop_after_tokens=600, resume=True)
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) > 1
-    first_test = {problem.question for problem in load_problems("demo:test", Columns(), purpose="eval")}
+    first_test = {problem.question for problem in load_problems("demo2:test", Columns(), purpose="eval")}
     assert {after["problem"] for _, after in result.examples} <= first_test
 
 
@@ -110,9 +108,32 @@ def test_help_puts_shorten_first_and_describes_every_flag(cli):
     assert out.index("Start here") < out.index(" shorten ") < out.index(" train ") < out.index(" rescue ")
     commands = typer.main.get_command(app).commands
     assert [(name, flag.name) for name, c in commands.items() for flag in c.params if not flag.help] == []
+    for name in commands:
+        assert not re.search(
+            r"<\w+(\[\w+\])?>|\[default: \(|In Python", cli(name, "--help")[1].replace("<think>", "")
+        )
+
+
+def test_the_help_of_shorten_begins_with_its_usual_options(cli):
+    out = cli("shorten", "--help")[1]
+    assert re.findall(r"^  (--\S+)", out, re.MULTILINE)[:5] == [
+        "--model",
+        "--data",
+        "--out",
+        "--cut",
+        "--max-loss",
+    ]
+    assert re.search(r"--max-loss POINTS +The most", out)
 
 
 @pytest.mark.parametrize("name", [name for name in tersely.__all__ if name.islower()])
 def test_a_public_function_names_and_types_its_arguments(name):
     function = getattr(tersely, name)
-    assert {*inspect.signature(function).parameters, "return"} == set(typing.get_type_hints(function))
+    signature = inspect.signature(function)
+    assert all(one.annotation is not one.empty for one in signature.parameters.values())
+    assert signature.return_annotation is not signature.empty
+
+
+def test_a_mistyped_argument_is_refused():
+    with pytest.raises(TypeError, match="max_los"):
+        tersely.shorten("model", "data", "out", max_los=1)

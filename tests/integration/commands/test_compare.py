@@ -85,10 +85,10 @@ def test_unlike_evaluations_are_refused(cli, stored, other, message):
     assert message in err
 
 
-def test_another_temperature_is_pointed_out(stored, caplog):
+def test_another_temperature_is_pointed_out(stored):
     result = tersely.compare(stored("before", temperature=0.6), stored("after", temperature=0))
-    assert result.doubts == caplog.messages
-    assert "differ in temperature" in caplog.text
+    (doubt,) = result.doubts
+    assert "differ in temperature" in doubt
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,12 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import make_group, read_jsonl, write_jsonl
+from support import make_group, read_jsonl, write_jsonl, write_stored
 
 import tersely
 from tersely import InputError
 from tersely.core.values import Problem
-from tersely.evaluation.statistics import summarise
-from tersely.evaluation.stored import write_evaluation
 from tersely.storage.run_folder import RunFolder
-from tersely.verifiers.math.verifier import MathVerifier
 
 GOAL = {"cut": 50, "max_loss": 3}
 
@@ -32,18 +29,9 @@ def stored(tmp_path):
             problem = Problem(str(n + 1), ({"role": "user", "content": asked(n)},), "2", columns=columns(n))
             group = make_group([outcome(n)], [(100 if name == "before" else 10) + n % 7], problem=problem)
             groups.append(replace(group, limit=1000))
-        config = {
-            "extract": "committed",
-            "model": model,
-            "eval": {"difficulty_columns": ["level"], **settings},
-        }
-        write_evaluation(
-            tmp_path / name,
-            summarise(groups, MathVerifier()),
-            groups,
-            {"config": config, "model": {"weights": name}},
+        return write_stored(
+            tmp_path / name, groups, model=model, eval={"difficulty_columns": ["level"], **settings}
         )
-        return tmp_path / name
 
     return make
 

@@ -1,6 +1,5 @@
 """The three rules of a pass: unknown responses, what is stored, and the same problem."""
 
-import json
 import re
 import shutil
 from dataclasses import replace
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from chat_server import ChatServer, completion
 from safetensors.torch import load_file, save_file
-from support import make_group, read_jsonl, write_jsonl
+from support import make_group, read_jsonl, write_jsonl, write_stored
 
 import tersely
 from tersely import InputError
@@ -17,8 +16,10 @@ from tersely.config.schema import Goal
 from tersely.core.values import Problem
 from tersely.evaluation import intervals
 from tersely.evaluation.statistics import summarise
-from tersely.evaluation.stored import StoredEvaluation, write_evaluation
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.learner.learner import Learner
+from tersely.storage.records import RunRecord
+from tersely.storage.run_folder import RunFolder
 from tersely.tasks import splitting
 from tersely.verdict.comparison import judge
 from tersely.verdict.pairing import pair
@@ -27,7 +28,7 @@ from tersely.verifiers.math.verifier import MathVerifier
 GOAL = {"cut": 50, "max_loss": 3}
 SUMS = [{"question": f"What is {n} plus {3 * n + 7}?", "answer": 4 * n + 7} for n in range(200)]
 QUIET = {"hardware.precision": "fp32", "report": False}
-FIGURES = summarise([make_group([True], limit=4000)], MathVerifier())
+FIGURES = summarise([make_group([True], limit=4000)])
 
 
 def ask(question, system=None, gold="2", **fields):
@@ -42,10 +43,7 @@ def store(folder, outcomes, tokens, problems=None, text="2", config=None, **abou
         problem, status = problems[n] if problems else ask(f"{n}+1?"), {"empty": "no_answer"}.get(outcome)
         group = make_group([status or outcome], [int(count)], problem=problem)
         groups.append(replace(group, rollouts=(replace(group.rollouts[0], text="" if status else text),)))
-    config = {"extract": "committed", "eval": {}} | (config or {})
-    about = {"config": config, "model": {"weights": folder.name}, "verifier": MathVerifier().record()} | about
-    write_evaluation(folder, replace(FIGURES, problems=len(groups)), groups, about)
-    return folder
+    return write_stored(folder, groups, about, replace(FIGURES, problems=len(groups)), **config or {})
 
 
 def right(n):
@@ -101,7 +99,7 @@ def test_a_few_cut_off_responses_cannot_hide_a_fall(tmp_path):
 def test_false_passes_stay_within_the_nominal_rate_whatever_is_unknown(tmp_path, monkeypatch):
     """The changed model lies just outside the goal, and grades go missing at random or where it is worst."""
     monkeypatch.setattr(intervals, "RESAMPLES", 300)
-    monkeypatch.setattr("tersely.storage.files._flush", lambda _: None)
+    monkeypatch.setattr("tersely.storage.files.flush", lambda _: None)
     random, served, passes = np.random.default_rng(0), {"endpoint": {"url": "http://127.0.0.1:1/v1"}}, []
 
     def hidden(truth, chance):
@@ -190,7 +188,7 @@ def test_tool_calls_are_graded_only_where_a_row_offers_tools(served):
     rows = [{"messages": own, "tools": tools if n < 2 else None} for n, own in enumerate(turns)]
     folder = served("one", lambda n, _: completion(("I cannot.", "...")[n]), rows, verifier="tool-call")
     stored = StoredEvaluation(folder)
-    assert ([*stored.solve_rates.values()], stored.record["left_out"][0]["problems"]) == ([1, 0], 3)
+    assert ([*stored.solve_rates.values()], stored.record.left_out[0]["problems"]) == ([1, 0], 3)
 
 
 def test_a_run_knows_its_model_by_content(train, tiny, sums, tmp_path):
@@ -230,7 +228,7 @@ def test_a_new_run_takes_nothing_from_one_that_never_began(shorten, tiny, tmp_pa
         with pytest.raises(TypeError):
             shorten(None, "b", from_run=first.folder)
     fresh = shorten(other_weights(tiny(), tmp_path / "other"), "b")
-    baselines = [StoredEvaluation(run.folder / "test/before").record["model"] for run in (first, fresh)]
+    baselines = [StoredEvaluation(run.folder / "test/before").record.model for run in (first, fresh)]
     assert baselines[0] != baselines[1]
     assert not (fresh.folder / "eval/original").exists()
     # A run that goes on takes the responses over, but not the time that they took.
@@ -262,7 +260,10 @@ def test_the_model_or_the_settings_may_differ_and_both_only_on_purpose(cli, tmp_
 
 @pytest.mark.parametrize(("gold", "verdict", "accuracy"), [("2", "fail", 1), ("B", "inconclusive", 0.5)])
 def test_another_versions_responses_are_graded_again_or_give_no_pass(tmp_path, gold, verdict, accuracy):
-    problems, old = [ask(f"{n}+1?", gold=gold) for n in range(200)], MathVerifier().record() | {"version": 0}
+    problems, old = (
+        [ask(f"{n}+1?", gold=gold) for n in range(200)],
+        replace(MathVerifier().record(), version=0),
+    )
     before = store(tmp_path / "a", [True, False] * 100, 900, problems, "\\boxed{2}", verifier=old)
     after = store(tmp_path / "b", [True] * 200, 90, problems, "\\boxed{3}")
     result = tersely.compare(before, after, **GOAL)
@@ -346,8 +347,10 @@ def test_a_reports_table_repeats_the_verdicts_of_its_cards(tmp_path):
     for run, tokens in (("a", 100), ("b", 900)):
         store(tmp_path / run / "test/before", [True] * 400, tokens)
         store(tmp_path / run / "test/after", [True] * 400, 90)
-        record = {"format_version": 3, "config": {"recipe": "lead", "model": "m"}, "versions": {}}
-        (tmp_path / run / "run.json").write_text(json.dumps(record))
+        record = RunRecord(
+            config={"recipe": "lead", "verifier": {"kind": "math"}}, verifier=MathVerifier().record()
+        )
+        RunFolder(tmp_path / run).write_record(record)
     page = tersely.report(tmp_path / "a", tmp_path / "b", out=tmp_path / "page.html").read_text()
     cards, rows = (
         re.findall(rf'{tag}(pass|fail|inconclusive)"', page) for tag in ('class="verdict ', '<td class="')

@@ -80,7 +80,7 @@ def test_an_interrupted_evaluation_samples_only_what_is_missing(tiny, sums, tmp_
         tersely.evaluate(tiny(), sums, tmp_path / "broken", **SMALL)
     with (tmp_path / "broken/.finished.jsonl").open("a") as journal:
         journal.write('[{"id": "3", "resp')
-    with pytest.raises(InputError, match=r"differs in config\.seed"):
+    with pytest.raises(InputError, match=r"differs in seed"):
         tersely.evaluate(tiny(), sums, tmp_path / "broken", seed=1, **SMALL)
 
     assert tersely.evaluate(tiny(), sums, tmp_path / "broken", **SMALL) == whole
@@ -117,9 +117,9 @@ def test_several_sets_resume_and_weigh_alike(cli, tiny, sums, tmp_path, requests
 def test_a_preset_brings_its_papers_sets(name, tiny, tmp_path, monkeypatch):
     asked = []
 
-    def load(source, *_, **__):
-        asked.append(source)
-        return ProblemSet([make_group([1]).problem], [], {})
+    def load(task, *_, **__):
+        asked.append(task.data)
+        return ProblemSet(task.adopt([make_group([1]).problem]), [], {})
 
     monkeypatch.setattr("tersely.evaluation.sets.load_set", load)
     suite = tersely.evaluate_sets(tiny(), [], tmp_path / "sets", preset=name, max_tokens=2)

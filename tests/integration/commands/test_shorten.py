@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from rambler import rambler_rows
 from safetensors.torch import load_file
 from support import read_jsonl, write_jsonl
 
@@ -11,7 +12,8 @@ import tersely
 from tersely import InputError
 from tersely.evaluation.evaluator import Evaluator
 from tersely.shortening.controller import Controller
-from tersely.shortening.forecast import Forecast, Forecaster
+from tersely.shortening.forecast import Forecaster
+from tersely.verdict.proof import Forecast
 
 HOLDS = Forecast(0.0, 0.3, 0.6, 0.0, fell=False, short_enough=False)
 MEETS = Forecast(0.1, 0.8, 0.99, 0.99, fell=False, short_enough=True)
@@ -29,10 +31,12 @@ def problems(tmp_path_factory):
 def shorten(tiny, problems, tmp_path, monkeypatch):
     monkeypatch.setattr("tersely.shortening.final_test.write_report", lambda *_: None)  # it takes seconds
 
-    def run(out="run", *, data=problems, settings=None, **options):
+    def run(out="run", *, data=problems, model=None, settings=None, **options):
         options = {"cut": 20, "max_loss": 5, "steps": 6, "lr": 3e-3, "extract": "last-number"} | options
         settings = {"hardware.precision": "fp32", "eval.max_tokens": 32, "eval_every": 2} | (settings or {})
-        return tersely.shorten(tiny(), data, tmp_path / out, profile="cpu", settings=settings, **options)
+        return tersely.shorten(
+            model or tiny(), data, tmp_path / out, profile="cpu", settings=settings, **options
+        )
 
     return run
 
@@ -51,10 +55,12 @@ def stored(path):
     return json.loads(path.read_text())
 
 
-def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shorten, tmp_path):
-    proof = shorten(steps=12)
+def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shorten, rambler, tmp_path):
+    rows = [row | {"question": gap + row["question"]} for gap in ("", " ") for row in rambler_rows(400)]
+    proof = shorten(model=rambler, data=rows, steps=12, lr=1e-3, cut=30)
+    assert proof.accuracy_after > 0.95, "a constant reply would score a quarter"
     run, verdict = proof.folder, stored(proof.folder / "verdict.json")
-    assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 40)
+    assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 100)
     assert list(verdict["controls"]) == ["brief", "cut", "forced"]
     assert not (run / "candidates").exists()
 
@@ -68,18 +74,18 @@ def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shor
     )
     assert sum(map(len, parts)) == len(set.union(*parts))
     assert [len(stored(run / "split.json")[part]) for part in ("train", "validation", "test")] == [
-        200,
-        20,
-        40,
+        500,
+        50,
+        100,
     ]
 
     rows = read_jsonl(run / "test/after/samples.jsonl")
     test = write_jsonl(
-        tmp_path / "test.jsonl", [{"question": row["problem"], "answer": 2} for row in rows[::4]]
+        tmp_path / "test.jsonl", [{"question": row["problem"], "answer": row["gold"]} for row in rows[::4]]
     )
     options = {"max_tokens": 32, "extract": "last-number", "settings": {"hardware.precision": "fp32"}}
     tersely.evaluate(proof.model, test, tmp_path / "again", **options)
-    again = tersely.compare(run / "test/before", tmp_path / "again", cut=20, max_loss=5)
+    again = tersely.compare(run / "test/before", tmp_path / "again", cut=30, max_loss=5)
     assert vars(again).items() <= vars(proof).items()
 
 
@@ -99,13 +105,14 @@ def test_a_missed_goal_exits_with_3_says_why_and_leaves_a_model(cli, tiny, probl
 
 def test_a_fall_restores_the_weights_and_the_best_is_kept_not_the_last(shorten, foretell, monkeypatch):
     foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": FALLS, "merge-000004": FALLS})
-    after, steer = {}, Controller.steer
+    after, prepare = {}, Controller.prepare_step
 
-    def watched(self, step, **options):
-        steer(self, step, **options)
-        after[step] = {name: tensor.clone() for name, tensor in self.run.learner.weights().items()}
+    def watched(self, recipe):
+        trainer = self._trainer
+        after[trainer.done] = {name: tensor.clone() for name, tensor in trainer.learner.weights().items()}
+        prepare(self, recipe)
 
-    monkeypatch.setattr(Controller, "steer", watched)
+    monkeypatch.setattr(Controller, "prepare_step", watched)
     proof = shorten()
     torch.testing.assert_close(after[4], after[2], rtol=0, atol=0)
     assert all(torch.equal(tensor, after[2][name]) for name, tensor in weights(proof.model).items())
@@ -131,15 +138,15 @@ def test_a_merge_that_does_better_is_the_model(shorten, foretell, tiny):
 def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypatch, stop):
     foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": HOLDS, "merge-000004": FALLS})
     whole = shorten("whole")
-    made, run = [], Evaluator.run
+    made, run = [], Evaluator._run
 
-    def interrupted(self, policy, out, **options):
-        made.append(out.name)
-        if out.name == stop and made.count(stop) == 1:
+    def interrupted(self, policy, out, *rest):
+        made.append(name := out.name.strip(".").removesuffix(".draft"))
+        if name == stop and made.count(stop) == 1:
             raise KeyboardInterrupt
-        return run(self, policy, out, **options)
+        return run(self, policy, out, *rest)
 
-    monkeypatch.setattr(Evaluator, "run", interrupted)
+    monkeypatch.setattr(Evaluator, "_run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         shorten("broken")
     assert weights(whole.folder.with_name("broken") / "model")
@@ -148,6 +155,21 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypat
     for name in ("verdict.json", "search.json"):
         assert stored(resumed.folder / name) == stored(whole.folder / name)
     assert made.count("before") == 1
+
+
+def test_several_recipes_run_in_turn_and_a_resume_keeps_the_list(shorten, foretell, monkeypatch):
+    foretell({"step-000002": HOLDS, "step-000004": HOLDS})
+    whole = shorten("whole", recipe=["grpo", "lead"], steps=4)
+    rewards = [
+        {key for key in row if key[:7] == "reward_"} for row in read_jsonl(whole.folder / "metrics.jsonl")
+    ]
+    assert rewards[0] == rewards[1] != rewards[2] == rewards[3]
+    with monkeypatch.context() as patch:
+        patch.setattr("tersely.trainer.loop.deferred_interrupts", lambda: nullcontext(Mock()))
+        with pytest.raises(KeyboardInterrupt):
+            shorten("broken", recipe=["grpo", "lead"], steps=4)
+    resumed = shorten("broken", steps=4, resume=True)
+    torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
 
 
 def test_a_stopped_run_can_be_told_to_end_where_it_is(shorten, monkeypatch):

@@ -94,7 +94,7 @@ def parse(example):
     elif example.language == "jsonl":
         for line in example.code.splitlines():
             json.loads(line)
-    else:
+    elif example.language != "text":
         raise AssertionError(f"The test does not know the language '{example.language}'.")
 
 

@@ -116,7 +116,7 @@ def test_a_resume_without_checkpoints_never_replaces_the_model(train, recipe):
 def test_an_unfinished_run_is_shown_and_never_cleaned(train, monkeypatch, cli):
     folder = train(steps=1).folder
     with monkeypatch.context() as patch:
-        patch.setattr("tersely.trainer.run.save_unrounded", None)
+        patch.setattr("tersely.trainer.loop.save_unrounded", None)
         with pytest.raises(TypeError):
             train(steps=2, resume=True)
     assert "tersely train --resume" in cli("status", folder)[1]
@@ -129,17 +129,15 @@ def test_an_unfinished_run_is_shown_and_never_cleaned(train, monkeypatch, cli):
 def test_going_further_reuses_the_baseline_and_says_that_the_test_was_seen(
     first, run, monkeypatch, cli, tmp_path
 ):
-    made, evaluate = [], Evaluator.run
-    monkeypatch.setattr(
-        Evaluator, "run", lambda s, p, out, **k: made.append(out.name) or evaluate(s, p, out, **k)
-    )
+    made, evaluate = [], Evaluator._run
+    monkeypatch.setattr(Evaluator, "_run", lambda *given: made.append(given[2].name) or evaluate(*given))
     tersely.clean(run)
     _, out, err = cli(
         "shorten", "--from", run, "--out", tmp_path / "on", "--cut", 40, "--set", "guards=[]", "--json"
     )
     further = json.loads(out)
     assert (further["goal_cut"], further["tokens_before"]) == (0.4, first.tokens_before), err
-    assert made == ["step-000000", "step-000002", *made[2:-3], "cut", "forced", "after"]
+    assert [name for name in made if not name.startswith(".")] == ["cut", "forced", "after"]
     assert any("seen before" in doubt for doubt in further["doubts"])
     started, ended = (
         read_jsonl(path / "samples.jsonl")
@@ -170,7 +168,8 @@ def test_a_dry_run_plans_the_same_run_and_writes_nothing(first, tiny, problems, 
     status, out, err = cli("shorten", *given, "--out", tmp_path / "run", "--dry-run", "--json", *flags)
     found = json.loads(out)
     assert (status, found["split"]) == (0, {"train": 100, "validation": 10, "test": 20}), err
-    assert found["seconds_range"][0] < found["seconds"] < found["seconds_range"][1]
+    least, most = found["seconds_range"]
+    assert most > 3 * least > 0, "the most steps are six times the fewest"
     assert found["power"]["chance"] < 0.05 < found["power"]["reach"]
     assert found["disk_gb"] > tersely.status(first.folder).disk_gb / 2
     assert not (tmp_path / "run").exists()

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process
 
 def killed(run, monkeypatch, place, calls, delay):
     """Run in a child that is killed `delay` seconds after its nth call of `place`. Says if it was."""
+    original, seen = getattr(*place), []
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL)
         return status != 0
-    original, seen = getattr(*place), []
 
     def counting(*arguments):
         seen.append(None)
@@ -54,7 +54,7 @@ def test_twenty_kills_change_no_weight_and_no_row(train, worked, monkeypatch, tm
     whole, draw, kills, half_saved = outcome(run("whole")), random.Random(0), 0, 0
     for attempt in range(200):
         if attempt % 2:
-            moment = (files, "_flush"), draw.randint(2, 6), draw.uniform(1e-5, 0.002)
+            moment = (files, "flush"), draw.randint(2, 6), draw.uniform(1e-5, 0.002)
         else:
             moment = (ReinforcementStep, "__call__"), draw.randint(1, 2), draw.uniform(1e-5, 0.05)
         if killed(run, monkeypatch, *moment):

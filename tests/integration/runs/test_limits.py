@@ -19,7 +19,7 @@ from tersely.learner.learner import Learner
 from tersely.models.shape import ModelShape
 from tersely.rollout.policy import TokenPolicy
 from tersely.storage import files
-from tersely.trainer.setup.disk import disk_gb
+from tersely.trainer.saving import disk_gb
 
 QUIET = {"hardware.precision": "fp32", "report": False}
 SWITCHED = TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
@@ -71,7 +71,7 @@ def test_a_measured_limit_fits_the_recipes_share_and_a_resume_keeps_it(wordy, mo
     assert 2 < limits[0] < limits[1]
     assert [run.metrics[0]["max_tokens"] for run in (tight, loose)] == limits
     assert loose.metrics[0]["accuracy"] > 0.1
-    monkeypatch.setattr("tersely.trainer.setup.token_limit.load_policy", None)
+    monkeypatch.setattr("tersely.trainer.baseline.load_policy", None)
     for changes in ({}, {"recipe": "dler"}):
         assert config_of(wordy("tight", steps=2, resume=True, **changes))["max_tokens"] == limits[0]
 
@@ -211,7 +211,7 @@ def only_lora_fits(monkeypatch):
         "load",
         lambda name: ModelShape(**vars(own := load(name)) | {"weights": 50_000 * own.weights}),
     )
-    monkeypatch.setattr("tersely.trainer.setup.memory.available_gb", lambda _: 8)
+    monkeypatch.setattr("tersely.trainer.memory.available_gb", lambda _: 8)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e12))
 
 
@@ -222,7 +222,7 @@ def test_lora_is_taken_where_only_it_fits_and_a_resume_keeps_it(
     first = config_of(train(lr=lr, steps=1))
     assert (first["learner"]["lora_rank"], first["lr"]) == (16, pytest.approx(expected))
     assert "So the run trains LoRA adapters of rank 16" in caplog.text
-    monkeypatch.setattr("tersely.trainer.setup.memory.available_gb", lambda _: 800)
+    monkeypatch.setattr("tersely.trainer.memory.available_gb", lambda _: 800)
     assert config_of(train(lr=lr, steps=2, resume=True)) == first | {"steps": 2}
     assert config_of(train("roomy", lr=lr, steps=1))["learner"]["lora_rank"] == 0
 

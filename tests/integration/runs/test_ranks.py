@@ -192,7 +192,7 @@ def test_the_estimate_counts_a_model_that_it_never_loads(tmp_path):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_loads(train, monkeypatch):
-    monkeypatch.setattr("tersely.trainer.setup.memory.available_gb", lambda _: 1e-5)
+    monkeypatch.setattr("tersely.trainer.memory.available_gb", lambda _: 1e-5)
     monkeypatch.setattr("tersely.trainer.engines.load_model", None)
     with pytest.raises(InputError, match="GB a rank"):
         train()

@@ -99,7 +99,7 @@ def test_dler_learns_through_a_server_that_restarts(train, sums, tmp_path, monke
             server.kill()
     accuracy = [row["accuracy"] for row in run.metrics]
     assert fmean(accuracy[-3:]) > fmean(accuracy[:3]) + 0.2
-    assert max(row["sampler_gap"] or 0 for row in run.metrics) < 0.05
+    assert 0 < max(row["sampler_gap"] for row in run.metrics if row["updates"]) < 0.05
     assert after.pass_at_1 > before.pass_at_1 + 0.2
     assert "gets them again" in caplog.text
 

@@ -172,10 +172,10 @@ def test_training_takes_the_clear_majorities_and_votes_only_once(train, wordy, p
     assert record["left_out"][-1]["problems"] == record["vote"]["no_majority"] == 30 - len(clear)
 
     with monkeypatch.context() as patch:
-        patch.setattr("tersely.trainer.run.Engines", None)
+        patch.setattr("tersely.trainer.loop.Engines", None)
         with pytest.raises(AttributeError):  # after the vote, and before any step
             train("broken", **options)
-    monkeypatch.setattr(vote.Vote, "_sample", None)
+    monkeypatch.setattr(vote.Vote, "_hold", None)
     assert len(tersely.train(None, None, whole.folder.with_name("broken"), resume=True).metrics) == 2
     resumed = train(
         "broken", model=wordy, data=prompts, steps=3, resume=True, settings={"eval.max_tokens": 16}

@@ -9,6 +9,7 @@ import datasets
 import pandas as pd
 import pytest
 from chat_server import completion
+from rambler import rambler_rows
 from support import TEMPLATE, build_literate_model, build_model, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -53,27 +54,26 @@ def served(server, tmp_path):
     return run
 
 
-def test_shorten_learns_from_a_function_with_no_gold(tiny, checks, cli, tmp_path):
-    prompts = [(f"{n:08b}".replace("0", "u").replace("1", "a"), "13"[n % 2]) for n in range(160)]
-    rows = [{"prompt": text + digit, "digit": digit} for text, digit in prompts]
+def test_shorten_learns_from_a_function_with_no_gold(rambler, checks, cli, tmp_path):
+    rows = [{"prompt": row["question"], "digit": str(row["answer"])} for row in rambler_rows(400)]
     data = write_jsonl(
         tmp_path / "prompts.jsonl", [*rows, {"prompt": "u" * 3000, "digit": "1"}, {"prompt": ""}]
     )
-    settings = ["eval.max_tokens=24", "eval.samples=2", "eval_every=16", "hardware.precision=fp32"]
+    settings = ["eval.max_tokens=48", "eval.samples=2", "eval_every=12", "hardware.precision=fp32"]
     status, out, err = cli(
-        *("shorten", "--model", tiny(), "--data", data, "--out", tmp_path / "run", "--json"),
-        *("--verifier", f"{checks}:has_its_digit", "--steps", 16, "--lr", 4e-3, "--max-tokens", 24),
-        *("--cut", 20, *(f"--set={setting}" for setting in settings)),
+        *("shorten", "--model", rambler, "--data", data, "--out", tmp_path / "run", "--json"),
+        *("--verifier", f"{checks}:has_its_digit", "--steps", 12, "--lr", 1e-3, "--max-tokens", 24),
+        *("--cut", 20, "--max-loss", 6, *(f"--set={setting}" for setting in settings)),
     )
     proof = json.loads(out)
     assert (status, proof["verdict"]) == (0, "pass"), err
-    assert proof["accuracy_before"] < 0.15 < 0.35 < proof["accuracy_after"]
+    assert proof["accuracy_after"] > 0.95, "a constant reply would score a quarter"
     assert sorted(proof["controls"]) == ["brief", "cut", "forced"]
     assert [(entry["reason"][:18], entry["problems"]) for entry in proof["left_out"]] == [
         ("the row is unusabl", 1),
         ("the prompt is over", 1),
     ]
-    assert "because the prompt is over 2,024 tokens: 1." in (tmp_path / "run/report.html").read_text()
+    assert "because the prompt is over 2,000 tokens: 1." in (tmp_path / "run/report.html").read_text()
     assert json.loads((tmp_path / "run/run.json").read_text())["verifier"]["name"] == "checks:has_its_digit"
 
 
@@ -163,9 +163,10 @@ def test_compare_refuses_another_verifier_or_option_and_warns_of_another_version
     ):
         with pytest.raises(InputError, match=message):
             tersely.compare(tmp_path / "first", tmp_path / other)
-    assert tersely.compare(tmp_path / "first", tmp_path / "later").accuracy_after == 1
-    assert "other versions of the verifier" in caplog.text
-    assert "differ in prompt.system" in caplog.text
+    result = tersely.compare(tmp_path / "first", tmp_path / "later")
+    assert result.accuracy_after == 1
+    assert "other versions of the verifier" in " ".join(result.doubts)
+    assert "differ in prompt.system" in " ".join(result.doubts)
 
 
 def test_conversations_that_end_alike_are_distinct_problems(served, tmp_path):

@@ -21,9 +21,10 @@ from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
 from tersely.rollout.chat_models import ChatModels
 from tersely.rollout.grader import Grader
-from tersely.rollout.policy import Task, TokenPolicy
+from tersely.rollout.policy import TokenPolicy
+from tersely.rollout.requests import SampleRequest
 from tersely.rollout.workbench import StepWorkbench
-from tersely.verifiers.math.verifier import MathVerifier
+from tersely.tasks.task import Variant
 
 GOOD, WRONG, BARE = ("1 + 1 = 2", "correct"), ("1 + 2 = 3", "wrong"), ("The answer is 2.", "correct")
 
@@ -166,9 +167,7 @@ def test_shortening_takes_the_middle_of_the_response_and_then_of_the_critique():
 
 def test_an_overlong_refinement_prompt_is_shortened_and_counted(tmp_path):
     folder = build_literate_model(tmp_path, max_position_embeddings=256)
-    policy = TokenPolicy(
-        ChatFormat.load(folder), load_sampler(folder), Grader(MathVerifier(extract="last-number"))
-    )
+    policy = TokenPolicy(ChatFormat.load(folder), load_sampler(folder), Grader())
     bench = StepWorkbench(policy, ChatModels(CPU, SamplerSettings(), policy), Sampling())
     group = make_group([0], limit=8)
     Critique().refine([replace(group, rollouts=(replace(group.rollouts[0], text="x" * 500),))], bench)
@@ -177,9 +176,11 @@ def test_an_overlong_refinement_prompt_is_shortened_and_counted(tmp_path):
 
 def test_the_policy_carries_on_as_it_would_have_written(tmp_path):
     folder = build_literate_model(tmp_path)
-    policy = TokenPolicy(ChatFormat.load(folder), load_sampler(folder), Grader(MathVerifier()))
+    policy = TokenPolicy(ChatFormat.load(folder), load_sampler(folder), Grader())
     bench = StepWorkbench(policy, ChatModels(CPU, SamplerSettings(), policy), Sampling())
-    (group,) = policy.sample([Task(make_group([0]).problem, 0, 1, 8)], Sampling(temperature=0))
+    (group,) = policy.sample(
+        [SampleRequest(make_group([0]).problem, 0, 1, Variant(Sampling(temperature=0), 8))]
+    )
     written = group.rollouts[0].token_ids
     assert bench.carry_on([]) == []
     assert bench.carry_on([(group, "", 3)]) == [policy.chat.decode(written[:3])]

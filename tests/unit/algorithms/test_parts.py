@@ -160,14 +160,14 @@ def test_importance_sampling_leaves_the_kl_penalty_alone():
     assert loss_and_gradient(loss, 1.0, [0.0], **fields)[0] == pytest.approx([-2 + 0.05])
 
 
-@pytest.mark.parametrize(
-    ("flags", "cap"),
-    [({}, None), ({"overlap": True}, 2), ({"overlap": True, "sampling.top_p": 0.9}, None)],
-)
-def test_a_users_loss_gets_importance_sampling_where_it_is_needed_and_unbiased(flags, cap, caplog):
-    flags = {"model": "", "data": "", "profile": "cpu", "loss": Reinforce()} | flags
-    assert resolve_train("dler", flags, detect_profile=None).loss.correction_cap == cap
-    assert ("This run does without it" in caplog.text) == ("sampling.top_p" in flags)
+def test_a_users_loss_gets_importance_sampling_where_it_is_needed_and_is_refused_where_that_is_biased():
+    def cap(**flags):
+        flags |= {"model": "", "data": "", "profile": "cpu", "loss": Reinforce()}
+        return resolve_train("dler", flags, detect_profile=None).loss.correction_cap
+
+    assert (cap(), cap(overlap=True)) == (None, 2)
+    with pytest.raises(InputError, match="bias the importance sampling"):
+        cap(overlap=True, sampling={"top_p": 0.9})
 
 
 def test_a_run_stored_without_importance_sampling_resumes_without_it(tmp_path):

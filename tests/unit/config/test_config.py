@@ -4,7 +4,7 @@ import pytest
 
 import tersely
 from tersely import InputError
-from tersely.cli.output import show_settings
+from tersely.cli.results import show_settings
 from tersely.config.layers import parse_assignments
 from tersely.config.resolve import resolve_train
 from tersely.config.schema import Pipeline

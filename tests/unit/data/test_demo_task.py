@@ -3,10 +3,10 @@ import json
 import re
 
 import pytest
+from support import load_problems
 
 from tersely import grade
 from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 from tersely.data.sources.demo import EDITIONS, SIZES, generate
 
 

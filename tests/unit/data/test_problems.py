@@ -6,11 +6,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import write_jsonl
+from support import load_problems, write_jsonl
 
 from tersely import InputError
 from tersely.data.columns import Columns
-from tersely.data.loading import fingerprint, load_problems
+from tersely.data.loading import fingerprint
 from tersely.tasks.selection import ShuffledEpochs
 
 ROWS = [{"question": "Café: 1, then 2?", "answer": "3"}, {"question": "Half\nof 5?", "answer": "2.5"}]

@@ -36,13 +36,13 @@ def test_the_majority_votes_by_meaning(answers, credit):
 
 
 def test_cut_off_responses_are_wrong_and_their_tokens_count():
-    result = summarise([make_group([1, "cut_off"], [10, 90]), make_group([0, "timeout"], [10, 10])], MATH)
+    result = summarise([make_group([1, "cut_off"], [10, 90]), make_group([0, "timeout"], [10, 10])])
     assert (result.pass_at_1, result.mean_tokens, result.truncated) == (0.25, 30, 0.25)
     assert (result.pass_at_k, result.grader_failures) == ({1: 0.25, 2: 0.5}, 1)
 
 
 def test_votes_among_fewer_samples_are_disjoint():
-    assert majority_at_k([make_group([1, 1, 0, 0, 1])], 2, MATH) == 0.5
+    assert majority_at_k([make_group([1, 1, 0, 0, 1])], 2) == 0.5
 
 
 @pytest.mark.parametrize(
@@ -59,14 +59,14 @@ def test_results_by_difficulty(levels, expected):
         replace(g, problem=replace(g.problem, columns={"Level": v}))
         for g, v in zip(groups, levels, strict=True)
     ]
-    table = summarise(rated, MATH, ["difficulty", "level"]).by_difficulty
+    table = summarise(rated, ["difficulty", "level"]).by_difficulty
     assert [(row["difficulty"], row["problems"], row["accuracy"]) for row in table] == expected
 
 
 def test_many_ratings_are_put_into_fifths():
     group = make_group([1])
     rated = [replace(group, problem=replace(group.problem, columns={"level": n / 7})) for n in range(50)]
-    assert [row["problems"] for row in summarise(rated, MATH, ["level"]).by_difficulty] == [10] * 5
+    assert [row["problems"] for row in summarise(rated, ["level"]).by_difficulty] == [10] * 5
 
 
 def test_traces_count_steps_and_whole_words_of_doubt():
@@ -76,6 +76,6 @@ def test_traces_count_steps_and_whole_words_of_doubt():
         group, rollouts=tuple(replace(r, text=t) for r, t in zip(group.rollouts, texts, strict=True))
     )
     figures = [
-        (row["steps"], row["tokens_per_step"], row["doubt_words"]) for row in summarise([group], MATH).traces
+        (row["steps"], row["tokens_per_step"], row["doubt_words"]) for row in summarise([group]).traces
     ]
     assert figures == [(2, 4, 2), (1, 4, 0), (3, 4, 4)]

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tersely.core.values import Problem
+from tersely.core.values import Group, Problem, Rollout
 from tersely.evaluation.votes import Tally, count_votes
 from tersely.rollout.grader import Grader
-from tersely.rollout.grading import Response, UngradedGroup, grade_group
+from tersely.rollout.grading import grade_group, ungraded
+from tersely.tasks.task import Task
 from tersely.verifiers.catalogue import build_verifier
 
 TABLE = "CREATE TABLE t (n INT); INSERT INTO t VALUES (1), (2);"
@@ -16,10 +17,11 @@ def same_first_word(reply, row):
 
 
 def tally(verifier, replies):
-    grader = Grader(build_verifier({"kind": verifier, "isolation": "none"}))
-    problem = Problem("1", ({"role": "user", "content": "?"},), "", spec={"db": TABLE}, self_gold=True)
-    responses = [Response((7, 7), reply or "\\boxed{9}", finished=reply is not None) for reply in replies]
-    return count_votes(grader, grade_group(grader, UngradedGroup(problem, responses, 8)))
+    task = Task(verifier=build_verifier({"kind": verifier, "isolation": "none"}))
+    question = ({"role": "user", "content": "?"},)
+    problem = Problem("1", question, "", spec={"db": TABLE}, self_gold=True, task=task)
+    rollouts = tuple(Rollout((7, 7), reply or "\\boxed{9}", ungraded(reply is not None)) for reply in replies)
+    return count_votes(grader := Grader(), grade_group(grader, Group(problem, (), rollouts, 8)))
 
 
 def call(city):

@@ -43,8 +43,7 @@ def test_refused_settings_are_dropped_once_and_recorded(server, evaluate, tmp_pa
     assert len(server.requests) == 10 + len(names)
     assert caplog.text.count("The server refuses") == 2
     assert json.loads((tmp_path / "eval/summary.json").read_text())["refused"] == ["seed", "temperature"]
-    tersely.compare(tmp_path / "before", tmp_path / "eval")
-    assert "differ in temperature" in caplog.text
+    assert "differ in temperature" in tersely.compare(tmp_path / "before", tmp_path / "eval").doubts[0]
 
 
 def test_a_server_that_names_no_field_still_gets_the_standard_ones(server, evaluate, caplog):

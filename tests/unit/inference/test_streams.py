@@ -4,12 +4,13 @@ import json
 
 import pytest
 from chat_server import completion
-from support import read_jsonl
+from support import ROOT, read_jsonl
 
 import tersely
 from tersely import InputError, ServiceError
 from tersely.chat.models import Endpoint
 from tersely.storage.files import read_record
+from tersely.storage.records import RunRecord
 
 KEY = "sk-made-up-0123456789"
 END = [
@@ -179,12 +180,9 @@ def test_only_openais_own_host_gets_its_key_unasked(url, gets_it):
 
 
 def test_a_stored_run_does_not_pass_for_having_named_the_key(tmp_path):
-    stored = {
-        "format_version": 3,
-        "config": {"verifier": {"key_variable": "OPENAI_API_KEY"}, "endpoint": {"key_variable": "MINE"}},
-    }
+    stored = json.loads((ROOT / "tests/compat/v3/train/run.json").read_text())
+    stored["config"]["verifier"]["key_variable"] = "OPENAI_API_KEY"
+    stored["config"]["endpoint"]["key_variable"] = "MINE"
     (tmp_path / "run.json").write_text(json.dumps(stored))
-    assert read_record(tmp_path / "run.json")["config"] == {
-        "verifier": {"key_variable": None},
-        "endpoint": {"key_variable": "MINE"},
-    }
+    config = read_record(tmp_path / "run.json", RunRecord).config
+    assert [config[table]["key_variable"] for table in ("verifier", "endpoint")] == [None, "MINE"]

@@ -1,16 +1,18 @@
 import json
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import pairwise
 
 import pytest
+from pydantic import TypeAdapter
 from support import store_evaluation
 
 from tersely.config.schema import Goal, TrainConfig
 from tersely.evaluation.stored import StoredEvaluation
 from tersely.shortening.controller_state import ControllerState
-from tersely.shortening.forecast import Forecast, Forecaster
+from tersely.shortening.forecast import Forecaster
 from tersely.trainer.diagnosis import diagnose
+from tersely.verdict.proof import Forecast
 
 HOLDS = Forecast(0.0, 0.3, 0.6, 0.0, fell=False, short_enough=False)
 MEETS = Forecast(0.1, 0.8, 0.99, 0.99, fell=False, short_enough=True)
@@ -22,15 +24,15 @@ def lengths(*correct, wrong=10):
 
 
 def test_the_limit_tightens_only_as_far_as_correct_responses_fit():
-    state = ControllerState.begin(lengths(*range(110, 210, 10)), cut=0.7, ceiling=1000)
+    state = ControllerState.begin(lengths(*range(110, 210, 10)), 53.25, ceiling=1000)
     assert (state.limit, state.floor) == (140, 53)
     limits = []
     for correct in ([130] * 10, [], [10] * 10, [10] * 10, [10] * 10):
         state.advance(len(limits) + 1, HOLDS, lengths(*correct), last=False)
         limits.append(state.limit)
     assert limits == [130, 130, 91, 64, 53]
-    assert ControllerState.begin(lengths(*range(10, 50, 10), wrong=96), 0.9, 1000).limit == 40
-    assert ControllerState.begin(lengths(), 0.7, ceiling=150).limit == 150
+    assert ControllerState.begin(lengths(*range(10, 50, 10), wrong=96), 19, 1000).limit == 40
+    assert ControllerState.begin(lengths(), 60, ceiling=150).limit == 150
 
 
 def test_a_limit_that_failed_is_never_tried_again_and_three_falls_end_it():
@@ -42,7 +44,7 @@ def test_a_limit_that_failed_is_never_tried_again_and_three_falls_end_it():
         limits.append(state.limit)
     assert limits == [70, 100, 81, 100, 100]
     assert (state.finished, state.safe_step, state.best.forecast) == (True, 3, HOLDS)
-    assert ControllerState.from_record(json.loads(json.dumps(state.record()))) == state
+    assert TypeAdapter(ControllerState).validate_json(json.dumps(asdict(state))) == state
 
 
 def test_accuracy_ranks_before_length():

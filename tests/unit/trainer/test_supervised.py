@@ -1,10 +1,9 @@
 import pytest
-from support import END, TEMPLATE, build_literate_model, write_jsonl
+from support import END, TEMPLATE, build_literate_model, load_problems, write_jsonl
 
 import tersely
 from tersely.config.schema import SftConfig
 from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 from tersely.models.chat_format import ChatFormat
 from tersely.trainer.supervised import worked_examples
 

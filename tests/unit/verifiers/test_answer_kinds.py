@@ -3,10 +3,9 @@
 from collections import Counter
 
 import pytest
-from support import write_jsonl
+from support import load_problems, write_jsonl
 
 from tersely.data.columns import Columns
-from tersely.data.loading import load_problems
 from tersely.verifiers.math.verifier import MathVerifier
 
 GASES = ["neon", "argon", "carbon dioxide", "12"]

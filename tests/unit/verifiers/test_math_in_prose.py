@@ -124,6 +124,6 @@ def test_any_gold_that_is_read_equals_itself_when_boxed(written):
 def test_the_function_and_the_command_read_a_gold_alike(tmp_path):
     golds = ["2 + 5 = 7\n#### 7", "7-", '["7", "14/2"]', "(7)", "n/a", "", "{'a': 7}"]
     file = write_jsonl(tmp_path / "a.jsonl", [{"gold": gold, "response": r"\boxed{7}"} for gold in golds])
-    statuses = [found.status for found in grade_file(file, "committed", False, None, {})]
+    statuses = [found.status for found in grade_file(file)]
     assert statuses == [grade(r"\boxed{7}", gold).status for gold in golds]
     assert statuses[:6] == ["correct", "wrong", "correct", "error", "error", "error"]

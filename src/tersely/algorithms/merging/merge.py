@@ -18,7 +18,7 @@ from tersely.models.saved.identity import check_base
 from tersely.models.saved.model import check_match
 from tersely.models.saved.original import open_original
 from tersely.storage.files import filled_folder
-from tersely.storage.provenance import Provenance
+from tersely.storage.records import Provenance
 
 _DIGIT_BITS = 16
 
@@ -50,14 +50,14 @@ def merge_models(base: str, trained: str, out: Path, settings: MergeSettings) ->
         else:
             template, sources = end, [start.folder, end.folder]
 
-    check_base(base, (provenance := Provenance.read(folder)).base, _GIVE_THE_BASE)
+    check_base(base, (provenance := Provenance.of(folder)).base, _GIVE_THE_BASE)
     starts = {name: start.tensor(name) for name in ends if start.has(name)}
     merged = SelectiveMerge(starts, {name: ends[name] for name in starts}, settings)
     dtype = writer.choose_dtype(settings.dtype, start)
     with filled_folder(out) as draft:
         writer.write_weights(template, writer.Weights(starts, merged.tensor), dtype, draft, _SHARD_BYTES)
         writer.copy_side_files(sources, draft, dtype, stop_ids, own_head=template.falsely_tied)
-        provenance.after(Provenance.read(start.folder)).write(draft)
+        provenance.write(draft, start.folder)
         write_card(draft, base, start.folder, "merge", {"Merge": _describe(settings)})
     return sum(math.prod(tensor.shape) for tensor in template.tensors.values()), merged.changed
 

@@ -13,6 +13,7 @@ from pydantic import PositiveFloat, field_validator
 from tersely.chat.messages import with_instruction
 from tersely.core.rows import UnusableRowError, first_cell
 from tersely.core.values import Grade, Problem
+from tersely.storage.records import VerifierRecord
 from tersely.verifiers.replies import code_blocks
 from tersely.verifiers.sql.database import Result, read_schema, run_query
 from tersely.verifiers.verifier import Verifier
@@ -111,10 +112,10 @@ class SqlVerifier(Verifier):
     def reference_reply(self, problem: Problem) -> str:
         return problem.gold
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> VerifierRecord:
         record = super().record()
         if self.db and not _is_script(self.db):  # the same file lies elsewhere on another machine
-            record["options"]["db"] = Path(self.db).name
+            record.options["db"] = Path(self.db).name
         return record
 
 

@@ -1,8 +1,8 @@
-"""The leakage guard's two error rates, on labelled refinements and on real solutions.
+"""The leakage check's two error rates, on labelled refinements and on real solutions.
 
 refinements.jsonl holds correct refinements of this project's own problems, which SmolLM2-135M-Instruct and
 -360M-Instruct wrote at temperature 1 after a `ground-truth` critique. They are model-labelled, in one pass,
-after the guard was written and before it had read them. One `derives` its answer if it holds a true step from
+after the check was written and before it had read them. One `derives` its answer if it holds a true step from
 the problem's numbers that fits the problem and yields the answer, whatever else it says.
 """
 
@@ -69,7 +69,7 @@ def main() -> None:
         for derives in (False, True)
     )
     gsm8k = [gsm8k_case(row) for row in read_rows(arguments.gsm8k)]
-    # The guard was written from the first half of MATH-500, and from GSM8K's training set.
+    # The check was written from the first half of MATH-500, and from GSM8K's training set.
     math = [Case(row["problem"], row["answer"], row["solution"]) for row in read_rows(arguments.math)[250:]]
     gsm8k, math = (random.Random(0).sample(cases, arguments.solutions) for cases in (gsm8k, math))
 

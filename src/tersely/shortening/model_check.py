@@ -5,16 +5,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tersely.config.schema import LONGEST_RESPONSE, EvalSettings, TrainConfig
+from tersely.config.schema import LONGEST_RESPONSE, EvalSettings, ShortenConfig, TrainConfig
 from tersely.core.errors import first_few
 from tersely.core.seeds import derive_seed
 from tersely.core.values import Problem
 from tersely.evaluation.evaluator import Evaluator, load_policy
+from tersely.evaluation.problem_sets import ProblemSet
 from tersely.evaluation.readiness import Readiness, lengths_of, measure_readiness, measured_limit
+from tersely.evaluation.responses import baseline_store
 from tersely.evaluation.votes import Vote
 from tersely.models.chat_format import ChatFormat
 from tersely.models.template import replaced_instructions
-from tersely.rollout.prompt_length import prompt_room, split_by_room
+from tersely.rollout.requests import PromptLengths, prompt_of, training_room
+from tersely.shortening.controller_state import first_limit
 
 
 @dataclass(frozen=True)
@@ -56,27 +59,26 @@ def check_model(
     """Sample as training does, but past the token limit, to see what the limit would cut."""
     chat = ChatFormat.load(config.model, config.prompt)
     chat.warn_of_unused_variables()
-    room, fix = prompt_room(chat, config.max_tokens or 1, config.max_prompt_tokens)
-    usable, overlong = split_by_room(problems, chat, room, fix)
+    prompts = PromptLengths(problems, chat)
+    usable, _ = prompts.within(*training_room(chat, config.max_tokens or 1, config.max_prompt_tokens))
     chosen = random.Random(derive_seed(config.seed, "check")).sample(usable, min(problem_count, len(usable)))
     reach = max(config.max_tokens or 0, config.eval.token_limit)
-    drawing = EvalSettings(
-        **config.sampling.model_dump(),
-        samples=samples,
-        max_tokens=reach if reach != LONGEST_RESPONSE else None,
-    )
+    drawing = EvalSettings(**config.sampling.model_dump(), samples=samples)
+    drawing = drawing.model_copy(update={"max_tokens": reach if reach != LONGEST_RESPONSE else None})
     policy = load_policy(config)
-    golds = Vote(config, chat, lambda: policy)
-    evaluator = Evaluator(chosen, config.model_copy(update={"eval": drawing}), chat, golds=golds)
+    golds = Vote(config, baseline_store(None, config, chat), lambda: policy)
+    evaluator = Evaluator(
+        ProblemSet(chosen, [], {}), config.model_copy(update={"eval": drawing}), chat, golds
+    )
     no_majority = evaluator.find_golds()
     groups = evaluator.sample(policy)
     lengths = lengths_of(rollout for group in groups for rollout in group.rollouts)
-    limit = config.max_tokens or measured_limit(lengths, config.limit_fits, chat.context_length)
-    if not config.max_tokens:
-        room, fix = prompt_room(chat, limit, config.max_prompt_tokens)
-        _, overlong = split_by_room(problems, chat, room, fix)
+    limit = config.max_tokens or measured_limit(lengths, config, chat.context_length)
+    room, _ = training_room(chat, limit, config.max_prompt_tokens)
+    if isinstance(config, ShortenConfig) and not config.max_tokens:
+        limit = first_limit(lengths, config.goal, limit)
     roles = (config.prompt.apply(problem.messages)[0]["role"] for problem in problems)
-    first = chat.prompt(problems[0].messages, problems[0].tools)
+    first = prompt_of(chat, problems[0])
     return ModelCheck(
         chat_template=bool(chat.tokenizer.chat_template),
         prompt=str(chat.tokenizer.decode(list(first.token_ids))),
@@ -84,7 +86,7 @@ def check_model(
         stop_tokens=[str(chat.tokenizer.decode([token])) for token in chat.stop_ids],
         context_length=chat.context_length,
         prompt_room=room,
-        overlong=overlong,
+        overlong=prompts.overlong(room),
         responses=measure_readiness(groups, limit, no_majority),
         replaced_instructions=replaced_instructions(chat),
         system_messages=sum(role == "system" for role in roles),
