@@ -1,34 +1,34 @@
-"""`tersely demo`: train a small model, and test it beside the original."""
+"""`tersely demo`: `shorten` on a small model, with responses from before and after."""
 
-import logging
-import shutil
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
-from tersely.api.arguments import detect_profile
-from tersely.api.train import train
-from tersely.config.catalogue import SHORTEN_RECIPE
-from tersely.config.layers import given
-from tersely.config.resolve import resolve_eval
-from tersely.config.schema import EvalConfig, Goal
+from tersely.api.shorten import shorten
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.storage.migrations import stage_configs
 from tersely.storage.records import ResponseRow
 from tersely.storage.run_folder import RunFolder
 from tersely.verdict.proof import Proof
 
-log = logging.getLogger(__name__)
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Sized for this model and task, whatever the hardware could hold, so that results can be compared.
-_SHARED = {"profile": "cpu", "extract": "last-number"}
-_TRAINING = {"data": "demo2:train", "steps": 40, "prompts": 8, "lr": 3e-5, "save_every": 100, "report": False}
-_TESTING = {"data": "demo2:test", "eval.samples": 1, "eval.max_tokens": 512}
-# Only about 1% of the first responses are rewarded within it, and on this task that is known to be enough.
-_TOKEN_LIMIT = 32
-_LIMIT = {"max_tokens": _TOKEN_LIMIT, "check_limit": False}
+_SETTINGS = {
+    "model": MODEL,
+    "data": "demo2:train",
+    "eval_data": "demo2:test",
+    "profile": "cpu",
+    "extract": "last-number",
+    "goal": {"cut": 70, "max_loss": 1},
+    "steps": 64,
+    "lr": 3e-5,
+    "eval": {"samples": 1, "max_tokens": 512},
+    "split.validation_samples": 1,
+    # Only about 1% of the first responses are rewarded within it, and on this task that is known to be
+    # enough.
+    "max_tokens": 32,
+    "check_limit": False,
+}
 _SHOWN_PROBLEMS = 3
 
 
@@ -58,38 +58,16 @@ def demo(
 
     Args:
         out: The run folder. If you leave it out, a new one is made under runs/.
-        stop_after_tokens: A budget of sampled tokens, in place of the demo's number of steps.
+        stop_after_tokens: A budget of sampled tokens, in place of the demo's most steps.
 
     Example:
         >>> print(tersely.demo(seed=1).reason)
     """
-    from tersely.hardware.ranks import drive
-    from tersely.trainer.resuming import stored_config
-
     folder = RunFolder(Path(out) if out else _default_folder(resume))
-    shared, flags = _SHARED | {"model": MODEL}, given(seed=seed, stop_after_tokens=stop_after_tokens)
-    if stored := stored_config(folder, flags, resume=resume):
-        seed = stage_configs(stored)[0]["seed"]
-    else:
-        recipe, flags = recipe or SHORTEN_RECIPE, shared | _TRAINING | _LIMIT | flags
-    if stop_after_tokens is not None:
-        flags["steps"] = max(stop_after_tokens, 1)  # never reached: a step samples more than one token
-    train(None, None, folder.path, recipe=recipe, resume=resume, settings=flags)
-
-    config = resolve_eval(shared | _TESTING | given(seed=seed), detect_profile=detect_profile)
-    return drive(lambda _: _test(folder, config), config.hardware)
-
-
-def _test(folder: RunFolder, config: EvalConfig) -> Demo:
-    from tersely.evaluation.evaluator import Evaluator
-    from tersely.evaluation.problem_sets import load_set
-    from tersely.models.chat_format import ChatFormat
-    from tersely.shortening.final_test import final_test
-
-    test = Evaluator(load_set(config.tasks[0], config, "eval"), config, ChatFormat.load(MODEL))
-    with folder.locked():
-        shutil.rmtree(folder.tests / "after", ignore_errors=True)  # a resumed demo may have trained on
-        proof = final_test(folder, test, Goal(), _TOKEN_LIMIT)
+    settings = {} if resume and folder.has_trained() else _SETTINGS
+    if stop_after_tokens is not None:  # these steps are never reached, since each samples more than one token
+        settings = settings | {"stop_after_tokens": stop_after_tokens, "steps": max(stop_after_tokens, 1)}
+    proof = shorten(None, None, folder.path, recipe=recipe, seed=seed, resume=resume, settings=settings)
     before, after = (StoredEvaluation(folder.tests / name).groups() for name in ("before", "after"))
     pairs = islice(zip(before, after, strict=True), _SHOWN_PROBLEMS)
     return Demo(**vars(proof), examples=[(first[0], second[0]) for first, second in pairs])

@@ -44,18 +44,20 @@ def shorten(
     those of `train`.
 
     Args:
-        cut: The goal's least cut in tokens, in percent.
-        max_loss: The most accuracy that the goal lets the model lose, in points.
+        cut: The goal's least cut in tokens, in percent. If you leave it out, the model gets as short as it
+            can while its accuracy holds.
+        max_loss: The most accuracy that the goal lets the model lose, in points. If you leave it out, it is
+            the least from 1 to 5 that your data can prove.
         slices: A column to slice the verdict by. A value on which accuracy clearly falls fails it.
         guard_data: The problems of another task, which the model must not lose. Its verifier is the one that
             fits the rows, unless you name one as NAME=DATA.
         price_per_mtok: What a million generated tokens cost you, in dollars.
         requests_per_day: The number of requests that you serve in a day.
         from_run: An earlier run of `shorten` to go on from, with its model, its settings and its baseline.
-        recipe: A name from `tersely recipes`, or a TOML file. Several run in turn, each for an equal share of
-            the steps.
+        recipe: A name from `tersely recipes`, or a TOML file. Several run in turn, each until length stops
+            falling.
         eval_data: The problems of the final test. If you leave it out, a part of the data is held out.
-        steps: The most training steps.
+        steps: The most training steps. Training ends sooner once the goal is met or length stops falling.
         max_tokens: The loosest token limit that training may use.
 
     Example:
@@ -73,7 +75,7 @@ def shorten(
 
 @spelled_out
 def dry_run(model: str | Path | None, data: Data | None, **options: Unpack[ShortenOptions]) -> DryRun:
-    """Say what `shorten` would do and take: its split, power and likely cut, and time, memory and disk.
+    """Say what `shorten` would do and take: its split, goal and test, and time, memory and disk.
 
     It samples one batch of validation problems and takes two steps, and writes nothing. A run that cannot fit
     raises `InputError`, with the settings that would. The arguments that are not listed here are those of

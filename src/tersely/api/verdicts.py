@@ -35,6 +35,8 @@ def compare(
         before: The folder of the original model's evaluation, or of a run.
         after: The folder of the changed model's evaluation, or of a run.
         more: Further such folders. Each then gets a row.
+        cut: The goal's least cut in tokens, in percent. It is 70, or a run's own.
+        max_loss: The most accuracy that the goal lets the model lose, in points. It is 1, or a run's own.
         worst: List so many of the problems whose solve rate fell most.
         intended: A setting, such as `temperature`, that is meant to differ although the model does too.
 
@@ -78,6 +80,8 @@ def report(
 
     Args:
         folders: The folders of runs and evaluations.
+        cut: The goal's least cut in tokens, in percent. It is 70, or a run's own.
+        max_loss: The most accuracy that the goal lets the model lose, in points. It is 1, or a run's own.
         out: The file to write. If you leave it out, it is report.html, inside a single folder or else here.
         intended: A setting, such as `temperature`, that is meant to differ although the model does too.
 

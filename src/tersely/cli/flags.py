@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 import tersely
 from tersely.config.layers import parse_assignments
-from tersely.config.schema import EvalSettings, Goal, SftConfig
+from tersely.config.schema import EvalSettings, SftConfig
 
 # An argument that is left at None takes its setting's default, where no recipe or profile has a say.
-_FIELDS = SftConfig.model_fields | EvalSettings.model_fields | Goal.model_fields
+_FIELDS = SftConfig.model_fields | EvalSettings.model_fields
 _DEFAULTS = {"verifier": "math"} | {
     name: str(_FIELDS[name].default).removesuffix(".0")
-    for name in ("cut", "max_loss", "samples", "temperature", "seed", "extract", "save_every", "epochs")
+    for name in ("samples", "temperature", "seed", "extract", "save_every", "epochs")
 }
 _REPEATED = {
     "settings": "--set",

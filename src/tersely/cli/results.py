@@ -90,21 +90,21 @@ def _tokens(result: tersely.Evaluation) -> str:
 
 def show_dry_run(found: tersely.DryRun) -> None:
     power, memory, (least, most) = found.power, found.memory, found.seconds_range
-    cut = "unknown: no response was correct" if found.likely_cut is None else f"about {found.likely_cut:.0%}"
     test = (
-        f"It shows a change to {100 * power.reach:.1f} points, so an equally good model would pass "
-        f"--max-loss {100 * found.goal_max_loss:g} about {power.chance:.0%} of the time."
+        f"About {found.test}. It shows a change to {100 * power.reach:.1f} points, so an equally good model "
+        f"would pass about {power.chance:.0%} of the time."
     )
     if power.chance < 0.5 and power.problems_needed:
         test += f" For an even chance, it needs {power.problems_needed:,} problems."
     split = "{train:,} problems to train on, {validation:,} to validate and {test:,} to test"
     original = f"{found.measure} {found.accuracy:.0%} in {found.mean_tokens:,.0f} tokens"
-    times = f"from {duration(least)}, if the first validation meets the goal, to {duration(most)}"
+    times = f"from {duration(least)}, if training ends as early as it can, to {duration(most)}"
     held = f"the trial held {found.memory_in_trial_gb:.1f}"
     rows = {
         "Split": split.format(**found.split),
         "Original": f"{original}, on {found.trial_responses} responses",
-        "Likely cut": f"{cut}, with a goal of {found.goal_cut:.0%}",
+        "Goal": f"a proven cut of {found.goal_cut:.0%}, with --max-loss {100 * found.goal_max_loss:g}",
+        "Steps": f"at most {found.most_steps:,}, and fewer once the goal is met or length stops falling",
         "Token limit": f"{found.token_limit:,} at the start",
         "Test": test,
         "Time": f"about {duration(found.seconds)}: {times}",

@@ -68,9 +68,10 @@ def _show_runs(result: Comparison) -> None:
 
 
 def _show_slices(result: Comparison) -> None:
-    rows = table("Slice", "Problems", "Before", "After", "Interval, points", "Tokens", "")
+    rows = table("Slice", "Count", result.measure.capitalize(), "Points", "Tokens", "")
+    rows.padding, rows.show_edge = (0, 0), False  # so that it fits 80 columns
     for one in (*result.slices, *result.guards):
-        shares = f"{one.accuracy_before:.1%}", f"{one.accuracy_after:.1%}", _points(one.accuracy_change_ci)
+        shares = f"{one.accuracy_before:.0%} → {one.accuracy_after:.0%}", _points(one.accuracy_change_ci)
         name, cut = f"{one.column}: {one.value}", f"{-one.token_cut:+.0%}"
         rows.add_row(name, f"{one.problems:,}", *shares, cut, one.status)
     if rows.rows:

@@ -1,6 +1,7 @@
 """Every setting of a run, with its default."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from tersely.algorithms.refiners import NoRefiner, Refiner
 from tersely.algorithms.rewards import Correct, Reward
 from tersely.chat.messages import PromptSettings
 from tersely.chat.models import Endpoint
+from tersely.config.layers import given, merge
 from tersely.core.options import Names, Options, split_names
 from tersely.core.values import Control, ExtractMode, Status
 from tersely.data.columns import Columns
@@ -44,6 +46,7 @@ from tersely.verifiers.verifier import Verifier
 
 LONGEST_RESPONSE = 32768  # tokens, unless a setting says otherwise
 
+_LEAST_USEFUL_CUT = 10.0
 _DESCRIBED = PlainSerializer(lambda part: part.describe())
 
 
@@ -51,7 +54,7 @@ def _slot(base: type[Part]) -> BeforeValidator:
     return BeforeValidator(partial(build_part, base))
 
 
-Share = Annotated[float, Field(gt=0, lt=0.5)]
+Share = Annotated[float, Field(gt=0, le=0.5)]
 
 
 class EvalSettings(Sampling):
@@ -133,11 +136,39 @@ class Goal(Options):
 
     @model_validator(mode="after")
     def _check_units(self) -> Self:
-        if not (self.cut == 0 or 1 <= self.cut < 100):
-            raise ValueError(f"--cut is a percentage below 100, and {self.cut:g} is none. Write 70 for 70%.")
-        if abs(self.max_loss) > 100:
-            raise ValueError(f"--max-loss is in points, up to 100, and it is {self.max_loss:g}. Lower it.")
+        _check_goal(self.cut, self.max_loss)
         return self
+
+
+class ShortenGoal(Options):
+    """The goal of `shorten`. What you leave open, the run decides.
+
+    Attributes:
+        cut: The least cut in tokens, in percent. Unless you set it, the model gets as short as it can while
+            its accuracy holds, and a pass needs a proven cut of 10%.
+        max_loss: The most accuracy to lose, in points. Unless you set it, it is the least whole number from 1
+            to 5 that the test can prove four times in five, and is fixed before training.
+    """
+
+    cut: float | None = None
+    max_loss: float | None = None
+
+    def settled(self, margin: float | None) -> Goal:
+        """Give the goal that the verdict judges by, where `margin` is the loss that the run decided on."""
+        max_loss = margin if self.max_loss is None else self.max_loss
+        return Goal.parse(given(cut=_LEAST_USEFUL_CUT if self.cut is None else self.cut, max_loss=max_loss))
+
+    @model_validator(mode="after")
+    def _check_units(self) -> Self:
+        _check_goal(self.cut or 0, self.max_loss or 0)
+        return self
+
+
+def _check_goal(cut: float, max_loss: float) -> None:
+    if not (cut == 0 or 1 <= cut < 100):
+        raise ValueError(f"--cut is a percentage below 100, and {cut:g} is none. Write 70 for 70%.")
+    if abs(max_loss) > 100:
+        raise ValueError(f"--max-loss is in points, up to 100, and it is {max_loss:g}. Lower it.")
 
 
 class Price(Options):
@@ -173,20 +204,25 @@ class Split(Options):
     """These settings say which problems `shorten` holds out of training.
 
     Attributes:
-        test: The share of the data for the final test, unless `eval_data` is given.
+        test: The share of the data that is held out for the final test, unless `eval_data` is given. The test
+            takes as many of those problems as it needs.
         validation: The share of the data that steers training.
         test_limit: The most problems in that test.
         validation_limit: The most validation problems.
         validation_data: Validation problems of your own, in place of that share.
-        validation_samples: The number of responses to each validation problem.
+        validation_samples: The number of responses to each validation problem. A second look takes twice as
+            many.
+        test_samples: The number of responses to each test problem. Unless you set it or `eval.samples`, it
+            is as many as the test needs, up to 16.
     """
 
-    test: Share = 0.25
+    test: Share = 0.5
     validation: Share = 0.125
     test_limit: PositiveInt = 5000
     validation_limit: PositiveInt = 500
     validation_data: str | None = None
     validation_samples: PositiveInt = 2
+    test_samples: PositiveInt | None = None
 
 
 class GradingSettings(Options):
@@ -218,8 +254,8 @@ class GradingSettings(Options):
 
     @field_validator("verifier")
     @classmethod
-    def _give_extract(cls, verifier: Verifier, given: ValidationInfo) -> Verifier:
-        return with_extract(verifier, given.data.get("extract", "committed"))
+    def _give_extract(cls, verifier: Verifier, known: ValidationInfo) -> Verifier:
+        return with_extract(verifier, known.data.get("extract", "committed"))
 
     def task_on(self, data: Sources) -> Task:
         """Make the task that these settings describe, on the given data."""
@@ -257,14 +293,14 @@ class EvalConfig(GradingSettings):
 
     @field_validator("eval")
     @classmethod
-    def _give_brief(cls, settings: EvalSettings, given: ValidationInfo) -> EvalSettings:
-        brief = settings.brief_instruction or given.data.get("verifier", Verifier).brief
+    def _give_brief(cls, settings: EvalSettings, known: ValidationInfo) -> EvalSettings:
+        brief = settings.brief_instruction or known.data.get("verifier", Verifier).brief
         return settings.model_copy(update={"brief_instruction": brief})
 
     @field_validator("gold")
     @classmethod
-    def _check_gold(cls, gold: str, given: ValidationInfo) -> str:
-        if gold != "data" and isinstance(given.data.get("verifier"), PythonVerifier):
+    def _check_gold(cls, gold: str, known: ValidationInfo) -> str:
+        if gold != "data" and isinstance(known.data.get("verifier"), PythonVerifier):
             raise ValueError("the python verifier grades by tests. Drop --gold, or use --verifier judge.")
         if gold in ("data", "self") or (cls is EvalConfig and Path(gold).is_dir()):
             return gold
@@ -494,14 +530,18 @@ class ShortenConfig(TrainConfig):
     """`shorten` has the settings of reinforcement learning, and these.
 
     Attributes:
+        steps: The most steps. Training ends sooner, once the goal is met or length has stopped falling.
         eval_every: The number of steps between validations.
+        room: The share of a group's correct responses that always fit its token limit, so that a hard problem
+            keeps the room that it needs. With 0, all problems have one limit, and sampling stops there.
         slices: The columns by which the verdict is sliced. A difficulty column always is.
         start_from: The earlier run whose model this one goes on from. Give it as --from.
         then: The recipes that follow the first, as they are recorded. Give each as a further --recipe.
     """
 
     eval_every: PositiveInt = 20
-    goal: Goal = Goal()
+    room: Annotated[float, Field(ge=0, le=1)] = 0.5
+    goal: ShortenGoal = ShortenGoal()
     split: Split = Split()
     slices: Names = ()
     guards: tuple[GuardSettings, ...] = ()
@@ -512,6 +552,13 @@ class ShortenConfig(TrainConfig):
     @property
     def recipes(self) -> list[Self]:
         return [self, *(self.model_copy(update=dict(method)) for method in self.then)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_given_samples(cls, values: Any) -> Any:
+        with suppress(KeyError, TypeError):  # they are not given, or the table's own check will refuse it
+            return merge({"split": {"test_samples": values["eval"]["samples"]}}, values)
+        return values
 
     @model_validator(mode="after")
     def _refuse_control(self) -> Self:

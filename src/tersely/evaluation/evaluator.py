@@ -111,6 +111,12 @@ class Evaluator:
         other.config = self.config.model_copy(update=changes)
         return other
 
+    def resampled(self, *purpose: int | str) -> "Evaluator":
+        """Return this test with seeds of its own, so that its responses are independent of any others."""
+        other = copy.copy(self)
+        other.config = self.config.model_copy(update={"seed": derive_seed(self.config.seed, *purpose)})
+        return other
+
     def requests(self) -> list[SampleRequest]:
         """List what is asked of a model. Each problem's seed is the same for every model."""
         settings, variant = self.config.eval, self.config.eval.variant(self.max_tokens)
@@ -225,7 +231,11 @@ class Evaluator:
         result = replace(summarise(groups, self.config.eval.difficulty_columns), no_majority=no_majority)
         if self.config.eval.parallel:
             result = replace(result, parallel=self._time_in_parallel(policy, groups, result))
-        if result.no_answer > 0.5 and (strict or self.measure == "agreement"):
+        if (
+            result.no_answer > 0.5
+            and not self.config.eval.control
+            and (strict or self.measure == "agreement")
+        ):
             log.warning(f"Most responses commit to no answer. {advice_on_answers(strict, self.measure)}")
         today = datetime.date.today().isoformat()
         record = replace(record, trained_on=self._trained_on(), refused=policy.refused, date=today)

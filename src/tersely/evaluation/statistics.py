@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean, quantiles
 from typing import Any
 
@@ -88,19 +89,26 @@ def _steps(text: str) -> int:
     return len(re.split(r"\n\s*\n", text.strip()))
 
 
+def bands_of(numbers: Sequence[float]) -> dict[float, str]:
+    """Put numbers into fifths, and name each one's by the least and the greatest number that it holds."""
+    edges, names = quantiles(numbers, n=5, method="inclusive"), dict[float, str]()
+    for _, band in groupby(sorted(set(numbers)), lambda number: sum(number > edge for edge in edges)):
+        members = list(band)
+        names |= dict.fromkeys(members, " to ".join(dict.fromkeys(f"{members[end]:.10g}" for end in (0, -1))))
+    return names
+
+
 def _levels(values: Sequence[object]) -> list[tuple[float, str]]:
     """Return each value's place in the order, and its name. Many distinct ratings are put into fifths."""
     ratings = [read_rating(value) for value in values]
     rated = [rating for rating in ratings if rating is not None]
-    edges = [min(rated), *quantiles(rated, n=5), max(rated)] if len(set(rated)) > _MOST_LEVELS else []
+    bands = bands_of(rated) if len(set(rated)) > _MOST_LEVELS else {one: f"{one:g}" for one in rated}
+    lowest = {name: rating for rating, name in sorted(bands.items(), reverse=True)}
 
     def level(value: object, rating: float | None) -> tuple[float, str]:
         if rating is None:
             return np.inf, "unrated" if value is None or value != value else str(value).strip() or "unrated"
-        if not edges:
-            return rating, f"{rating:g}"
-        band = sum(rating > edge for edge in edges[1:-1])
-        return band, f"{edges[band]:.3g} to {edges[band + 1]:.3g}"
+        return lowest[bands[rating]], bands[rating]
 
     return [level(value, rating) for value, rating in zip(values, ratings, strict=True)]
 

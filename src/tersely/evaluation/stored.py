@@ -93,6 +93,7 @@ class StoredEvaluation:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._changes: tuple[Callable[[ResponseRow], ResponseRow], ...] = ()
+        self._most: int | None = None
         if not (folder / SUMMARY).is_file():
             raise InputError(f"'{folder}' holds no finished evaluation. {_way_to_one(folder)}")
         if "sets" in read_record(folder / SUMMARY, dict):
@@ -108,6 +109,13 @@ class StoredEvaluation:
         """View the evaluation with each of its rows changed. Nothing is written."""
         other = StoredEvaluation(self.folder)
         other._changes, other.result, other.verifier = (*self._changes, change), self.result, self.verifier
+        other._most = self._most
+        return other
+
+    def first(self, problems: int) -> "StoredEvaluation":
+        """View only the first problems. The figures of `result` still describe all of them."""
+        other = self.view(lambda row: row)
+        other._most = problems
         return other
 
     def graded_as(
@@ -139,12 +147,12 @@ class StoredEvaluation:
     def groups(self) -> Iterator[list[ResponseRow]]:
         """Yield the rows of each problem. Missing ones would flatter the model, so they are an error."""
         rows = self._rows()
-        for _ in range(self.result.problems):
+        for _ in range(self.result.problems)[: self._most]:
             group = list(islice(rows, self.result.samples))
             if len(group) < self.result.samples or len({row["problem"] for row in group}) > 1:
                 raise self._damaged(SAMPLES, "responses are missing or out of order")
             yield group
-        if next(rows, None):
+        if not self._most and next(rows, None):
             raise self._damaged(SAMPLES, "it has more responses than the summary counts")
 
     def keyed_groups(self) -> Iterator[tuple[Key, list[ResponseRow]]]:

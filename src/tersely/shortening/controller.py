@@ -1,6 +1,7 @@
 """The controller of `shorten`, which carries out what its `ControllerState` decides."""
 
 import logging
+import math
 import shutil
 from dataclasses import asdict, replace
 from functools import partial
@@ -8,9 +9,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from tersely.algorithms.limits import Limit
 from tersely.config.schema import ShortenConfig
+from tersely.core.values import Group
 from tersely.evaluation.stored import StoredEvaluation
-from tersely.shortening.controller_state import ControllerState
+from tersely.shortening.controller_state import ControllerState, wanted_length
 from tersely.shortening.forecast import Forecaster
 from tersely.shortening.run import Shortening
 from tersely.storage.files import link_files, whole_folder
@@ -21,8 +24,28 @@ from tersely.trainer.saving import publish, save_unrounded
 log = logging.getLogger(__name__)
 
 
+def under_limit(recipe: ShortenConfig, limit: int) -> ShortenConfig:
+    """Give the config of a step under this token limit. With room, it samples to the run's loosest."""
+    if not recipe.room or recipe.teacher:
+        return recipe.model_copy(update={"max_tokens": limit})
+    return recipe.model_copy(update={"limit": _WithRoom(own=recipe.limit, limit=limit, room=recipe.room)})
+
+
+class _WithRoom(Limit):
+    """Holds groups to the run's present limit, but leaves room for a share of their correct responses."""
+
+    own: Limit
+    limit: int
+    room: float
+
+    def tokens(self, group: Group) -> int:
+        correct = sorted(rollout.tokens for rollout in group.rollouts if rollout.correct)
+        needed = correct[math.ceil(self.room * len(correct)) - 1] if correct else 0
+        return max(needed, self.own.tokens(replace(group, limit=min(self.limit, group.limit))))
+
+
 class Controller:
-    """Sets each step's token limit, and rolls the learner back when accuracy falls.
+    """Sets each step's recipe, token limit and learning rate, and rolls the learner back when accuracy falls.
 
     It keeps the best model so far as the run's model, and under candidates/ what it may go back to. The
     starting model must have been validated. What it decides is saved at once, so no resume undoes it.
@@ -31,34 +54,45 @@ class Controller:
     def __init__(self, run: Shortening, trainer: Trainer, forecaster: Forecaster) -> None:
         assert isinstance(trainer.step, ReinforcementStep)
         self._run, self._trainer, self._step, self._forecaster = run, trainer, trainer.step, forecaster
+        self._following: tuple[int, int] | None = None
         if trainer.resumed:
             self.state = TypeAdapter(ControllerState).validate_python(trainer.resumed.controller)
             return
         config, most = run.config, run.config.token_limit
         # A teacher does the shortening itself, and a tight limit would only hide the ends of responses. The
         # goal is a cut of the original's length, though the run may start from a shorter model.
-        wanted = most if config.teacher else (1 - config.goal.cut / 100) * forecaster.original_length
+        wanted = most if config.teacher else wanted_length(forecaster.original_length, config.goal.cut)
         self.state = ControllerState.begin(StoredEvaluation(run.folder.evaluation(0)).lengths, wanted, most)
-        for doubt in forecaster.doubts():
-            log.warning(doubt)
         log.info("The token limit starts at %d.", self.state.limit)
         self._save_safe_state()
 
-    def prepare_step(self, recipe: ShortenConfig) -> None:
+    def prepare_step(self) -> None:
         """Give the next step its recipe and the present token limit."""
         self._discard_candidates()
-        if recipe.recipe != self._step.recipe.recipe:
-            log.info("From step %d on, the recipe is %s.", self._trainer.done + 1, recipe.recipe)
-        self._step.follow(recipe, self.state.limit)
+        state, config = self.state, self._run.config
+        # A recipe that is still shortening gives way too, once it has had its share of the steps.
+        if state.recipe < (due := self._trainer.done * len(config.recipes) // config.steps):
+            state.recipe, state.trend_start = due, max(0, len(state.candidates) - 1)
+        if self._following != (state.recipe, state.limit):
+            recipe, self._following = config.recipes[state.recipe], (state.recipe, state.limit)
+            if recipe.recipe != self._step.recipe.recipe:
+                log.info("From step %d on, the recipe is %s.", self._trainer.done + 1, recipe.recipe)
+            self._step.follow(under_limit(recipe, state.limit))
 
     def decide(self) -> None:
         """Act on the last validation: keep the model if it competes, and go back if accuracy fell."""
         run, learner, step = self._run, self._trainer.learner, self._trainer.done
-        evaluation = StoredEvaluation(run.folder.evaluation(step))
+        evaluation, last = StoredEvaluation(run.folder.evaluation(step)), not self._trainer.steps_left
         # The room is needed for what is written next. A resume can start from the last validation.
         run.folder.drop_checkpoints(run.config.keep_checkpoints - 1, self._validated)
         forecast = self._forecaster.forecast(evaluation)
-        candidate = self.state.advance(step, forecast, evaluation.lengths, last=not self._trainer.steps_left)
+        if self.state.needs_second_look(forecast, last=last):
+            log.info(f"Against the original: {forecast}. Looking again, on fresh samples of both.")
+            self._trainer.evaluate_into(run.folder.second_look(step), run.second_look(step))
+            evaluation = StoredEvaluation(run.folder.second_look(step))
+            forecast = self._forecaster.look_again(forecast, evaluation)
+        more = self.state.recipe + 1 < len(run.config.recipes)
+        candidate = self.state.advance(step, forecast, evaluation.lengths, last=last, more_recipes=more)
         log.info(f"Against the original: {forecast}; {candidate.action}.")
         if candidate in self.state.kept:
             save_unrounded(learner, run.original, run.chat, model := run.folder.candidate("model", step))
@@ -67,13 +101,14 @@ class Controller:
         if forecast.fell:
             learner.restore(self._safe_state)
             self._step.sync_weights()
-        elif not self.state.finished:
+        elif forecast.is_sound and not self.state.finished:
             self._save_safe_state()
 
     def save(self) -> None:
-        """Save a checkpoint. After a validation the learner is in its safe state, whose files are linked."""
-        validated = self._trainer.done == self._validated
-        is_safe = validated and (self.state.candidates[-1].forecast.fell or not self.state.finished)
+        """Save a checkpoint. Where the learner is in its safe state, the files of that are linked."""
+        done, state = self._trainer.done, self.state
+        went_back = done == self._validated and state.candidates[-1].forecast.fell
+        is_safe = went_back or (done == self._validated == state.safe_step and not state.finished)
         write = partial(link_files, self._safe_state) if is_safe else self._trainer.learner.save
         checkpoint = replace(self._trainer.checkpoint(), controller=asdict(self.state))
         self._run.folder.save_checkpoint(

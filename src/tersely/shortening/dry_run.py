@@ -13,12 +13,15 @@ from tersely.config.schema import ShortenConfig
 from tersely.core.values import Group
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.readiness import lengths_of
+from tersely.evaluation.statistics import summarise
+from tersely.evaluation.stored import StoredEvaluation, write_evaluation
 from tersely.hardware.memory import in_use_gb
 from tersely.hardware.ranks import Ranks
 from tersely.inference.memory_plan import plan_memory
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.requests import SampleRequest
-from tersely.shortening.controller_state import first_limit
+from tersely.shortening.controller import under_limit
+from tersely.shortening.controller_state import ControllerState, wanted_length
 from tersely.shortening.dry_run_result import DryRun
 from tersely.shortening.run import Shortening
 from tersely.storage.run_folder import RunFolder
@@ -29,7 +32,6 @@ from tersely.trainer.loop import open_trainer
 from tersely.trainer.memory import expected_device
 from tersely.trainer.reinforcement import ReinforcementStep
 from tersely.trainer.saving import disk_gb
-from tersely.verdict.power import power_of
 
 _TRIAL_SAMPLES = 2
 _STEADY_SHARE = 0.75  # of the trial's problems; after them the batch is too empty to tell its speed
@@ -76,34 +78,47 @@ def dry_run(config: ShortenConfig, ranks: Ranks | None) -> DryRun:
                 take_measured_limit(run, trial.lengths)
             config, limit = run.config, run.config.token_limit
             memory = plan_memory(run.workload, expected_device(config, run.workload))
+            original = _original(run, few, trial)
+            forecaster = run.forecaster(original, original)
+            run.size = forecaster.test_size(run.overhead)
             if not config.teacher:
-                limit = first_limit(trial.lengths, config.goal, limit)
-                fitting = [tokens for tokens, correct in trial.lengths if correct and tokens <= limit]
-                shortened = fmean(fitting) if fitting else None
+                wanted = wanted_length(original.result.mean_tokens, config.goal.cut)
+                limit = ControllerState.begin(trial.lengths, wanted, limit).limit
+                shortened = min(limit, trial.length)
             (first, step), peak = _time_steps(run, few, limit, ranks)
-    # The fewest steps are taken if the first validation meets the goal.
+    # Training ends soonest if the first validation meets a given cut, or else if length never falls.
+    fewest, goal = config.eval_every * (1 if config.goal.cut else 4), forecaster.goal
+    lengths = original.result.mean_tokens, shortened or trial.length
     least, most = (
-        _seconds(run, trial, shortened or trial.length, steps) + steps * step + loading + max(0, first - step)
-        for steps in (min(config.eval_every, config.steps), config.steps)
+        _seconds(run, trial, *lengths, steps) + steps * step + loading + max(0, first - step)
+        for steps in (min(fewest, config.steps), config.steps)
     )
-    outcomes = [[rollout.correct for rollout in group.rollouts] for group in trial.groups]
     return DryRun(
         split={name: len(part) for name, part in vars(run.split).items()},
         measure=run.test.measure,
-        trial_responses=len(trial.lengths),
-        accuracy=fmean(correct for _, correct in trial.lengths),
-        mean_tokens=trial.length,
+        trial_responses=original.result.problems * original.result.samples,
+        accuracy=original.result.pass_at_1,
+        mean_tokens=original.result.mean_tokens,
         token_limit=limit,
-        likely_cut=None if shortened is None else 1 - shortened / trial.length,
-        goal_cut=config.goal.cut / 100,
-        goal_max_loss=config.goal.max_loss / 100,
-        power=power_of(outcomes, len(run.test.problems), config.eval.samples, config.goal),
+        goal_cut=goal.cut / 100,
+        goal_max_loss=goal.max_loss / 100,
+        most_steps=config.steps,
+        test=run.size,
+        power=forecaster.noise.power(run.size, goal.max_loss / 100),
         seconds=math.sqrt(least * most),
         seconds_range=(least, most),
         memory=memory,
         memory_in_trial_gb=peak,
         disk_gb=disk_gb(run),
     )
+
+
+def _original(run: Shortening, few: Evaluator, trial: _Trial) -> StoredEvaluation:
+    """Open the original's validation. That is the trial, unless the run starts from a shortened model."""
+    if run.parent:
+        return StoredEvaluation(run.parent.original_validation)
+    write_evaluation(run.folder.evaluation(0), summarise(trial.groups), trial.groups, few.record())
+    return StoredEvaluation(run.folder.evaluation(0))
 
 
 def _measure(run: Shortening, few: Evaluator, start: float) -> tuple[_Trial, float | None, float]:
@@ -132,7 +147,7 @@ def _time_steps(
     run.evaluator, run.record = few, copy.deepcopy(run.record)
     with open_trainer(run, ranks) as trainer:
         assert isinstance(trainer.step, ReinforcementStep)
-        trainer.step.follow(run.config, limit)
+        trainer.step.follow(under_limit(run.config, limit))
         for number in (1, 2):
             start = time.perf_counter()
             trainer.step(number, run.config.lr)
@@ -140,11 +155,11 @@ def _time_steps(
         return seconds, in_use_gb()
 
 
-def _seconds(run: Shortening, trial: _Trial, shortened: float, steps: int) -> float:
+def _seconds(run: Shortening, trial: _Trial, original: float, shortened: float, steps: int) -> float:
     """Estimate the time of everything but the steps: the votes, the validations and the test."""
-    every, original = run.config.eval_every, trial.length
+    every = run.config.eval_every
     tokens = run.tokens_ahead(every * math.ceil(steps / every), original, shortened)
     voted = len(problems_to_vote_on(run)) + len(run.evaluator.problems) * (run.test.measure == "agreement")
-    tokens += (run.validation_responses + voted * run.vote.samples(run.config.tasks[0])) * original
+    tokens += (4 * run.validation_responses + voted * run.vote.samples(run.config.tasks[0])) * original
     long_evaluations = 2 + len(run.guards)  # of the original, whose longest responses end a batch alone
     return tokens / trial.speed + long_evaluations * trial.tail

@@ -1,106 +1,165 @@
-"""The end of `shorten` and `demo`: test the saved model beside the original and its controls."""
+"""The end of `shorten`: test the saved model beside the original and its controls."""
 
 import logging
+import math
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from tersely.config.schema import Goal, Price
+from tersely.config.schema import Goal
 from tersely.core.errors import InputError
-from tersely.core.values import Control, LeftOut
+from tersely.core.values import Control
 from tersely.evaluation.evaluator import Evaluator, load_policy
 from tersely.evaluation.stored import LATENCY, SUMMARY, StoredEvaluation
 from tersely.inference.sampler import Request
 from tersely.reporting.page import write_report
 from tersely.rollout.policy import TokenPolicy
 from tersely.rollout.requests import prompt_of
+from tersely.shortening.controller_state import first_limit
+from tersely.shortening.forecast import OUT_OF_REACH, TOO_SMALL
+from tersely.shortening.free_ways import about_free_ways, free_ways
+from tersely.shortening.run import FIRST_CONTROLLED, Shortening
 from tersely.storage.files import write_record
 from tersely.storage.records import Latency
-from tersely.storage.run_folder import RunFolder
 from tersely.trainer.saving import write_run_card
+from tersely.verdict.comparison import Comparison
 from tersely.verdict.judging import compare_stored
-from tersely.verdict.proof import Proof, RunVerdict
+from tersely.verdict.proof import Ending, Proof, RunVerdict, Search
 from tersely.verdict.runs import EvaluatedModel
 from tersely.verdict.savings import percentiles, savings_of
 
 log = logging.getLogger(__name__)
 
+OpenPolicy = Callable[[], TokenPolicy]
 
-def final_test(
-    folder: RunFolder,
-    test: Evaluator,
-    goal: Goal,
-    token_limit: int,
-    early_doubts: Sequence[str] = (),
-    left_out: Sequence[LeftOut] = (),
-    guards: Sequence[Evaluator] = (),
-    price: Price = Price(),  # noqa: B008 - it is frozen
-) -> Proof:
-    """Test the run's saved model beside the original and its controls, and write the verdict and the report.
 
-    `left_out` lists what training did not see. The `early_doubts`, from before training, may explain a miss.
-    """
-    for evaluator in (test, *guards):
+def final_test(run: Shortening, search: Search) -> Proof:
+    """Test the saved model beside the original and its controls, and write the verdict and the report."""
+    config, folder, test = run.config, run.folder, run.test
+    goal, limit = config.goal.settled(folder.record().margin), min(search.chosen.limit, test.max_tokens)
+    if config.teacher:  # it had no tight limit, so the controls get the one that a reward would have set
+        limit = first_limit(StoredEvaluation(folder.original_validation).lengths, config.goal.cut, limit)
+    if search.test:
+        log.info(f"Testing on {search.test}.")
+        test = test.changed(problems=search.test.problems, samples=search.test.samples)
+    for evaluator in (test, *run.guards):
         evaluator.find_golds()  # before a second model takes the memory
-    token_limit = min(token_limit, test.max_tokens)
-    kinds: dict[Control, int | None] = {"off": None} if test.has_thinking_switch else {}
-    kinds |= {"brief": None, "cut": token_limit, "forced": token_limit}
-    controls = {
-        folder.tests / kind: test.changed(control=kind, control_limit=tokens, samples=1, parallel=0)
-        for kind, tokens in kinds.items()
-    }
-    sides = {"before": None, "after": folder.model.resolve()}
     # Times compare only if one machine took both, so an inherited or a lone one is taken again.
-    timings = [folder.tests / side / LATENCY for side in sides]
-    if not all(file.exists() for file in timings):
-        for file in timings:
-            file.unlink(missing_ok=True)
-    for side, model in sides.items():
-        others = {folder.guard(number, side): guard.changed(model) for number, guard in enumerate(guards)}
-        _evaluate({folder.tests / side: test.changed(model)} | ({} if model else controls) | others, model)
+    timings = [folder.tests / side / LATENCY for side in ("before", "after")]
+    for file in () if all(file.exists() for file in timings) else timings:
+        file.unlink(missing_ok=True)
+
+    original = _test_model(run, test, "before", None)
+    if search.test:
+        _evaluate(test.changed(samples=1, parallel=0).resampled("lengths"), original, folder.original_lengths)
+    limits: dict[Control, int | None] = {**dict.fromkeys(free_ways(test)), "cut": limit, "forced": limit}
+    tried = {kind: _test_control(test, original, folder.tests, kind, limits[kind], goal) for kind in limits}
+    controls: dict[str, Comparison] = {kind: result for kind, result in tried.items() if result}
+    del original
+    _test_model(run, test, "after", folder.model.resolve())
 
     tested = EvaluatedModel.open(folder.path)
     assert tested.original
     result = tested.against(tested.original, goal)
-    noted = [f"Noted before training: {doubt}" for doubt in early_doubts if result.verdict != "pass"]
-    result = replace(result, left_out=[*left_out, *result.left_out], doubts=[*result.doubts, *noted])
-    made = [out for out in controls if (out / SUMMARY).exists()]
-    controlled = {out.name: compare_stored(tested.original, StoredEvaluation(out), goal) for out in made}
-    verdict = RunVerdict(**vars(result), controls=controlled, control_limit=token_limit)
-    write_record(folder.verdict, verdict)
+    result = replace(
+        result,
+        reason=" ".join(
+            [*about_free_ways(controls, config.goal), result.reason, *_next_step(result, search.ending)]
+        ),
+        left_out=[*folder.record().left_out, *result.left_out],
+        doubts=[*result.doubts, *_still_standing(search.doubts, result)],
+    )
+    write_record(
+        folder.verdict, verdict := RunVerdict(**vars(result), controls=controls, control_limit=limit)
+    )
     folder.mark_finished()
     write_run_card(folder, folder.model, folder.model)
-    write_report([folder.path], folder.report, goal, price)
+    write_report([folder.path], folder.report, goal, config.price)
     saved = result.tokens_before - result.tokens_after
-    savings = savings_of(tested.original, tested.evaluation, saved, price, folder)
+    savings = savings_of(tested.original, tested.evaluation, saved, config.price, folder)
     return Proof(**vars(verdict), worth=savings, folder=folder.path, model=folder.model, report=folder.report)
 
 
-def _evaluate(evaluators: Mapping[Path, Evaluator], model: Path | None) -> None:
-    """Make each evaluation of one model that is missing or is of something else, and time the first."""
-    main, test = next(iter(evaluators.items()))
-    policy = cache(partial(load_policy, test.config, model))
-    for out, evaluator in evaluators.items():
-        if (out / SUMMARY).exists():
-            stored, wanted = StoredEvaluation(out), evaluator.record()
-            made_of = stored.record.model, stored.record.data_fingerprint
-            if not stored.record.model or made_of == (wanted.model, wanted.data_fingerprint):
-                evaluator.grade_again(stored)
-                continue
-            shutil.rmtree(out)
+def _test_model(run: Shortening, test: Evaluator, side: str, model: Path | None) -> OpenPolicy:
+    """Evaluate and time a model on the test and the guards. It is loaded once, and only if that is needed."""
+    policy, out = cache(partial(load_policy, run.config, model)), run.folder.tests / side
+    stored = _evaluate(test.changed(model), policy, out)
+    for number, guard in enumerate(run.guards):
+        _evaluate(guard.changed(model), policy, run.folder.guard(number, side))
+    if not (out / LATENCY).exists():
+        _measure_latency(test, policy(), stored)
+    return policy
+
+
+def _test_control(
+    test: Evaluator, original: OpenPolicy, tests: Path, kind: Control, limit: int | None, goal: Goal
+) -> Comparison | None:
+    """Try a control on the first problems, and on all of them unless those already show that it fails."""
+    out, before = tests / kind, StoredEvaluation(tests / "before")
+    made = StoredEvaluation(out).result.problems if (out / SUMMARY).exists() else 0
+    for count in sorted({min(max(made, FIRST_CONTROLLED), len(test.problems)), len(test.problems)}):
+        control = test.changed(problems=count, control=kind, control_limit=limit, samples=1, parallel=0)
         try:
-            result = evaluator.run(policy(), out)
+            # Each size has a folder of its own while it is unfinished, so that a resume finds the right one.
+            stored = _evaluate(control, original, out, out.with_name(f".{kind}-{count}"))
         except InputError as error:
-            if not evaluator.config.eval.control:
-                raise
-            log.warning("The control '%s' is left out. %s", out.name, error)
-            continue
-        log.info(f"Test, {out.name}: {result.headline}")
-    if not (main / LATENCY).exists():
-        _measure_latency(test, policy(), StoredEvaluation(main))
+            log.warning("The control '%s' is left out. %s", kind, error)
+            return None
+        if (result := compare_stored(before.first(count), stored, goal)).verdict == "fail":
+            break
+    return result
+
+
+def _evaluate(
+    evaluator: Evaluator, policy: OpenPolicy, out: Path, draft: Path | None = None
+) -> StoredEvaluation:
+    """Make an evaluation, unless `out` holds it already. Any other that is there is replaced."""
+    if (out / SUMMARY).exists():
+        stored, wanted = StoredEvaluation(out), evaluator.record()
+        made_of = stored.record.model, stored.record.data_fingerprint
+        if not stored.record.model or made_of == (wanted.model, wanted.data_fingerprint):
+            evaluator.grade_again(stored)
+            return StoredEvaluation(out)
+    if (out / SUMMARY).exists() and not draft:
+        shutil.rmtree(out)
+    log.info(f"Test, {out.name}: {evaluator.run(policy(), draft or out).headline}")
+    if draft:
+        shutil.rmtree(out, ignore_errors=True)
+        draft.rename(out)
+    return StoredEvaluation(out)
+
+
+def _next_step(result: Comparison, ending: Ending) -> list[str]:
+    """Say what to do after a fail, or after a cut that fell short with nothing more to be had."""
+    falls_short = result.token_cut < result.goal_cut
+    if result.verdict == "pass" or not (result.verdict == "fail" or falls_short):
+        return []
+    if not falls_short or result.accuracy_change_ci[1] < -result.goal_max_loss:
+        return ["Next, start again with a lower --lr, or with a lower --cut."]
+    if ending == "budget":
+        return ["The budget ended training. Next, go on with `tersely shorten --from RUN --out NEW`."]
+    proven = math.floor(100 * result.token_cut_ci[0])
+    if proven < 10:
+        return ["Training ended with little gained. Next, try another --recipe, or another --lr."]
+    why = "Length had stopped falling" if ending != "fell" else "Accuracy fell whenever training went further"
+    return [
+        f"{why}, so a cut of {result.token_cut:.0%} is what could be had. If that will do, use this model: "
+        f"`tersely compare RUN --cut {proven}` judges it so."
+    ]
+
+
+def _still_standing(early_doubts: Sequence[str], result: Comparison) -> list[str]:
+    """Keep the doubts from before training that may explain a miss, and drop those that events overtook."""
+    overtaken = {
+        OUT_OF_REACH: result.token_cut >= result.goal_cut,
+        TOO_SMALL: result.accuracy_change_ci[0] >= -result.goal_max_loss,
+    }
+    gone = tuple(start for start in overtaken if overtaken[start])
+    standing = [doubt for doubt in early_doubts if result.verdict != "pass" and not doubt.startswith(gone)]
+    return [f"Noted before training: {doubt}" for doubt in standing]
 
 
 def _measure_latency(test: Evaluator, policy: TokenPolicy, stored: StoredEvaluation) -> None:

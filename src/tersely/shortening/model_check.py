@@ -76,7 +76,7 @@ def check_model(
     limit = config.max_tokens or measured_limit(lengths, config, chat.context_length)
     room, _ = training_room(chat, limit, config.max_prompt_tokens)
     if isinstance(config, ShortenConfig) and not config.max_tokens:
-        limit = first_limit(lengths, config.goal, limit)
+        limit = first_limit(lengths, config.goal.cut, limit)
     roles = (config.prompt.apply(problem.messages)[0]["role"] for problem in problems)
     first = prompt_of(chat, problems[0])
     return ModelCheck(

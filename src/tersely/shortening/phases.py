@@ -3,20 +3,21 @@
 import gc
 import logging
 import shutil
-from pathlib import Path
+from functools import lru_cache, partial
 
 from tersely.algorithms.merging.merge import merge_models
 from tersely.algorithms.merging.settings import MergeSettings
-from tersely.config.schema import ShortenConfig
+from tersely.config.schema import Goal, ShortenConfig
 from tersely.core.errors import InputError
 from tersely.evaluation.evaluator import load_policy
-from tersely.evaluation.stored import StoredEvaluation
+from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.hardware.ranks import Ranks
 from tersely.models.saved.settings import Dtype
 from tersely.shortening.controller import Controller
-from tersely.shortening.controller_state import ControllerState, first_limit
+from tersely.shortening.controller_state import ControllerState
 from tersely.shortening.final_test import final_test
 from tersely.shortening.forecast import Forecaster
+from tersely.shortening.free_ways import try_free_ways
 from tersely.shortening.run import Shortening
 from tersely.shortening.split import save_split
 from tersely.storage.files import read_record, write_record
@@ -25,7 +26,7 @@ from tersely.trainer.baseline import take_measured_limit
 from tersely.trainer.loop import open_trainer
 from tersely.trainer.resuming import check_same_run, earlier_run
 from tersely.trainer.saving import check_disk, publish
-from tersely.verdict.proof import Choice, MergeCandidate, Proof, Search
+from tersely.verdict.proof import Choice, Forecast, MergeCandidate, Proof, Search
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,9 @@ def shorten_run(config: ShortenConfig, folder: RunFolder, resume: bool, ranks: R
 def prepare(config: ShortenConfig, folder: RunFolder, resume: bool) -> Shortening:
     """Read and split the data, and check all that can be checked before any weights load."""
     run = Shortening(config, folder, earlier_run(folder, resume=resume))
-    if run.earlier and folder.search.exists():
+    if run.earlier:
         check_same_run(run.earlier, run.record, config)
+    if run.earlier and folder.search.exists():
         log.info("This run has chosen its model. It trains no more, since a test counts only once.")
     else:
         check_disk([run], folder)
@@ -53,32 +55,48 @@ def prepare(config: ShortenConfig, folder: RunFolder, resume: bool) -> Shortenin
 
 
 def measure(run: Shortening) -> Forecaster:
-    """Measure the starting model on the validation problems, to choose the token limit."""
+    """Validate the original, try the free ways, and fix the limit and the margin."""
     config, folder = run.config, run.folder
     folder.discard_an_unbegun_run()
-    if config.start_from and not run.earlier:
-        run.take_baseline(RunFolder(Path(config.start_from)))
-    if not config.max_tokens:
+    if not run.earlier:
         folder.write_record(run.record)  # any votes are then known as a run's
-        run.evaluator.find_golds()  # before a second model takes the memory
-        log.info("Measuring the model on the validation problems, to choose the token limit.")
-        run.evaluator.changed(run.start).run_afresh(load_policy(config, run.start), folder.evaluation(0))
+        if run.parent:
+            run.take_baseline(run.parent)
+    run.evaluator.find_golds()  # before a second model takes the memory
+    policy = lru_cache(1)(partial(load_policy, config))
+    if not (folder.evaluation(0) / SUMMARY).exists():
+        log.info("Measuring the model on the validation problems.")
+        result = run.evaluator.changed(run.start).run_afresh(policy(run.start), folder.evaluation(0))
+        log.info(f"Before training: {result.headline}")
+    if not (folder.original_again / SUMMARY).exists():
+        if run.start:
+            policy.cache_clear()
+        run.second_look().run_afresh(policy(None), folder.original_again)
+    forecaster = run.forecaster(*map(StoredEvaluation, (folder.original_validation, folder.original_again)))
+    run.record.margin = forecaster.goal.max_loss if config.goal.max_loss is None else None
+    run.size = forecaster.test_size(run.overhead)
+    if not run.earlier:
+        log.info(_describe_plan(run, forecaster.goal))
+        for doubt in forecaster.doubts():
+            log.warning(doubt)
+        if not run.start:
+            try_free_ways(run, policy(None), forecaster)
+    policy.cache_clear()  # the memory is measured next
+    if not config.max_tokens:
         take_measured_limit(run, StoredEvaluation(folder.evaluation(0)).lengths)
-    test_size = len(run.test.problems), config.eval.samples
-    return Forecaster(folder.original_validation, config.goal, *test_size, rewarded=not config.teacher)
+    return forecaster
 
 
 def train(run: Shortening, forecaster: Forecaster, ranks: Ranks | None) -> ControllerState:
-    """Step, validate and decide, by each recipe in turn, until the goal or the budget is met."""
+    """Step, validate and decide, until the goal is met, length stops falling, or the budget is spent."""
     with open_trainer(run, ranks) as trainer:
         save_split(run.split, run.folder)
-        if not (trainer.done or run.limit_measured):  # or else that measurement was the first validation
-            trainer.evaluate()
-        controller, recipes = Controller(run, trainer, forecaster), run.config.recipes
+        controller = Controller(run, trainer, forecaster)
         with trainer.stepping(controller.save):
             while trainer.steps_left and not controller.state.finished:
-                controller.prepare_step(recipes[trainer.done * len(recipes) // run.config.steps])
-                trainer.take_step()
+                controller.prepare_step()
+                trainer.take_step(controller.state.lr_scale)
+                trainer.history[-1]["max_tokens"] = controller.state.limit
                 if trainer.evaluation_is_due:
                     trainer.evaluate()
                     controller.decide()
@@ -100,31 +118,29 @@ def choose(run: Shortening, decisions: ControllerState, forecaster: Forecaster) 
     gc.collect()  # the merges and the test need the learner's memory
     config, folder = run.config, run.folder
     chosen, best, merged, merges = decisions.best, decisions.best.forecast, False, []
+    looks = folder.second_look(chosen.step), folder.evaluation(chosen.step)
+    validation = StoredEvaluation(next(look for look in looks if look.exists()))
     for candidate in decisions.worth_merging:
-        if evaluation := _validate_merge(run, candidate.step):
-            merges.append(MergeCandidate(candidate.step, forecast := forecaster.forecast(evaluation)))
+        if validated := _validate_merge(run, candidate.step, forecaster, best):
+            evaluation, forecast = validated
+            merges.append(MergeCandidate(candidate.step, forecast))
             log.info(f"The selective merge of step {candidate.step}, on validation: {forecast}.")
             if forecast.rank > best.rank:
-                chosen, best, merged = candidate, forecast, True
+                chosen, best, merged, validation = candidate, forecast, True, evaluation
     model = folder.candidate("merge" if merged else "model", chosen.step)
     if merged:  # it was validated as it will be served, and the run keeps it unrounded too
         _merge(run, chosen.step, "fp32")
     publish(model, run.original, config.export.dtype, folder)
     log.info(f"Chose the {'selective merge of the model' if merged else 'model'} after step {chosen.step}.")
-    choice = Choice(chosen.step, merged, chosen.limit)
-    write_record(folder.search, Search(choice, forecaster.doubts(), decisions.candidates, merges))
+    choice, size = Choice(chosen.step, merged, chosen.limit), forecaster.test_size(run.overhead, validation)
+    search = Search(choice, forecaster.doubts(), decisions.candidates, merges, decisions.ending, size)
+    write_record(folder.search, search)
 
 
 def test(run: Shortening) -> Proof:
     """Test the chosen model beside the original, its controls and the guards, and give the verdict."""
-    config, folder = run.config, run.folder
-    shutil.rmtree(folder.candidates, ignore_errors=True)
-    search = read_record(folder.search, Search)
-    limit = search.chosen.limit
-    if config.teacher:  # it had no tight limit, so the controls get the one that a reward would have set
-        limit = first_limit(StoredEvaluation(folder.original_validation).lengths, config.goal, limit)
-    left_out = folder.record().left_out
-    return final_test(folder, run.test, config.goal, limit, search.doubts, left_out, run.guards, config.price)
+    shutil.rmtree(run.folder.candidates, ignore_errors=True)
+    return final_test(run, read_record(run.folder.search, Search))
 
 
 def _merge(run: Shortening, step: int, dtype: Dtype) -> None:
@@ -132,7 +148,10 @@ def _merge(run: Shortening, step: int, dtype: Dtype) -> None:
     merge_models(run.config.model, str(trained), merged, MergeSettings(dtype=dtype))
 
 
-def _validate_merge(run: Shortening, step: int) -> StoredEvaluation | None:
+def _validate_merge(
+    run: Shortening, step: int, forecaster: Forecaster, rival: Forecast
+) -> tuple[StoredEvaluation, Forecast] | None:
+    """Validate a candidate's merge with the original, and look again if it would beat the `rival`."""
     config, folder = run.config, run.folder
     model, out = folder.candidate("merge", step), folder.evaluation(step).with_name(f"merge-{step:06d}")
     shutil.rmtree(model, ignore_errors=True)
@@ -141,7 +160,28 @@ def _validate_merge(run: Shortening, step: int) -> StoredEvaluation | None:
     except InputError as error:
         log.warning("The selective merge is left out. %s", error)
         return None
-    run.evaluator.changed(model).run_afresh(load_policy(config, model), out)
+    run.evaluator.changed(model).run_afresh(policy := load_policy(config, model), out)
+    if (forecast := forecaster.forecast(StoredEvaluation(out))).rank > rival.rank:
+        out = out.with_name(f"{out.name}-again")
+        run.second_look(step).changed(model).run_afresh(policy, out)
+        forecast = forecaster.look_again(forecast, StoredEvaluation(out))
+    del policy
     gc.collect()  # some systems cannot delete the files that a model is mapped from
     shutil.rmtree(model)
-    return StoredEvaluation(out)
+    return StoredEvaluation(out), forecast
+
+
+def _describe_plan(run: Shortening, goal: Goal) -> str:
+    """Say what the run aims at, what a pass will mean, and what it may take."""
+    asked, size, steps = run.config.goal, run.size, run.config.steps
+    aim = (
+        f"{asked.cut:g}% fewer tokens"
+        if asked.cut is not None
+        else f"as short as it gets while {run.test.measure} holds"
+    )
+    loss = f"{goal.max_loss:g} {'point' if goal.max_loss == 1 else 'points'}"
+    why = " That margin is set by what this data can prove." * (asked.max_loss is None)
+    return (
+        f"Goal: {aim}. A pass must prove a cut of {goal.cut:g}% or more, with at most {loss} "
+        f"lost.{why} Training takes at most {steps:,} steps, and the test about {size}."
+    )

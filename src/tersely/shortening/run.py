@@ -13,18 +13,22 @@ from tersely.core.rows import short_columns
 from tersely.data.loading import fitting_verifier
 from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import load_set
+from tersely.evaluation.stored import StoredEvaluation
 from tersely.models.template import check_mode_is_chosen
 from tersely.rollout.chat_models import check_chat_model
+from tersely.shortening.forecast import Forecaster
 from tersely.shortening.split import split_data
 from tersely.storage.files import link_folder
 from tersely.storage.records import RunRecord
 from tersely.storage.run_folder import RunFolder
 from tersely.tasks.task import Task, task_of
 from tersely.trainer.run import Run, RunData, read_data
+from tersely.verdict.power import MOST_SAMPLES, Size
 from tersely.verdict.slices import check_column
 
 log = logging.getLogger(__name__)
 
+FIRST_CONTROLLED = 100  # problems, on which most controls clearly fail
 _CONTROLS = 3
 # These decide the baseline. The data may have moved, so it is known by its fingerprint.
 _KEPT_BY_FROM = ("model", "seed", "extract", "verifier", "columns", "prompt", "eval", "gold", "vote", "split")
@@ -35,8 +39,10 @@ class Shortening(Run):
 
     Attributes:
         split: The problems that it trains on, validates on and tests on.
-        test: The final test.
+        test: The final test, with every problem that is held out for it.
+        size: The part of that which the test is expected to take.
         guards: The test of each other task that the model must not lose.
+        parent: The run that this one goes on from, if any.
     """
 
     config: ShortenConfig
@@ -58,26 +64,61 @@ class Shortening(Run):
             split.held_out,
             {**(record.failing_rows or {}), **given.failing},
         )
+        record.margin = known.margin if known else None
         data = RunData(split.train, replace(given, problems=split.validation), record)
         super().__init__(config, data, folder, earlier)
         if parent and known:
             _check_same_baseline(known, self.record, config)
         if not known:  # a run that goes on has its mode already
             check_mode_is_chosen(self.chat, self.problems[0].messages, self.problems[0].tools)
-        self.start = RunFolder(Path(config.start_from)).unrounded if config.start_from else None
+        self.parent = RunFolder(Path(config.start_from)) if config.start_from else None
+        self.start = self.parent.unrounded if self.parent else None
         self.evaluator = self.evaluator.changed(samples=config.split.validation_samples, parallel=0)
         self.test = Evaluator(replace(given_test, problems=split.test), config, self.chat, self.vote)
+        self.size = Size(len(self.test.problems), config.eval.samples)
         self.guards = [*map(self._open_guard, config.guards)]
+
+    def forecaster(self, original: StoredEvaluation, again: StoredEvaluation) -> Forecaster:
+        """Open the forecaster, given two validations of the original. A given test is taken whole."""
+        config, count, samples = self.config, len(self.test.problems), self.config.split.test_samples
+        smallest, largest = (
+            Size(count if config.eval_data else 1, samples or 1),
+            Size(count, samples or MOST_SAMPLES),
+        )
+        if self.parent:  # the original's test is reused, from a copy once there is one
+            before = StoredEvaluation(
+                (self.folder if self.folder.tests.exists() else self.parent).tests / "before"
+            ).result
+            smallest = largest = Size(before.problems, before.samples)
+        return Forecaster(
+            original, again, config.goal, self.record.margin, smallest, largest, not config.teacher
+        )
+
+    def second_look(self, *purpose: int) -> Evaluator:
+        """Return the validation with fresh samples, and twice as many."""
+        return self.evaluator.changed(samples=2 * self.config.split.validation_samples).resampled(
+            "again", *purpose
+        )
+
+    @property
+    def overhead(self) -> int:
+        """The original's further responses to a test problem: one for its length, and any votes."""
+        return 1 + self._votes(self.test)
 
     def tokens_ahead(self, steps: float, original: float, shortened: float) -> float:
         """Estimate what the validations in so many steps and the final test sample, from two mean lengths."""
-        tokens = steps / self.config.eval_every * self.validation_responses * shortened
-        tokens += len(self.test.problems) * _CONTROLS * min(original, (original + shortened) / 2)
-        for test in (self.test, *self.guards):
-            votes = self.vote.samples(task_of(test.problems[0])) * (test.measure == "agreement")
+        tokens = (steps / self.config.eval_every + 2) * self.validation_responses * shortened
+        tokens += (
+            min(self.size.problems, FIRST_CONTROLLED) * _CONTROLS * min(original, (original + shortened) / 2)
+        )
+        tokens += self.size.problems * (self.size.samples * (original + shortened) + self.overhead * original)
+        for guard in self.guards:
             both = self.config.eval.samples * (original + shortened)
-            tokens += len(test.problems) * (both + votes * original)
+            tokens += len(guard.problems) * (both + self._votes(guard) * original)
         return tokens
+
+    def _votes(self, test: Evaluator) -> int:
+        return self.vote.samples(task_of(test.problems[0])) * (test.measure == "agreement")
 
     @property
     def validation_responses(self) -> int:
@@ -88,10 +129,12 @@ class Shortening(Run):
         self.folder.write_record(self.record)
         if parent.votes.exists():
             shutil.copyfile(parent.votes, self.folder.votes)
-        for name in ("before", "off", "brief"):
+        for name in ("before", "lengths", "off", "brief"):
             if (parent.tests / name).exists():
                 link_folder(parent.tests / name, self.folder.tests / name)
         link_folder(parent.original_validation, self.folder.inherited_validation)
+        if parent.original_again.exists():
+            link_folder(parent.original_again, self.folder.original_again)
 
     def _open_guard(self, guard: GuardSettings) -> Evaluator:
         """Read a guard as a task that is only tested. Its prompts get none of the main task's texts."""

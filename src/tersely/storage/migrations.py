@@ -72,6 +72,7 @@ def _from_version_3(record: Record, file: str) -> None:
                 config["base_recipe"] = config["recipe"]
             if "goal" in config:
                 config |= {"slices": [], "guards": [], "price": {}, "start_from": None, "then": []} | config
+                config["room"], config["split"]["test_samples"] = 0, config["eval"]["samples"]
     if "config" in record:
         record.setdefault("verifier", _ONLY_VERIFIER_OF_VERSION_1)
         for config in stage_configs(record["config"]):

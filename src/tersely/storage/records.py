@@ -67,6 +67,7 @@ class RunRecord(MadeWith):
         failing_rows: Why each row fails its own reference answer, by a hash of the row.
         evaluated_too: The places of the problems that are kept out of training because they are evaluated on.
         held_out: In `shorten`, the fingerprints of the validation and test problems.
+        margin: In `shorten`, the loss in points that the run decided to allow, unless the user gave one.
         vote: The vote, if one was held.
         engine: The device, the paths and the memory plan that the run took.
     """
@@ -79,6 +80,7 @@ class RunRecord(MadeWith):
     failing_rows: dict[str, str] | None = None
     evaluated_too: list[int] = field(default_factory=list)
     held_out: list[str] | None = None
+    margin: float | None = None
     vote: VoteSummary | None = None
     engine: dict[str, Any] | None = None
 

@@ -40,10 +40,12 @@ class RunFolder:
         self.baseline = path / "baseline.jsonl"
         self.data = path / "data"
         self.inherited_validation = path / "eval" / "original"
+        self.original_again = path / "eval" / "original-again"
         self.candidates = path / "candidates"
         self.search = path / "search.json"
         self.split = path / "split.json"
         self.tests = path / "test"
+        self.original_lengths = path / "test" / "lengths"
         self.verdict = path / "verdict.json"
         self.report = path / "report.html"
         self.vllm_log = path / "vllm.log"
@@ -142,6 +144,9 @@ class RunFolder:
 
     def evaluation(self, step: int) -> Path:
         return self.path / "eval" / f"step-{step:06d}"
+
+    def second_look(self, step: int) -> Path:
+        return self.path / "eval" / f"again-{step:06d}"
 
     def candidate(self, kind: str, step: int) -> Path:
         return self.candidates / f"{kind}-{step:06d}"

@@ -100,7 +100,7 @@ def _collapse_warning(collapse: Collapse, config: TrainConfig) -> str:
 
 def _cause(metrics: Mapping[str, Any], config: TrainConfig) -> str:
     right, wrong, groups = metrics["groups_all_correct"], metrics["groups_all_wrong"], metrics["groups"]
-    flag_sets_limit = metrics["max_tokens"] == config.max_tokens  # `shorten` chooses its own, below the flag
+    flag_sets_limit = not isinstance(config, ShortenConfig)  # which chooses its own, below the flag
     if right > wrong:
         fix = "Lower --max-tokens, or use harder problems." if flag_sets_limit else "Use harder problems."
         return f"The problems are too easy: {right} of {groups} groups were all correct. {fix}"

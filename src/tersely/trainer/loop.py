@@ -16,7 +16,9 @@ from tersely.config.schema import SftConfig, TrainConfig
 from tersely.core.errors import InputError, ServiceError
 from tersely.core.progress import report_step
 from tersely.core.values import measure_of
+from tersely.evaluation.evaluator import Evaluator
 from tersely.evaluation.problem_sets import open_grader
+from tersely.evaluation.statistics import Evaluation
 from tersely.hardware.ranks import Ranks
 from tersely.learner.learner import Trainable
 from tersely.plugins.user_code import InterruptedInUserCode
@@ -158,7 +160,7 @@ class Trainer:
         with deferred_interrupts() as self._interrupted, trackers as self._track:
             yield
 
-    def take_step(self) -> None:
+    def take_step(self, lr_scale: float = 1.0) -> None:
         """Take the next step. If a verifier or a part fails before any weight has changed, the last is saved.
 
         Metrics:
@@ -168,7 +170,7 @@ class Trainer:
         """
         config, number = self.run.config, self.done + 1
         updates, start = self.learner.updates, time.perf_counter()
-        lr = config.lr * min(1.0, number / (config.warmup_steps + 1))
+        lr = lr_scale * config.lr * min(1.0, number / (config.warmup_steps + 1))
         try:
             result = self.step(number, lr)
         except (InputError, ServiceError, InterruptedInUserCode, SystemExit) as error:
@@ -195,17 +197,22 @@ class Trainer:
         """
         if (evaluator := self.run.evaluator) is None:
             return
-        folder, training = self.run.folder, f"step {self.done} of {digest(repr(self.run.record))}"
-        try:
-            result = evaluator.run_afresh(self._open_policy(), folder.evaluation(self.done), training)
-        except ServiceError:
-            if len(folder.metrics()) < len(self.history):  # the step itself is finished
-                folder.append(METRICS, self.history[-1:])
-                self._save()
-            raise
+        result = self.evaluate_into(self.run.folder.evaluation(self.done), evaluator)
         log.info(f"Evaluation at step {self.done}: {result.headline}")
         for row in self.history[-1:]:
             row |= {"eval_pass_at_1": result.pass_at_1, "eval_mean_tokens": result.mean_tokens}
+
+    def evaluate_into(self, out: Path, evaluator: Evaluator) -> Evaluation:
+        """Evaluate the present weights. If a verifier or a server fails, the finished step is saved first."""
+        try:
+            return evaluator.run_afresh(
+                self._open_policy(), out, f"step {self.done} of {digest(repr(self.run.record))}"
+            )
+        except ServiceError:
+            if len(self.run.folder.metrics()) < len(self.history):
+                self.run.folder.append(METRICS, self.history[-1:])
+                self._save()
+            raise
 
     def end_step(self, *, last: bool = False, save: bool = False, tokens_ahead: float = 0) -> None:
         """Log and report the step, save it if that is due, and stop if the user has asked for that.

@@ -28,7 +28,7 @@ class ReinforcementStep:
     def __init__(
         self, config: TrainConfig, problems: Sequence[Problem], policy: TokenPolicy, learner: Trainable
     ) -> None:
-        self.recipe = self._config = config
+        self.recipe = config
         self.state = StepState()
         self._problems = ProblemStream(problems, config)
         self._policy = policy
@@ -37,7 +37,7 @@ class ReinforcementStep:
         self._ahead: Future[Batch] | None = None  # its failure is the next step's, so this one is kept
 
     def __call__(self, step: int, lr: float) -> StepResult:
-        config, problems, policy = self._config, self._problems, self._policy
+        config, problems, policy = self.recipe, self._problems, self._policy
         ahead, self._ahead = self._ahead, None
         batch = ahead.result() if ahead else collect_batch(step, config, problems, policy, self._workbench())
         self.state = deepcopy(problems.state)  # so a batch that is ahead is sampled again on resume
@@ -52,11 +52,10 @@ class ReinforcementStep:
             policy.sampler.load_weights(self._learner.weights())
         return result
 
-    def follow(self, recipe: TrainConfig, token_limit: int) -> None:
-        """Take the next steps by this recipe, under this token limit."""
-        if recipe is not self.recipe or token_limit != self._config.max_tokens:
-            self.recipe, self._config = recipe, recipe.model_copy(update={"max_tokens": token_limit})
-            self.restore(self.state)
+    def follow(self, recipe: TrainConfig) -> None:
+        """Take the next steps by this config."""
+        self.recipe = recipe
+        self.restore(self.state)
 
     def sync_weights(self) -> None:
         """Give the sampler the learner's weights, after something other than a step has changed them."""
@@ -69,4 +68,4 @@ class ReinforcementStep:
 
     def _workbench(self) -> StepWorkbench:
         memory = self._problems.state.memory
-        return StepWorkbench(self._policy, self._chat_models, self._config.sampling, memory)
+        return StepWorkbench(self._policy, self._chat_models, self.recipe.sampling, memory)

@@ -1,5 +1,6 @@
 """The whole verdict on two stored evaluations: its intervals first, and then what may overrule them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,12 +22,16 @@ def compare_stored(
     guards: Sequence[Guard] = (),
     worst: int = 0,
     intended: Sequence[str] = (),
+    lengths: StoredEvaluation | None = None,
 ) -> Comparison:
-    """Judge `after` against `before`. A proven regression fails it, and only a fair test can pass."""
+    """Judge `after` against `before`. A proven regression fails it, and only a fair test can pass.
+
+    `lengths` holds other responses of the original, by whose lengths the problems are sliced too.
+    """
     before, after = on_equal_terms(before, after)
     outcomes = pair(before, after)
     result = judge(*outcomes, goal, before.result.measure)
-    parts = slice_by(before, after, slices, goal)
+    parts = slice_by(before, after, slices, goal, lengths)
     doubts = find_doubts(before, after, result, goal, intended)
     verdict, reason = result.verdict, result.reason
     if fallen := [one for one in (*parts, *guards) if one.regressed]:
@@ -36,13 +41,16 @@ def compare_stored(
         verdict, reason = "fail", f"Responses that run on to the limit have risen, {shares}. {reason}"
     elif verdict != "fail" and (voiding := [doubt.text for doubt in doubts if doubt.voids]):
         verdict, reason = "inconclusive", f"This test cannot give a pass. {' '.join(voiding)}"
+    needed = result.problems_needed if reason == result.reason else None
+    if reason == result.reason and not any(doubt.voids for doubt in doubts):
+        reason = _what_is_proven(result) + reason
     thinking_before, reply_before = _token_split(before, outcomes[0])
     thinking_after, reply_after = _token_split(after, outcomes[1])
     return replace(
         result,
         verdict=verdict,
         reason=reason,
-        problems_needed=result.problems_needed if reason == result.reason else None,
+        problems_needed=needed,
         thinking_tokens_before=thinking_before,
         thinking_tokens_after=thinking_after,
         reply_tokens_before=reply_before,
@@ -54,6 +62,16 @@ def compare_stored(
         guards=list(guards),
         worst=worst_regressions(before, after, worst),
     )
+
+
+def _what_is_proven(result: Comparison) -> str:
+    """Give the lower ends of both intervals, each rounded so that it claims less."""
+    cut, change = (
+        math.floor(100 * result.token_cut_ci[0]),
+        math.floor(1000 * result.accuracy_change_ci[0]) / 10,
+    )
+    loss = f"at most {-change:.1f} points lost" if change < 0 else f"no {result.measure} lost"
+    return f"Proven: at least {cut}% fewer tokens, {loss}. " if cut > 0 else ""
 
 
 def _about_falls(fallen: Sequence[Slice]) -> str:

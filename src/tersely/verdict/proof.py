@@ -2,17 +2,24 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from tersely.core.values import Measure
 from tersely.verdict.comparison import Comparison
+from tersely.verdict.power import Size
 from tersely.verdict.savings import Savings
+
+SURE = 0.95  # the chance of a pass at which nothing more is tried
+
+Ending = Literal["met", "stalled", "fell", "budget"]
 
 
 @dataclass(frozen=True)
 class Forecast:
     """A candidate's validation results, with the chances that its accuracy and its cut pass the test.
 
-    It `fell` if its accuracy lies more than a standard error below what the goal allows.
+    It `fell` if its accuracy lies below what training allows, by more than noise explains, and is `doubted`
+    if noise is merely unlikely to. It `holds` if neither is so, and the test is large enough to prove that.
     """
 
     accuracy_change: float
@@ -22,6 +29,8 @@ class Forecast:
     fell: bool
     short_enough: bool
     measure: Measure = "accuracy"
+    doubted: bool = False
+    holds: bool = False
 
     def __str__(self) -> str:
         return f"{self.measure} {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+.1%}"
@@ -31,12 +40,22 @@ class Forecast:
         return self.accuracy_chance * self.cut_chance
 
     @property
-    def rank(self) -> tuple[int, float, float]:
+    def is_sound(self) -> bool:
+        return not (self.fell or self.doubted)
+
+    @property
+    def meets_the_goal(self) -> bool:
+        return self.cut_chance >= SURE and (self.holds or self.chance >= SURE)
+
+    @property
+    def rank(self) -> tuple[float, float, float]:
         """A key by which better candidates sort higher. A ruined model is worth less than a long one."""
         if self.fell:
             return 0, self.accuracy_change, self.token_cut
+        if self.doubted:
+            return 0.5, self.token_cut, self.accuracy_change
         if self.short_enough:
-            return 2, self.chance, self.token_cut
+            return 2, 1 if self.meets_the_goal else self.chance, self.token_cut
         return 1, self.token_cut, self.accuracy_change
 
 
@@ -69,12 +88,17 @@ class Choice:
 
 @dataclass(frozen=True)
 class Search:
-    """search.json: the chosen model, the others, and the `doubts` known before training."""
+    """search.json: the chosen model, the others, why training ended, and the size of the `test`.
+
+    `doubts` are those that were known before training. Without a size, the test takes all its problems.
+    """
 
     chosen: Choice
     doubts: list[str]
     candidates: list[Candidate]
     merges: list[MergeCandidate]
+    ending: Ending = "budget"
+    test: Size | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

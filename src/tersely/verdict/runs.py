@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tersely.config.layers import flatten
-from tersely.config.schema import Goal
+from tersely.config.schema import Goal, ShortenGoal
 from tersely.core.errors import InputError
 from tersely.evaluation.stored import SUMMARY, StoredEvaluation
 from tersely.storage.run_folder import RunFolder
@@ -47,6 +47,8 @@ class EvaluatedModel:
             )
         record = run.record()
         config = record.configs[-1] | {"recipe": record.config["recipe"]}
+        if "goal" in config:
+            config["goal"] = ShortenGoal.parse(config["goal"]).settled(record.margin).model_dump()
         return cls(name, StoredEvaluation(folders[-1]), config, StoredEvaluation(folders[0]), run)
 
     def against(
@@ -59,7 +61,9 @@ class EvaluatedModel:
     ) -> Comparison:
         """Judge the model. A run adds its own slices and guards, and says if its test was seen before."""
         slices = [*dict.fromkeys([*self.config.get("slices", ()), *slices])]
-        result = compare_stored(baseline, self.evaluation, goal, slices, self._guards(goal), worst, intended)
+        measured = self.run and (self.run.original_lengths / SUMMARY).exists() and self.run.original_lengths
+        lengths, guards = StoredEvaluation(measured) if measured else None, self._guards(goal)
+        result = compare_stored(baseline, self.evaluation, goal, slices, guards, worst, intended, lengths)
         if earlier := self.config.get("start_from"):
             seen = (
                 f"This test was seen before, by the run '{Path(earlier).name}' that this one goes on from. "

@@ -95,8 +95,8 @@ def _cost(run: RunFolder) -> tuple[int, float]:
     voted = sum(row["tokens"] for row in read_lines(run.votes))
     tokens, seconds = _cost(parent) if parent and parent.exists() else (voted, 0.0)
     tokens += sum(row["sampled_tokens"] + _PASSES_OF_AN_UPDATE * row["trained_tokens"] for row in steps)
-    inherited = [run.tests / name for name in ("before", "off", "brief")]
-    reused = {run.original_validation, *inherited} if parent else set()
+    inherited = [run.tests / name for name in ("before", "lengths", "off", "brief")]
+    reused = {run.original_validation, run.original_again, *inherited} if parent else set()
     for file in (*run.path.glob(f"eval/*/{SUMMARY}"), *run.tests.glob(f"*/{SUMMARY}")):
         if file.parent not in reused:
             summary = read_record(file, Evaluation)

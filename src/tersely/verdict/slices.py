@@ -1,33 +1,48 @@
 """The change on parts of a test: each value of a column, and the single problems that fell most."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from statistics import quantiles
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from tersely.config.schema import Goal
 from tersely.core.errors import InputError, suggest
 from tersely.core.rows import cell
 from tersely.evaluation import intervals
+from tersely.evaluation.statistics import bands_of
 from tersely.evaluation.stored import Key, StoredEvaluation
 from tersely.storage.records import ResponseRow
 from tersely.verdict.comparison import Outcomes, Regression, Slice
 from tersely.verdict.pairing import pair
 
+LENGTH = "original's length"
 _MOST_NUMBERS = 10  # of one column; more are put into fifths
 
 
 def slice_by(
-    before: StoredEvaluation, after: StoredEvaluation, columns: Sequence[str], goal: Goal
+    before: StoredEvaluation,
+    after: StoredEvaluation,
+    columns: Sequence[str],
+    goal: Goal,
+    lengths: StoredEvaluation | None = None,
 ) -> list[Slice]:
-    """Judge each value of these columns, and of the first difficulty column that the data has."""
+    """Judge each value of these columns, of the first difficulty column that the data has, and of `lengths`.
+
+    Those must be other responses than the original's in `before`. Long responses are wrong more often, so
+    slicing by those that are compared would make the new model look better on long problems than it is.
+    """
     rows = {key: after.columns[key] | own for key, own in before.columns.items()}
     for column in columns:
         check_column(column, [*rows.values()], f"'{before.folder}'")
     usual = (name for name in before.settings.get("difficulty_columns", ()) if _has(name, [*rows.values()]))
+    columns = [*columns, *islice(usual, 1)]
+    if lengths:
+        tokens = {(key[0], *key[2:]): own[0].tokens for key, own in lengths.responses.items()}
+        rows = {key: row | {LENGTH: tokens.get((key[0], *key[2:]))} for key, row in rows.items()}
+        columns.append(LENGTH)
     members: dict[tuple[str, Any], list[Key]] = {}
     sliced: list[list[Any]] = []
-    for column in filter(None, [*columns, next(usual, None)]):
+    for column in columns:
         if (values := [cell(row, column) for row in rows.values()]) not in sliced:
             sliced.append(values)
             for value, keys in _by_value(dict(zip(rows, values, strict=True))):
@@ -91,17 +106,14 @@ def _has(column: str, rows: Sequence[dict[str, Any]]) -> bool:
 def _by_value(values: dict[Key, Any]) -> list[tuple[Any, list[Key]]]:
     """Group keys by value, in order. Many distinct numbers are put into fifths, and None comes last."""
     numbers = [value for value in values.values() if type(value) in (int, float)]
-    edges = []
-    if len(set(numbers)) > _MOST_NUMBERS:
-        edges = [min(numbers), *quantiles(numbers, n=5, method="inclusive"), max(numbers)]
+    many = len(set(numbers)) > _MOST_NUMBERS
+    names: Mapping[float, Any] = bands_of(numbers) if many else {number: number for number in numbers}
     groups: dict[tuple[int, float, Any], list[Key]] = defaultdict(list)
+    lowest = {name: number for number, name in sorted(names.items(), reverse=True)}
     for key, value in values.items():
-        if type(value) not in (int, float):
-            groups[1 + (value is None), 0, value].append(key)
-        elif edges:
-            band = sum(value > edge for edge in edges[1:-1])
-            groups[0, band, f"{edges[band]:g} to {edges[band + 1]:g}"].append(key)
+        if type(value) in (int, float):
+            groups[0, lowest[names[value]], names[value]].append(key)
         else:
-            groups[0, value, value].append(key)
+            groups[1 + (value is None), 0, value].append(key)
     in_order = sorted(groups, key=lambda place: (*place[:2], str(place[2])))
     return [(place[2], groups[place]) for place in in_order]

@@ -7,12 +7,11 @@ import tomllib
 
 import pytest
 import typer
-from support import build_literate_model, load_problems
+from support import build_literate_model
 
 import tersely
 from tersely.api import demo
 from tersely.cli.app import app
-from tersely.data.columns import Columns
 
 
 def test_train_then_eval_as_separate_programs(tiny, sums, tmp_path):
@@ -64,11 +63,14 @@ def test_a_printed_recipe_is_a_recipe(cli, tmp_path):
     assert tersely.recipes(str(tmp_path / "copy.toml")) == tersely.recipes("dapo")
 
 
+def shrink_the_demo(tmp_path, monkeypatch):
+    small = {"model": build_literate_model(tmp_path / "model"), "prompts": 2, "split.validation_limit": 4}
+    monkeypatch.setattr(demo, "_SETTINGS", demo._SETTINGS | small | {"eval.limit": 4, "eval.max_tokens": 40})
+
+
 def test_the_demo_shows_before_and_after_and_never_reuses_a_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "MODEL", build_literate_model(tmp_path / "model"))
-    monkeypatch.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2})
-    monkeypatch.setattr(demo, "_TESTING", demo._TESTING | {"eval.limit": 4, "eval.max_tokens": 40})
+    shrink_the_demo(tmp_path, monkeypatch)
     status, out, _ = cli("demo", "--stop-after-tokens", 1)
     assert status == 0
     assert all(word in out for word in ("Before: ", "After: ", "Accuracy", "Tokens", "runs/demo/model"))
@@ -80,15 +82,11 @@ def test_the_demo_shows_before_and_after_and_never_reuses_a_folder(cli, tmp_path
     assert (result["folder"], result["problems"]) == ("runs/demo-2", 4)
 
 
-def test_a_demo_begun_on_the_first_wordings_resumes_and_is_tested_on_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "MODEL", build_literate_model(tmp_path / "model"))
-    monkeypatch.setattr(demo, "_TESTING", demo._TESTING | {"eval.limit": 4, "eval.max_tokens": 40})
-    monkeypatch.setattr(demo, "_TRAINING", demo._TRAINING | {"prompts": 2})
-    tersely.demo(tmp_path / "run", stop_after_tokens=1)
-    result = tersely.demo(tmp_path / "run", stop_after_tokens=600, resume=True)
-    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) > 1
-    first_test = {problem.question for problem in load_problems("demo2:test", Columns(), purpose="eval")}
-    assert {after["problem"] for _, after in result.examples} <= first_test
+def test_the_demo_is_a_run_of_shorten_and_resumes_as_one(tmp_path, monkeypatch):
+    shrink_the_demo(tmp_path, monkeypatch)
+    first = tersely.demo(tmp_path / "run", stop_after_tokens=1)
+    assert tersely.status(tmp_path / "run").command == "shorten"
+    assert tersely.demo(tmp_path / "run", resume=True) == first
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["recipes", "dler"]])

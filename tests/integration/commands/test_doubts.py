@@ -155,7 +155,7 @@ def test_a_level_that_falls_fails_the_verdict_though_the_others_make_up_for_it(s
     assert named[:3] == [
         ("meta.topic", "a", 200, False),
         ("meta.topic", "b", 200, False),
-        ("size", "0 to 79.8", 80, True),
+        ("size", "0 to 79", 80, True),
     ]
     assert named[-2:] == [("level", 1, 370, False), ("level", 5, 30, True)]
     assert [(one["id"], one["solve_rate_after"]) for one in result["worst"]] == [("q0", 0), ("q1", 0)]

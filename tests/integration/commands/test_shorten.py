@@ -1,12 +1,15 @@
 import json
+import re
+import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 from rambler import rambler_rows
 from safetensors.torch import load_file
-from support import read_jsonl, write_jsonl
+from support import TEMPLATE, read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError
@@ -44,7 +47,17 @@ def shorten(tiny, problems, tmp_path, monkeypatch):
 @pytest.fixture
 def foretell(monkeypatch):
     """Has validation say what the test wants, by the name of the evaluation."""
-    return lambda script: monkeypatch.setattr(Forecaster, "forecast", lambda _, it: script[it.folder.name])
+
+    def follow(script):
+        def forecast(_, evaluation, second_look=False):
+            return (
+                script.get(name := evaluation.folder.name.removesuffix("-again"))
+                or script[name.replace("again", "step")]
+            )
+
+        monkeypatch.setattr(Forecaster, "forecast", forecast)
+
+    return follow
 
 
 def weights(folder):
@@ -60,7 +73,7 @@ def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shor
     proof = shorten(model=rambler, data=rows, steps=12, lr=1e-3, cut=30)
     assert proof.accuracy_after > 0.95, "a constant reply would score a quarter"
     run, verdict = proof.folder, stored(proof.folder / "verdict.json")
-    assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 100)
+    assert (proof.verdict, verdict["verdict"], proof.problems) == ("pass", "pass", 200)
     assert list(verdict["controls"]) == ["brief", "cut", "forced"]
     assert not (run / "candidates").exists()
 
@@ -74,19 +87,20 @@ def test_a_pass_is_about_the_saved_files_and_problems_that_nothing_else_saw(shor
     )
     assert sum(map(len, parts)) == len(set.union(*parts))
     assert [len(stored(run / "split.json")[part]) for part in ("train", "validation", "test")] == [
-        500,
+        300,
         50,
-        100,
+        200,
     ]
 
     rows = read_jsonl(run / "test/after/samples.jsonl")
     test = write_jsonl(
-        tmp_path / "test.jsonl", [{"question": row["problem"], "answer": row["gold"]} for row in rows[::4]]
+        tmp_path / "test.jsonl",
+        [{"question": row["problem"], "answer": row["gold"]} for row in rows if not row["sample"]],
     )
     options = {"max_tokens": 32, "extract": "last-number", "settings": {"hardware.precision": "fp32"}}
-    tersely.evaluate(proof.model, test, tmp_path / "again", **options)
+    tersely.evaluate(proof.model, test, tmp_path / "again", samples=rows[-1]["sample"] + 1, **options)
     again = tersely.compare(run / "test/before", tmp_path / "again", cut=30, max_loss=5)
-    assert vars(again).items() <= vars(proof).items()
+    assert vars(replace(again, slices=proof.slices)).items() <= vars(proof).items()
 
 
 def test_a_missed_goal_exits_with_3_says_why_and_leaves_a_model(cli, tiny, problems, tmp_path):
@@ -95,7 +109,7 @@ def test_a_missed_goal_exits_with_3_says_why_and_leaves_a_model(cli, tiny, probl
     status, out, _ = cli("shorten", *flags)
     assert status == 3
     assert all(
-        words in " ".join(out.split()) for words in ("token cut falls short", "out of reach", "too small")
+        words in " ".join(out.split()) for words in ("token cut falls short", "out of reach", "--from RUN")
     )
     assert weights(tmp_path / "run/model")
     assert "How the model was chosen" in (tmp_path / "run/report.html").read_text()
@@ -107,22 +121,67 @@ def test_a_fall_restores_the_weights_and_the_best_is_kept_not_the_last(shorten, 
     foretell({"step-000002": HOLDS, "step-000004": FALLS, "step-000006": FALLS, "merge-000004": FALLS})
     after, prepare = {}, Controller.prepare_step
 
-    def watched(self, recipe):
+    def watched(self):
         trainer = self._trainer
         after[trainer.done] = {name: tensor.clone() for name, tensor in trainer.learner.weights().items()}
-        prepare(self, recipe)
+        prepare(self)
 
     monkeypatch.setattr(Controller, "prepare_step", watched)
     proof = shorten()
     torch.testing.assert_close(after[4], after[2], rtol=0, atol=0)
     assert all(torch.equal(tensor, after[2][name]) for name, tensor in weights(proof.model).items())
     assert not any(torch.equal(tensor, after[0][name]) for name, tensor in weights(proof.model).items())
-    limits = [row["max_tokens"] for row in read_jsonl(proof.folder / "metrics.jsonl")]
-    assert limits[2] <= limits[1]
-    assert limits[3] < limits[4]
-    assert all(
-        row["tokens"] <= limits[row["step"] - 1] for row in read_jsonl(proof.folder / "rollouts.jsonl")
+    steps = read_jsonl(proof.folder / "metrics.jsonl")
+    assert steps[4]["max_tokens"] > steps[3]["max_tokens"] or steps[4]["lr"] < steps[3]["lr"]
+
+
+def test_a_fall_that_fresh_samples_do_not_confirm_changes_nothing(shorten, foretell):
+    foretell({"step-000002": FALLS, "again-000002": HOLDS, "step-000004": HOLDS})
+    proof = shorten(steps=4)
+    assert [one["forecast"]["fell"] for one in stored(proof.folder / "search.json")["candidates"]] == [
+        False
+    ] * 2
+    assert len({row["lr"] for row in read_jsonl(proof.folder / "metrics.jsonl")}) == 1
+    first, second = (
+        read_jsonl(proof.folder / f"eval/{name}/samples.jsonl") for name in ("step-000000", "original-again")
     )
+    assert [row["response"] for row in first[::2]] != [row["response"] for row in second[::4]]
+
+
+def test_with_no_goal_it_shortens_until_length_stalls_and_says_what_is_proven(shorten, rambler, cli, caplog):
+    proof = shorten(model=rambler, data=rambler_rows(600), cut=None, max_loss=None, steps=None, lr=1e-3)
+    search = stored(proof.folder / "search.json")
+    assert (proof.verdict, search["ending"], proof.goal_cut) == ("pass", "stalled", 0.1)
+    assert proof.token_cut > 0.55
+    assert proof.reason.startswith(
+        f"Proven: at least {int(100 * proof.token_cut_ci[0])}% fewer tokens, at most"
+    )
+    assert caplog.text.index(f"at most {100 * proof.goal_max_loss:g} points lost") < caplog.text.index(
+        "step "
+    )
+    assert sum(one.problems for one in proof.slices if one.column == "original's length") == proof.problems
+    assert proof.controls["cut"].problems == 100 < proof.problems == search["test"]["problems"]
+    assert json.loads(cli("compare", proof.folder, "--json")[1])["goal_max_loss"] == proof.goal_max_loss
+
+
+def test_a_cut_that_cannot_be_had_ends_by_itself_and_names_what_could(shorten, rambler):
+    proof = shorten(model=rambler, data=rambler_rows(400), cut=95, steps=None, lr=1e-3)
+    assert (proof.verdict, proof.accuracy_after > 0.95) == ("fail", True)
+    assert f"a cut of {proof.token_cut:.0%} is what could be had" in proof.reason
+    proven = int(re.search(r"compare RUN --cut (\d+)", proof.reason)[1])
+    assert tersely.compare(proof.folder, cut=proven).verdict == "pass"
+
+
+def test_a_free_way_that_does_as_well_is_named_before_training_and_first_in_the_verdict(
+    shorten, rambler, tmp_path, caplog
+):
+    model = shutil.copytree(rambler, tmp_path / "model")
+    switch = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    (model / "chat_template.jinja").write_text(TEMPLATE + switch)
+    proof = shorten(model=model, data=rambler_rows(240), steps=1, lr=1e-6)
+    assert caplog.text.index("with thinking off") < caplog.text.index("step 1/")
+    assert proof.reason.startswith("You may need no training: the original, asked with thinking off")
+    assert proof.controls["off"].problems == proof.problems > 100
 
 
 def test_a_merge_that_does_better_is_the_model(shorten, foretell, tiny):
@@ -141,7 +200,9 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(shorten, foretell, monkeypat
     made, run = [], Evaluator._run
 
     def interrupted(self, policy, out, *rest):
-        made.append(name := out.name.strip(".").removesuffix(".draft"))
+        made.append(
+            name := re.sub(r"\.draft$|(?<=forced)-\d+", "", out.name[1:] if out.name[0] == "." else out.name)
+        )
         if name == stop and made.count(stop) == 1:
             raise KeyboardInterrupt
         return run(self, policy, out, *rest)

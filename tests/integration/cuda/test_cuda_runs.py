@@ -53,7 +53,8 @@ def test_shorten_reaches_a_verdict_on_the_cuda_path_alone(tiny, tmp_path, monkey
     monkeypatch.setattr(Scorer, "_token_scores", None)
     data = write_jsonl(tmp_path / "data.jsonl", [{"question": f"{n:b}+1=?", "answer": 2} for n in range(40)])
     settings = {"eval.max_tokens": 6, "eval.samples": 2} | ({} if ON_CARD else CUDA_PATH)
-    options = SMALL | {"steps": 2, "lr": 3e-3, "extract": "last-number"}
+    settings |= {"split.test": 0.15, "split.validation": 0.05, "advantage.require_success": False}
+    options = SMALL | {"rewards": [parity], "steps": 2, "lr": 3e-3, "extract": "last-number"}
     proof = tersely.shorten(tiny(), data, tmp_path / "run", cut=20, settings=settings, **options)
     assert proof.verdict == json.loads((proof.folder / "verdict.json").read_text())["verdict"]
     assert engine(proof.folder).items() >= {"sampler": "cuda", "learner": "cuda", "reasons": {}}.items()

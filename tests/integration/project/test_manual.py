@@ -45,7 +45,9 @@ def examples(text):
 
 
 def runnable(page):
-    return [example for example in examples(page.read_text()) if not example.needs]
+    return [
+        example for example in examples(page.read_text()) if not example.needs and example.language != "text"
+    ]
 
 
 def shell_lines(code):
@@ -109,7 +111,7 @@ def run_examples(cli, tmp_path, monkeypatch):
     rows = [{"question": f"{n}+1?", "answer": n + 1, "solution": f"{n}+1={n + 1}"} for n in range(20)]
     for name, part in (("problems", rows[:16]), ("solutions", rows[:16]), ("test", rows[16:])):
         write_jsonl(tmp_path / f"{name}.jsonl", part)
-    write_jsonl(tmp_path / "logs.jsonl", [{"prompt": row["question"]} for row in rows])
+    write_jsonl(tmp_path / "logs.jsonl", [{"prompt": f"{n}+1?"} for n in range(60)])  # a few get an answer
     write_jsonl(tmp_path / "pairs.jsonl", [{"student": ["a", "b"], "teacher": ["a"]}])
 
     def run(blocks):

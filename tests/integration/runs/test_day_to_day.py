@@ -50,7 +50,7 @@ def run(first, tmp_path):
 
 def test_the_verdict_has_slices_guards_and_what_it_is_worth(first):
     verdict = json.loads((first.folder / "verdict.json").read_text())
-    assert [(one["column"], one["value"]) for one in verdict["slices"]] == [("kind", "a"), ("kind", "b")]
+    assert [(one["column"], one["value"]) for one in verdict["slices"]][:2] == [("kind", "a"), ("kind", "b")]
     guards = [(one["value"], one["verifier"], one["measure"], one["problems"]) for one in verdict["guards"]]
     assert guards == [("labels.jsonl", "exact", "accuracy", 6), ("prompts=old.jsonl", "math", "agreement", 4)]
     guard = json.loads((first.folder / "test/guard-1-after/summary.json").read_text())["config"]
@@ -81,7 +81,7 @@ def test_a_guard_that_is_lost_fails_the_verdict(run):
 
 def test_the_split_is_saved_as_data_with_no_copy_on_two_sides(first, problems):
     parts = [read_jsonl(first.folder / f"data/{name}.jsonl") for name in ("train", "validation", "test")]
-    assert [len(part) for part in parts] == [100, 10, 20]
+    assert [len(part) for part in parts] == [60, 10, 40]
     assert all(row in read_jsonl(problems) for row in parts[2])
     numbers = [{row["id"].split("-")[1] for row in part} for part in parts]
     assert sum(map(len, numbers)) == len(set.union(*numbers)) == 80
@@ -137,7 +137,7 @@ def test_going_further_reuses_the_baseline_and_says_that_the_test_was_seen(
     )
     further = json.loads(out)
     assert (further["goal_cut"], further["tokens_before"]) == (0.4, first.tokens_before), err
-    assert [name for name in made if not name.startswith(".")] == ["cut", "forced", "after"]
+    assert [name for name in made if not name.endswith(".draft")] == [".cut-40", ".forced-40", "after"]
     assert any("seen before" in doubt for doubt in further["doubts"])
     started, ended = (
         read_jsonl(path / "samples.jsonl")
@@ -167,14 +167,22 @@ def test_a_dry_run_plans_the_same_run_and_writes_nothing(first, tiny, problems, 
     given = ("--model", tiny(), "--data", problems, "--extract", "last-number", "--set", "eval.max_tokens=32")
     status, out, err = cli("shorten", *given, "--out", tmp_path / "run", "--dry-run", "--json", *flags)
     found = json.loads(out)
-    assert (status, found["split"]) == (0, {"train": 100, "validation": 10, "test": 20}), err
+    assert (status, found["split"]) == (0, {"train": 60, "validation": 10, "test": 40}), err
     least, most = found["seconds_range"]
-    assert most > 3 * least > 0, "the most steps are six times the fewest"
-    assert found["power"]["chance"] < 0.05 < found["power"]["reach"]
+    assert most > 2 * least > 0
+    assert (found["most_steps"], found["goal_cut"], found["goal_max_loss"]) == (400, 0.1, 0.05)
+    assert found["power"]["chance"] < 0.5
+    assert found["power"]["reach"] > 0.05
     assert found["disk_gb"] > tersely.status(first.folder).disk_gb / 2
     assert not (tmp_path / "run").exists()
     if not flags:
         assert "For an even chance, it needs" in " ".join(cli("shorten", *given, "--dry-run")[1].split())
+
+
+def test_a_dry_run_that_goes_further_starts_from_the_originals_figures(first):
+    found = tersely.dry_run(None, None, from_run=first.folder)
+    original = json.loads((first.folder / "eval/step-000000/summary.json").read_text())
+    assert (found.mean_tokens, found.accuracy) == (original["mean_tokens"], original["pass_at_1"])
 
 
 def test_a_guard_may_be_rows_in_memory(tiny, problems, tmp_path):

@@ -113,7 +113,7 @@ def test_shorten_takes_its_limit_from_its_first_validation_and_samples_that_once
     first = read_jsonl(proof.folder / "eval/step-000000/samples.jsonl")
     measured = [row["tokens"] for row in first if row["correct"]] or [row["tokens"] for row in first]
     assert max(measured) <= config_of(proof)["max_tokens"] <= 1.5 * max(measured) + 1
-    assert seeds[:2] == [8, 2]  # the validation, and then the first step
+    assert seeds[:4] == [8, 8, 8, 2]  # the validation, its fresh samples, `brief`, and then the first step
     assert "off" not in proof.controls
 
 
