@@ -46,7 +46,7 @@ from tersely.verifiers.verifier import Verifier
 
 LONGEST_RESPONSE = 32768  # tokens, unless a setting says otherwise
 
-_LEAST_USEFUL_CUT = 10.0
+LEAST_USEFUL_CUT = 10.0
 _DESCRIBED = PlainSerializer(lambda part: part.describe())
 
 
@@ -156,7 +156,7 @@ class ShortenGoal(Options):
     def settled(self, margin: float | None) -> Goal:
         """Give the goal that the verdict judges by, where `margin` is the loss that the run decided on."""
         max_loss = margin if self.max_loss is None else self.max_loss
-        return Goal.parse(given(cut=_LEAST_USEFUL_CUT if self.cut is None else self.cut, max_loss=max_loss))
+        return Goal.parse(given(cut=LEAST_USEFUL_CUT if self.cut is None else self.cut, max_loss=max_loss))
 
     @model_validator(mode="after")
     def _check_units(self) -> Self:

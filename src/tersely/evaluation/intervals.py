@@ -15,6 +15,7 @@ Z = 1.96
 _TAIL = 0.025
 _FEWEST_TO_RESAMPLE = 10
 _VALUES_AT_ONCE = 2_000_000
+_RESAMPLING = 1.05  # a resampled bound strays by a few percent from the exact one
 _TINY = 1e-12
 # A handful of problems would otherwise ask for more than their resamples can tell.
 _WIDEST_Z, _WIDEST_PIVOT = 3.0, 10.0
@@ -74,7 +75,7 @@ def least_reach(noise: float, problems: int) -> float:
     """Estimate how far below a change of 0 its lower bound lies. `noise` is the variance of a problem's."""
     unseen = 1 - math.pow(_TAIL, 1 / problems)
     missed = 1 / (problems + 1)
-    return missed + math.hypot(Z * math.sqrt(noise / problems), unseen - missed)
+    return _RESAMPLING * (missed + math.hypot(Z * math.sqrt(noise / problems), unseen - missed))
 
 
 def mean_tokens(tokens: Values) -> Estimate:

@@ -89,12 +89,13 @@ def _steps(text: str) -> int:
     return len(re.split(r"\n\s*\n", text.strip()))
 
 
-def bands_of(numbers: Sequence[float]) -> dict[float, str]:
-    """Put numbers into fifths, and name each one's by the least and the greatest number that it holds."""
-    edges, names = quantiles(numbers, n=5, method="inclusive"), dict[float, str]()
+def bands_of(numbers: Sequence[float]) -> dict[float, tuple[float, str]]:
+    """Put numbers into fifths. Each gets the least number of its fifth, to sort by, and the fifth's name."""
+    edges, names = quantiles(numbers, n=5, method="inclusive"), dict[float, tuple[float, str]]()
     for _, band in groupby(sorted(set(numbers)), lambda number: sum(number > edge for edge in edges)):
         members = list(band)
-        names |= dict.fromkeys(members, " to ".join(dict.fromkeys(f"{members[end]:.10g}" for end in (0, -1))))
+        name = " to ".join(dict.fromkeys(f"{members[end]:.10g}" for end in (0, -1)))
+        names |= dict.fromkeys(members, (members[0], name))
     return names
 
 
@@ -102,13 +103,12 @@ def _levels(values: Sequence[object]) -> list[tuple[float, str]]:
     """Return each value's place in the order, and its name. Many distinct ratings are put into fifths."""
     ratings = [read_rating(value) for value in values]
     rated = [rating for rating in ratings if rating is not None]
-    bands = bands_of(rated) if len(set(rated)) > _MOST_LEVELS else {one: f"{one:g}" for one in rated}
-    lowest = {name: rating for rating, name in sorted(bands.items(), reverse=True)}
+    bands = bands_of(rated) if len(set(rated)) > _MOST_LEVELS else {one: (one, f"{one:g}") for one in rated}
 
     def level(value: object, rating: float | None) -> tuple[float, str]:
         if rating is None:
             return np.inf, "unrated" if value is None or value != value else str(value).strip() or "unrated"
-        return lowest[bands[rating]], bands[rating]
+        return bands[rating]
 
     return [level(value, rating) for value, rating in zip(values, ratings, strict=True)]
 

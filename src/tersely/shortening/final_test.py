@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from tersely.config.schema import Goal
+from tersely.config.schema import LEAST_USEFUL_CUT, Goal
 from tersely.core.errors import InputError
 from tersely.core.values import Control
 from tersely.evaluation.evaluator import Evaluator, load_policy
@@ -142,7 +142,7 @@ def _next_step(result: Comparison, ending: Ending) -> list[str]:
     if ending == "budget":
         return ["The budget ended training. Next, go on with `tersely shorten --from RUN --out NEW`."]
     proven = math.floor(100 * result.token_cut_ci[0])
-    if proven < 10:
+    if proven < LEAST_USEFUL_CUT:
         return ["Training ended with little gained. Next, try another --recipe, or another --lr."]
     why = "Length had stopped falling" if ending != "fell" else "Accuracy fell whenever training went further"
     return [

@@ -52,7 +52,7 @@ class Forecaster:
 
     Attributes:
         original: The original's validation.
-        again: Its responses to the same problems, sampled afresh. Only a second look reads them, so the luck
+        again: Its responses to the same problems, sampled afresh. No first look reads them, so the luck
             that raised a suspicion cannot also confirm it.
         asked: The goal as the user gave it.
         margin: The loss that the run allows where the user gave none, if that is fixed already.
@@ -75,7 +75,7 @@ class Forecaster:
 
     @cached_property
     def noise(self) -> Noise:
-        """The noise of a model that is as good as the original on every problem."""
+        """The noise of a trained model that is as accurate as the original."""
         sides = map(_outcomes, dict.fromkeys((self.original, self.again)))  # a dry run has only one
         return Noise.of_equals([[*chain(*own)] for own in zip(*sides, strict=True)])
 
@@ -179,9 +179,9 @@ class Forecaster:
             )
 
     def _about_the_test(self) -> Iterator[str]:
-        """Warn if the test is too small even for a model that is as good as the original on every problem."""
-        power = self.noise.power(self.largest, self.goal.max_loss / 100)
+        """Warn if the test is too small even for a model that is as accurate as the original."""
         if not self._is_provable:
+            power = self.noise.power(self.largest, self.goal.max_loss / 100)
             needed = power.problems_needed and max(power.problems_needed, self.largest.problems)
             fix = f"Give --eval-data well over {needed:,} problems, or raise" if needed else "Raise"
             yield (

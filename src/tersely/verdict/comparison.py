@@ -14,7 +14,6 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 Standing = Literal["held", "unproven", "regressed"]
 
 _FOUR_TIMES_IN_FIVE = 0.84  # standard errors, by which a margin must exceed the reach to settle so often
-_RESAMPLING = 1.05  # a resampled bound strays by a few percent from the exact one
 
 
 @dataclass(frozen=True)
@@ -215,7 +214,7 @@ class Requirement:
             # With little noise, the allowance for unseen losses decides, and that shrinks much faster.
             def settles(count: int) -> bool:
                 slack = _FOUR_TIMES_IN_FIVE * math.sqrt(noise / count)
-                return _RESAMPLING * intervals.least_reach(noise, count) + slack <= self.margin
+                return intervals.least_reach(noise, count) + slack <= self.margin
 
             return bisect_left(range(10**12), True, lo=problems + 1, key=settles)
         reach = self.estimate.value - (self.estimate.low if self.margin > 0 else self.estimate.high)

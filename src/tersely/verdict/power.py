@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import NormalDist, variance
 
 from tersely.evaluation.intervals import least_reach
@@ -18,7 +19,6 @@ _SIZED_FOR = 0.95  # more than a margin promises, because the variance behind it
 # that, at about what benchmarks/overthinker shows: a lasting noise in proportion to the sampling noise, and a
 # small loss.
 _LASTING, _SMALL_LOSS = 1 / 6, 0.0025
-_RESAMPLING = 1.05  # a resampled bound strays by a few percent from the exact one
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,7 @@ class Noise:
     def power(self, size: Size, allowed: float) -> Power:
         """Judge a test of this size, in which the measured change may lie `allowed` above the goal."""
         noise = self.lasting + self.sampling / size.samples
-
-        def reach(problems: int) -> float:
-            return _RESAMPLING * least_reach(noise, problems)
-
+        reach = partial(least_reach, noise)
         error = max(math.sqrt(noise / size.problems), 1e-9)
         chance = NormalDist().cdf((allowed - reach(size.problems)) / error)
         needed = 1 + bisect_left(range(1, 10**9), True, key=lambda count: reach(count) <= allowed)

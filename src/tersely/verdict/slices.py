@@ -107,12 +107,11 @@ def _by_value(values: dict[Key, Any]) -> list[tuple[Any, list[Key]]]:
     """Group keys by value, in order. Many distinct numbers are put into fifths, and None comes last."""
     numbers = [value for value in values.values() if type(value) in (int, float)]
     many = len(set(numbers)) > _MOST_NUMBERS
-    names: Mapping[float, Any] = bands_of(numbers) if many else {number: number for number in numbers}
+    bands: Mapping[float, tuple[float, Any]] = bands_of(numbers) if many else {n: (n, n) for n in numbers}
     groups: dict[tuple[int, float, Any], list[Key]] = defaultdict(list)
-    lowest = {name: number for number, name in sorted(names.items(), reverse=True)}
     for key, value in values.items():
         if type(value) in (int, float):
-            groups[0, lowest[names[value]], names[value]].append(key)
+            groups[0, *bands[value]].append(key)
         else:
             groups[1 + (value is None), 0, value].append(key)
     in_order = sorted(groups, key=lambda place: (*place[:2], str(place[2])))
