@@ -98,7 +98,8 @@ def test_total_losses_just_outside_the_goal_seldom_pass_among_sampling_noise(pro
         return np.mean([intervals.one_of_several_changes(*test, 1).low >= -allowed for test in tests])
 
     assert max(passes(1.01 * allowed, allowed) for allowed in (0.01, 0.05)) <= 0.04
-    assert passes(0, 1.6 * intervals.least_reach(2 * 0.043 / samples, problems)) > 0.7
+    exact_reach = intervals.least_reach(2 * 0.043 / samples, problems) / intervals._RESAMPLING
+    assert passes(0, 1.6 * exact_reach) > 0.7
 
 
 def test_slices_that_all_hold_are_seldom_called_regressed():
