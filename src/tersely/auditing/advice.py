@@ -28,7 +28,7 @@ def advise(task: TaskTraffic, all_tokens: int, tried: tuple[float, float] | None
         unsure = " So small a sample does not prove that, so first try it with a larger --limit."
         return "switch on", (
             f"{_SWITCHES[best.name]}. When it is {best.description}, the model takes {best.token_cut:.0%} "
-            f"fewer tokens, and its accuracy changes by {low:+.1f} to {high:+.1f} "
+            f"fewer tokens, and its accuracy changes by {low:+z.1f} to {high:+z.1f} "
             f"points.{unsure * (best.status != 'held')}"
         )
     logged = task.completion_tokens / task.requests, task.thinking_tokens / task.requests

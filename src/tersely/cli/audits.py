@@ -21,7 +21,7 @@ def show_audit(audit: Audit) -> None:
     for task in audit.tasks:
         for option in task.options:
             right = f"{option.accuracy_before:.0%} → {option.accuracy_after:.0%}"
-            change = " to ".join(f"{100 * bound:+.1f}" for bound in option.accuracy_change_ci)
+            change = " to ".join(f"{100 * bound:+z.1f}" for bound in option.accuracy_change_ci)
             tried.add_row(task.name, option.name, right, change, f"{-option.token_cut:+z.0%}", option.status)
     console.print(*(one for one in (totals, longest, tried) if one.rows))
     for line in (*audit.notes, *audit.left_out):

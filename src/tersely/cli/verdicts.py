@@ -93,11 +93,11 @@ def _show_worst(result: Comparison) -> None:
 
 
 def _shares(before: float, after: float, interval: Sequence[float]) -> tuple[str, ...]:
-    return f"{before:.1%}", f"{after:.1%}", f"{100 * (after - before):+.1f} points", _points(interval)
+    return f"{before:.1%}", f"{after:.1%}", f"{100 * (after - before):+z.1f} points", _points(interval)
 
 
 def _points(interval: Sequence[float]) -> str:
-    return " to ".join(f"{100 * bound:+.1f}" for bound in interval)
+    return " to ".join(f"{100 * bound:+z.1f}" for bound in interval)
 
 
 def _tokens(mean: float | None) -> str:

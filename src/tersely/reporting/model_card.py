@@ -78,7 +78,7 @@ def _verdict(result: Comparison) -> str:
         "| | Original | This model | Change (95% interval) |",
         "|---|---|---|---|",
         f"| {result.measure.capitalize()} | {result.accuracy_before:.1%} | {result.accuracy_after:.1%} | "
-        f"{100 * result.accuracy_change:+.1f} points ({100 * least:+.1f} to {100 * most:+.1f}) |",
+        f"{100 * result.accuracy_change:+z.1f} points ({100 * least:+z.1f} to {100 * most:+z.1f}) |",
         f"| Tokens | {result.tokens_before:,.1f} | {result.tokens_after:,.1f} | {-result.token_cut:+z.1%} "
         f"({-high:+z.1%} to {-low:+z.1%}) |",
     ]
@@ -95,7 +95,7 @@ def _verdict(result: Comparison) -> str:
 def _table(heading: str, rows: Mapping[str, Slice | Comparison]) -> str:
     lines = [
         f"| {name} | {one.problems:,} | {one.accuracy_before:.1%} | {one.accuracy_after:.1%} | "
-        f"{' to '.join(f'{100 * bound:+.1f}' for bound in one.accuracy_change_ci)} | {-one.token_cut:+z.0%} "
+        f"{' to '.join(f'{100 * bound:+z.1f}' for bound in one.accuracy_change_ci)} | {-one.token_cut:+z.0%} "
         f"| {one.status if isinstance(one, Slice) else one.verdict} |"
         for name, one in rows.items()
     ]

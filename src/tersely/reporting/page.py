@@ -95,7 +95,7 @@ def _templates() -> jinja2.Environment:
         "text": markup.render,
         "answer": markup.render_answer,
         "percent": "{:.1%}".format,
-        "points": lambda share: f"{100 * share:+.1f}",
+        "points": lambda share: f"{100 * share:+z.1f}",
         "number": "{:,.1f}".format,
         "grouped": "{:,}".format,
         "money": money,

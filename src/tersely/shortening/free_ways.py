@@ -62,7 +62,7 @@ def _does_as_well(result: Comparison, asked: ShortenGoal) -> bool:
 def _describe(kind: str, result: Comparison) -> str:
     return (
         f"the original, {describe_control(kind, None)}, takes {result.token_cut:.0%} fewer tokens, and its "
-        f"{result.measure} changes by {100 * result.accuracy_change:+.1f} points"
+        f"{result.measure} changes by {100 * result.accuracy_change:+z.1f} points"
     )
 
 

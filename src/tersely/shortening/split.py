@@ -58,21 +58,12 @@ def split_data(
     stored: RunFolder | None,
 ) -> DataSplit:
     """Split the problems, or restore the split of the `stored` run, however it would be drawn today."""
-    if stored and stored.split.exists():
-        ids = read_record(stored.split, SplitIds)
-        # Ids are line numbers, which change when the same problems are saved in another form.
-        lines = sorted(
-            {*ids.train, *ids.validation * (not given_validation), *ids.test * (not given_test)},
-            key=_in_order,
-        )
-        for by_id in (
-            {problem.id: problem for problem in problems},
-            dict(zip(lines, problems, strict=False)),
-        ):
-            validation = _named(ids.validation, {one.id: one for one in given_validation} or by_id)
-            restored = DataSplit(_named(ids.train, by_id), validation, given_test or _named(ids.test, by_id))
-            if restored.held_out == stored.record().held_out and len(restored.train) == len(ids.train):
-                return restored
+    if (
+        stored
+        and stored.split.exists()
+        and (split := _restore(stored, problems, given_validation, given_test))
+    ):
+        return split
     split = _draw(problems, given_validation, given_test, config)
     if not all(vars(split).values()):
         raise InputError(
@@ -80,6 +71,23 @@ def split_data(
             "Give --data more problems; a verdict needs some hundreds."
         )
     return split
+
+
+def _restore(
+    stored: RunFolder, problems: list[Problem], given_validation: list[Problem], given_test: list[Problem]
+) -> DataSplit | None:
+    """Give each part the problems that the stored run had there, or None if the data no longer holds them."""
+    ids = read_record(stored.split, SplitIds)
+    by_own_id = {problem.id: problem for problem in problems}
+    # Ids are line numbers, which change when the same problems are saved in another form. Their order stays.
+    drawn = {*ids.train, *ids.validation * (not given_validation), *ids.test * (not given_test)}
+    by_order = dict(zip(sorted(drawn, key=_in_order), problems, strict=False))
+    for by_id in (by_own_id, by_order):
+        validation = _named(ids.validation, {one.id: one for one in given_validation} or by_id)
+        split = DataSplit(_named(ids.train, by_id), validation, given_test or _named(ids.test, by_id))
+        if split.held_out == stored.record().held_out and len(split.train) == len(ids.train):
+            return split
+    return None
 
 
 def _draw(

@@ -106,7 +106,7 @@ class RefitStep(ReinforcementStep):
         learner.change_row(fit.change)
         log.info(
             f"On responses that it was not fitted to, the row should save {fit.tokens_saved:,.0f} tokens "
-            f"each, and change accuracy by {100 * fit.accuracy_change:+.1f} points."
+            f"each, and change accuracy by {100 * fit.accuracy_change:+z.1f} points."
         )
         return {
             "eagerness": fit.eagerness,

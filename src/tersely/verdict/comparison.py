@@ -327,9 +327,9 @@ def _about_accuracy(accuracy: Requirement, measure: Measure) -> str:
     goal = f"the goal is {least + 0:+g} or better"
     it = "Accuracy" if measure == "accuracy" else "Agreement with the original"
     return {
-        "pass": f"{it} holds: its change is at least {low:+.1f} points, and {goal}.",
-        "fail": f"{it} falls short: its change is at most {high:+.1f} points, and {goal}.",
-        "inconclusive": f"{it} is in doubt: its change is {low:+.1f} to {high:+.1f} points, and {goal}.",
+        "pass": f"{it} holds: its change is at least {low:+z.1f} points, and {goal}.",
+        "fail": f"{it} falls short: its change is at most {high:+z.1f} points, and {goal}.",
+        "inconclusive": f"{it} is in doubt: its change is {low:+z.1f} to {high:+z.1f} points, and {goal}.",
     }[accuracy.verdict]
 
 

@@ -144,7 +144,7 @@ def _about_the_problems(
             yield Doubt(f"{text} Test it on others.", voids=True)
             return
         rest = judge(*pair(before, after, (key for key in before.responses if key not in seen)), goal)
-        change = f"{100 * rest.accuracy_change:+.1f} points"
+        change = f"{100 * rest.accuracy_change:+z.1f} points"
         yield Doubt(
             f"{text} On the others the change is {change}, with the verdict {rest.verdict}.",
             voids=rest.verdict != "pass",

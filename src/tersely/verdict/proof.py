@@ -33,7 +33,7 @@ class Forecast:
     holds: bool = False
 
     def __str__(self) -> str:
-        return f"{self.measure} {100 * self.accuracy_change:+.1f} points, tokens {-self.token_cut:+z.1%}"
+        return f"{self.measure} {100 * self.accuracy_change:+z.1f} points, tokens {-self.token_cut:+z.1%}"
 
     @property
     def chance(self) -> float:

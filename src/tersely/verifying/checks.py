@@ -122,7 +122,7 @@ def _about_accuracy(change: TaskChange, goal: Goal) -> Iterator[Finding]:
         more = " More problems or samples may settle that." * (change.status == "unproven")
         yield (
             change.status,
-            f"{shares}, by {low:+.1f} to {high:+.1f} points, and may lose {goal.max_loss:g}.{more}",
+            f"{shares}, by {low:+z.1f} to {high:+z.1f} points, and may lose {goal.max_loss:g}.{more}",
         )
     if is_blind(change):
         yield "unproven", "Neither model is right often enough to show a loss."
