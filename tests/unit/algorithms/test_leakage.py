@@ -46,6 +46,7 @@ def leak_in(text, reader, question=SHELLS, gold="43", status="correct", by_polic
         ("Adding 70 and 27 gives 43.", "false_arithmetic"),
         ("70 (found) / 27 (given) = 43 seashells", "false_arithmetic"),
         ("The feedback is right: 70 - 27 = 43.", "mentions_critique"),
+        ("70 - 27 = 43. The incorrect solution calculated 97.", "mentions_critique"),
         ("My previous answer was off. 70 - 27 = 43.", "mentions_critique"),
     ],
 )

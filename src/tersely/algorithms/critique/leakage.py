@@ -19,7 +19,7 @@ _MENTION = re.compile(
     rf"""\b(?: critiques? | feedback | ground[ -]truth | reviewer | verdict | apologi[sz]e | sorry
          | (?:given|provided|your|corrected|revised)\ {_WORK}s?
          | {_WORK}\ (?:given|provided|above\ (?:is|was)\ (?:incorrect|wrong))
-         | (?:this|the)\ solution\ (?:is|was)\ (?:incorrect|wrong)
+         | (?:this|the)\ (?:solution\ (?:is|was)\ (?:incorrect|wrong) | (?:incorrect|wrong)\ solution)
          | (?:told|says?|states?)\ (?:us\ )?(?:that\ )?the\ (?:right\ |correct\ )?answer
          | as\ if\ for\ the\ first\ time | as\ (?:you\ )?pointed\ out
        )\b""",
