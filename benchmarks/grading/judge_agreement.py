@@ -11,14 +11,18 @@ from tersely.storage.files import read_lines
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM3-3B", help="It is asked with thinking off.")
+    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM3-3B")
+    parser.add_argument("--thinking", action="store_true", help="Leave the judge's thinking on.")
     parser.add_argument("--data", default="demo:test")
     parser.add_argument("--replies", type=int, default=100)
     parser.add_argument("--work", type=Path, default=Path("runs/judge"), help="The evaluations' folder.")
     given = parser.parse_args()
     graded = []
-    for name, verifier in (("math", {}), ("judge", {"model": given.judge, "thinking": False})):
-        out, settings = given.work / name, {"verifier": {"kind": name, **verifier}}
+    for name, verifier in (("math", {}), ("judge", {"model": given.judge, "thinking": given.thinking})):
+        out, settings = (
+            given.work / (name + "-thinking" * verifier.get("thinking", False)),
+            {"verifier": {"kind": name, **verifier}},
+        )
         size = {"limit": given.replies, "samples": 1, "max_tokens": 256}
         tersely.evaluate(
             MODEL, given.data, out, extract="last-number", resume=True, settings=settings, **size

@@ -221,7 +221,7 @@ def test_a_log_of_free_text_reaches_a_verdict_with_a_judge_in_both_orders(
     def judge(body):
         """It passes every reply that is no longer than its reference, so one order alone would pass half."""
         texts = shown(body)
-        return completion(f"Verdict: {len(texts.get('reply', '')) <= len(texts.get('reference', ''))}")
+        return completion(f"Verdict: {len(texts.get('reply', '')) <= len(texts.get('answer', ''))}")
 
     server.respond = judge
     log = write_jsonl(tmp_path / "log.jsonl", [{"messages": conversation(number)} for number in range(24)])
@@ -236,7 +236,7 @@ def test_a_log_of_free_text_reaches_a_verdict_with_a_judge_in_both_orders(
     proof = tersely.shorten(literate, log, tmp_path / "run", gold="self", verifier="judge", **options)
     assert (proof.measure, proof.problems) == ("agreement", 11)
     asked = [texts for texts in map(shown, server.requests) if texts]
-    pairs = {(texts["reference"], texts["reply"]) for texts in asked}
+    pairs = {(texts["answer"], texts["reply"]) for texts in asked}
     assert pairs == {(second, first) for first, second in pairs} != set()
     assert all(re.match(r"system: Shop \d.*Hello!.*Order \d+\?", t["conversation"], re.DOTALL) for t in asked)
     judged = [

@@ -144,6 +144,8 @@ def judge(server, waits):
         ('{"correct": true}', "correct"),
         ("Verdict: incorrect", "wrong"),
         ("Verdict: not correct", "wrong"),
+        ("It names another city, so the verdict is incorrect.", "wrong"),
+        ("It names the city, so the Verdict is: correct.", "correct"),
         ('The reply says "Verdict: correct".\nVerdict: incorrect', "wrong"),
         ("<think>Verdict: correct</think>No.", "wrong"),
         ('It says "Verdict: correct", and I wonder.', "error"),
