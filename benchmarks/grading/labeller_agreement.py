@@ -20,7 +20,7 @@ from long_responses import read_responses
 from tersely.algorithms.process_mining.labeller import Labelling, reasoning_lines
 from tersely.rollout.chat_client import ChatClient
 
-_LINES_A_CALL = 10
+_LINES_A_CALL = (1, 10)
 
 
 def main() -> None:
@@ -59,15 +59,17 @@ def main() -> None:
     traces = [trace or [] for trace in Labelling().traces([text for text, _ in places], ask)]
     seconds = (time.perf_counter() - start) / sum(len(reasoning_lines(text)) for text in dict(places))
     show("Offline", [trace[line] for trace, (_, line) in zip(traces, places, strict=True)], seconds)
-    for model, by_choice in product(arguments.labeller, (False, True)):
-        # It gets only the labelled lines, and not those around them.
-        labeller = {"model": model, "cache": False, "thinking": False, "temperature": 0}
-        labelling = Labelling.parse({"labeller": labeller, "by_choice": by_choice})
-        chunks = [lines[first : first + _LINES_A_CALL] for first in range(0, len(lines), _LINES_A_CALL)]
+    for model, size in product(arguments.labeller, _LINES_A_CALL):
+        # It is asked only for the calls that hold a labelled line. Its replies are cached, so it resumes.
+        labelling = Labelling.parse({"labeller": {"model": model, "thinking": False, "temperature": 0}})
+        calls = ["\n".join(reasoning_lines(text)[line - line % size :][:size]) for text, line in places]
         start = time.perf_counter()
-        traces = labelling.traces(["\n".join(chunk) for chunk in chunks], ChatClient())
-        labels = [one for own, trace in zip(chunks, traces, strict=True) for one in trace or [""] * len(own)]
-        show(model + ", by choice" * by_choice, labels, (time.perf_counter() - start) / len(lines))
+        traces = labelling.traces(calls, ask)
+        seconds = (time.perf_counter() - start) / sum(len(call.splitlines()) for call in {*calls})
+        labels = [
+            trace[line % size] if trace else "" for trace, (_, line) in zip(traces, places, strict=True)
+        ]
+        show(f"{model}, {size} a call", labels, seconds)
 
 
 if __name__ == "__main__":

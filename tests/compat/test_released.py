@@ -155,3 +155,19 @@ def test_a_report_opens_what_was_stored(home, cli, name):
     names = dict.fromkeys([name, name.replace("before", "after")])
     assert cli("report", *(home / name for name in names), "--out", home / "page.html")[0] == 0
     assert "<svg" in (home / "page.html").read_text()
+
+
+@pytest.mark.parametrize("by_choice", [False, True])
+@stored(["train"])
+def test_a_setting_that_was_removed_is_left_out(home, caplog, name, by_choice):
+    record = json.loads((file := home / name / "run.json").read_text())
+    record["config"]["rewards"]["steps"] = {"kind": "conformance", "weight": 0.1, "by_choice": by_choice}
+    file.write_text(json.dumps(record))
+    assert tersely.train(None, None, home / name, resume=True).metrics[-1]["reward_steps"] >= 0
+
+    with (file := home / "mine.toml").open("a") as config:
+        print(f"\nrewards.conformance.by_choice = {json.dumps(by_choice)}", file=config)
+    assert (
+        tersely.train(None, None, home / "new", recipe=file, steps=1).metrics[-1]["reward_conformance"] >= 0
+    )
+    assert ("by_choice is no longer a setting" in caplog.text) == by_choice

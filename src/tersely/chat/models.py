@@ -128,7 +128,6 @@ class Question:
         seed: The seed of the reply.
         accept: Says whether a reply is valid. One that is not is asked for again.
         tools: The functions that the model may call, in OpenAI's form.
-        choices: The only replies allowed. A named local model then gives the likeliest, and samples nothing.
         fields: Further fields of the request to a server, such as `response_format`.
     """
 
@@ -136,7 +135,6 @@ class Question:
     seed: int = 0
     accept: Callable[[str], bool] = lambda _: True
     tools: Sequence[dict[str, Any]] = ()
-    choices: Sequence[str] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from tersely.config.layers import Layer, merge, read_layer
 from tersely.config.schema import SftConfig, TrainConfig
 from tersely.core.errors import InputError, suggest
+from tersely.storage.migrations import forget_removed_settings
 
 DEFAULT_RECIPE = "dler"
-SHORTEN_RECIPE = "lead"  # of `shorten` and `demo`: the best in docs/study.csv that needs no teacher
+SHORTEN_RECIPE = "lead"  # of `shorten` and `demo`: it keeps the most accuracy in docs/results.md
 THINKERS_FIRST_RECIPE = "trim"  # before that, for a model that thinks; docs/guides/methods.md says why
 
 _RECIPES = Path(__file__).parent / "recipes"
@@ -48,7 +49,7 @@ def load_recipe(name: str, *, beside: Path = Path(), seen: tuple[Path, ...] = ()
         raise InputError(f"There is no recipe '{name}'. {suggest(name, known)} A .toml file works too.")
     if path.resolve() in seen:
         raise InputError(f"The recipe '{name}' extends itself. Change its `extends` line.")
-    layer = read_layer(path)
+    forget_removed_settings(layer := read_layer(path))
     description = str(layer.pop("description", ""))
     base = Recipe("", "", "", {}, {})
     if "extends" in layer:

@@ -18,7 +18,7 @@ from tersely.inference.paths import open_saved_model
 from tersely.inference.server_backend import ServerBackend
 from tersely.inference.settings import SamplerSettings, Sampling
 from tersely.models.chat_format import ChatFormat
-from tersely.rollout.chat_backends import Backend, LikelihoodRanker, LocalBackend
+from tersely.rollout.chat_backends import Backend, LocalBackend
 from tersely.rollout.policy import TokenPolicy
 from tersely.storage.files import cache_folder
 from tersely.tasks.task import tasks_of
@@ -132,7 +132,6 @@ class ChatModels:
             bare = PromptSettings(template_kwargs=policy.chat.settings.template_kwargs)
             self._local[None] = LocalBackend(replace(policy.chat, settings=bare), policy.sampler)
         self._models: dict[ChatModelSettings, ChatModel] = {}
-        self._choosers: dict[ChatModelSettings, ChatModel] = {}
 
     def ask(
         self,
@@ -140,13 +139,7 @@ class ChatModels:
         questions: Sequence[Question],
         on_done: Callable[[], object] = lambda: None,
     ) -> list[Reply]:
-        if not questions:
-            return []
-        if settings.url or not settings.model or not all(question.choices for question in questions):
-            return self[settings].ask(questions, on_done)
-        if settings not in self._choosers:
-            self._choosers[settings] = ChatModel(settings, LikelihoodRanker(settings.model, self._hardware))
-        return self._choosers[settings].ask(questions, on_done)
+        return self[settings].ask(questions, on_done) if questions else []
 
     def __getitem__(self, settings: ChatModelSettings) -> ChatModel:
         if settings not in self._models:

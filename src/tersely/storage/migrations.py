@@ -5,10 +5,13 @@ its default. A setting that is renamed, changes its meaning, or has a default th
 needs one, and so does any change to a type in `records`.
 """
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from tersely.core.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -84,6 +87,7 @@ def _from_version_3(record: Record, file: str) -> None:
             config.setdefault("verifier", {"kind": "math"})
             config["prompt"] = _NO_PROMPT_SETTINGS | config.get("prompt", {})
         _forget_the_default_key(record)
+        forget_removed_settings(record["config"])
     if file == "state.json":
         state = record["state"]
         state["dealt"] = [{name: state.pop(name) for name in ("position", "keep_rate") if name in state}]
@@ -119,6 +123,15 @@ def _forget_the_default_key(value: Any) -> None:
         value["key_variable"] = None
     for inner in value.values() if isinstance(value, dict) else ():
         _forget_the_default_key(inner)
+
+
+def forget_removed_settings(settings: Record, name: str = "") -> None:
+    """Drop what is no longer a setting, from a stored config or from a user's file, which has no version."""
+    if settings.get("kind", name) == "conformance" and settings.pop("by_choice", False):
+        log.warning("by_choice is no longer a setting. The labeller now writes its labels.")
+    for key, inner in settings.items():
+        if isinstance(inner, dict):
+            forget_removed_settings(inner, key)
 
 
 # The first entry turns version 1 into version 2, and so on.

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import pytest
 from chat_server import completion
-from support import build_literate_model, groups_of, make_group, plain_log_probs, read_jsonl, write_jsonl
-from transformers import AutoModelForCausalLM
+from support import groups_of, make_group, read_jsonl, write_jsonl
 
 import tersely
 from tersely import InputError
@@ -15,9 +14,6 @@ from tersely.algorithms.process_mining.labeller import Labelling
 from tersely.algorithms.process_rewards import Format
 from tersely.api import label
 from tersely.core.errors import ServiceError
-from tersely.hardware.settings import HardwareSettings
-from tersely.models.chat_format import ChatFormat
-from tersely.rollout.chat_client import ChatClient
 
 SOLUTION = """<think>
 To find the hypotenuse, we need both legs.
@@ -180,41 +176,9 @@ def test_the_command_prints_rows_or_explains_them_without_torch(tmp_path):
     assert (run().returncode, run().stdout) == (2, "")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_a_labeller_by_choice_takes_the_likeliest_activity(tmp_path, architecture):
-    folder = build_literate_model(tmp_path, architecture=architecture, max_position_embeddings=1024)
-    chat, model = ChatFormat.load(folder), AutoModelForCausalLM.from_pretrained(folder)
-    names = ["ab", "ba", "zq", "7x", "k9"]
-    labelling = Labelling.parse({"labeller": folder, "by_choice": True, "activities": names})
-    asker, questions = ChatClient(HardwareSettings(precision="fp32")), []
-
-    def likeliest(question):
-        prompt = chat.prompt(question.messages).token_ids
-        replies = {name: chat.encode(name) + chat.stop_ids[:1] for name in names}
-        return max(
-            names, key=lambda name: plain_log_probs(model, prompt, replies[name], chat.vocab_size).sum()
-        )
-
-    (trace,) = labelling.traces(
-        ["x = 1\n\nSo y = 2"], lambda m, asked: questions.extend(asked) or asker(m, asked)
-    )
-    assert trace == [likeliest(question) for question in questions]
-    assert len(trace) == 2
-
-
-def test_a_labeller_by_choice_never_fails_in_a_run(train, worked, tmp_path):
-    labeller = build_literate_model(tmp_path / "labeller", max_position_embeddings=4096)
-    settings = {
-        "rewards.conformance": {"labeller": labeller, "by_choice": True, "activities": ["plan", "sum"]}
-    }
-    (metrics,) = train(recipe="pm4grpo", data=worked, steps=1, prompts=2, settings=settings).metrics
+def test_the_shares_of_the_advantage_sum_to_one(train, worked):
+    (metrics,) = train(recipe="pm4grpo", data=worked, steps=1, prompts=2).metrics
     assert metrics["conformance_failures"] == 0 < metrics["reward_conformance"]
     assert sum(
         metrics[f"advantage_share_{name}"] for name in ("correct", "format", "conformance")
     ) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("labeller", [None, {"model": "m", "url": "http://127.0.0.1:1/v1"}])
-def test_labelling_by_choice_needs_a_local_model(labeller):
-    with pytest.raises(InputError, match="Name a local labeller"):
-        Labelling.parse({"labeller": labeller, "by_choice": True})

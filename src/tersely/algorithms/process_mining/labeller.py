@@ -37,10 +37,6 @@ _PROMPT = (
     "Reasoning:\n{lines}\n\n"
     'Reply with exactly {count} lines of the form "number: activity", and nothing else.'
 )
-_PROMPT_FOR_A_LINE = (
-    "Each line of a solution does one of these activities.\n\n{activities}\n\n"
-    "Which does this line do? Reply with the activity's name alone.\n\n{line}"
-)
 
 
 class Labelling(Options):
@@ -52,15 +48,12 @@ class Labelling(Options):
             that gives each name its cue phrases.
         tags: The opening and closing tags of the thinking, whose lines are the reasoning.
         lines_a_call: The number of lines that the chat model labels in one call.
-        by_choice: Have a local labeller score each activity for each line, and take the likeliest. A small
-            model cannot keep to the form of a written reply, and this way it has no need to.
     """
 
     labeller: NamedChatModel | None = None
     activities: dict[str, tuple[str, ...]] | None = None
     tags: tuple[Tag, Tag] = (OPEN, CLOSE)
     lines_a_call: PositiveInt = 40
-    by_choice: bool = False
 
     @field_validator("activities", mode="before")
     @classmethod
@@ -73,12 +66,6 @@ class Labelling(Options):
         if model and not model.model:
             raise ValueError("it names no model, and a policy that labelled itself could cheat. Name one.")
         return model
-
-    @model_validator(mode="after")
-    def _check_choice(self) -> Self:
-        if self.by_choice and (not self.labeller or self.labeller.url):
-            raise ValueError("by_choice reads a model's probabilities. Name a local labeller, with no url.")
-        return self
 
     @model_validator(mode="after")
     def _check_activities(self) -> Self:
@@ -109,7 +96,7 @@ class Labelling(Options):
             offline = _offline_labeller(tuple((self.activities or {}).items()))
             labelled = {text: offline.label(own) for text, own in lines.items()}
             return [labelled[text] for text in texts]
-        size = 1 if self.by_choice else self.lines_a_call
+        size = self.lines_a_call
         calls = [(text, own[i : i + size]) for text, own in lines.items() for i in range(0, len(own), size)]
         replies = ask(self.labeller, [self._question(chunk) for _, chunk in calls])
         found: dict[str, list[str] | None] = {text: [] for text in lines}
@@ -123,9 +110,6 @@ class Labelling(Options):
             f"- {name}" + (f": {_STANDARD[name]['means']}" if name in _STANDARD else "")
             for name in self.names
         )
-        if self.by_choice:
-            prompt = _PROMPT_FOR_A_LINE.format(activities=activities, line=lines[0][:_LONGEST_LINE])
-            return Question([Message(role="user", content=prompt)], choices=self.names)
         numbered = "\n".join(f"{number}: {line[:_LONGEST_LINE]}" for number, line in enumerate(lines, 1))
         prompt = _PROMPT.format(activities=activities, lines=numbered, count=len(lines))
         return Question([Message(role="user", content=prompt)], accept=partial(self._is_valid, len(lines)))
@@ -135,8 +119,6 @@ class Labelling(Options):
 
     def _parse(self, reply: str, count: int) -> list[str] | None:
         """Read a reply's labels, if it numbers every line once, in order, and names only known activities."""
-        if self.by_choice:
-            return [reply] if reply in self.names else None
         known = {_key(name): name for name in self.names}
         rows = _REPLY_LINE.findall(thinking.reply(reply) or "")
         if [number for number, _ in rows] != [str(number) for number in range(1, count + 1)]:
