@@ -21,6 +21,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 NAMES = "abcdefghijklmn"
 DEPTHS = range(3, len(NAMES) + 1)
+DEEP = 11  # digits; the model is nearly always right on fewer
+TARGET = 0.9  # the share of the possible cut that a run is to reach
 TEMPLATE = (
     "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|><think>"

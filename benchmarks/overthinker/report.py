@@ -12,13 +12,10 @@ from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, stdev
 
-from make import build_tokenizer, write_problems
+from make import DEEP, TARGET, build_tokenizer, write_problems
 
 import tersely
 from tersely.config.layers import parse_assignments
-
-DEEP = 11  # digits; the original is nearly always right on fewer
-TARGET = 0.9
 
 
 def read(file: Path) -> list[dict]:
