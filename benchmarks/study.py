@@ -1,11 +1,13 @@
 """Train recipes for the same sampled tokens, test them, and print a table for each study.
 
-Each run adds a row to the results file and is not made again, and a run that was cut short resumes. Several
-copies of this command share the work. With one thread each, they are faster than one copy with all threads.
+Each run adds a row to the results file and is not made again, and a run that was cut short resumes. Only its
+test's responses are kept. Several copies of this command share the work. With one thread each, they are
+faster than one copy with all threads.
 """
 
 import argparse
 import json
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import asdict
@@ -20,19 +22,17 @@ import tersely
 from tersely.storage.files import read_lines
 
 
-def measure(study: Study, name: str, seed: int, work: Path) -> Result:
+def measure(study: Study, name: str, seed: int, folder: Path) -> Result:
     arm, model, runs = study.arms[name], study.model, []
-    folder = work / study.name / f"{arm}-seed{seed}"
-    with FileLock(f"{folder}.lock"):  # an arm that merges shares its run with the one that does not
-        for recipe in arm.shares:
-            runs.append(_train(study, arm, model, recipe, seed, folder / recipe))
-            model = runs[-1].model
-        if arm.merged:
-            shutil.rmtree(folder / "merged", ignore_errors=True)
-            model = tersely.merge(study.model, model, folder / "merged").model
-        shutil.rmtree(test := folder / "test", ignore_errors=True)
-        tersely.evaluate(model, study.test, test, seed=seed, settings=study.test_settings)
-        rows = [*read_lines(test / "samples.jsonl")]
+    for recipe in arm.shares:
+        runs.append(_train(study, arm, model, recipe, seed, folder / "runs" / recipe))
+        model = runs[-1].model
+    if arm.merged:
+        shutil.rmtree(merged := folder / "runs/merged", ignore_errors=True)
+        model = tersely.merge(study.model, model, merged).model
+    shutil.rmtree(test := folder / "test", ignore_errors=True)
+    tersely.evaluate(model, study.test, test, seed=seed, settings=study.test_settings)
+    rows = [*read_lines(test / "samples.jsonl")]
     return Result(
         study.name,
         name,
@@ -63,12 +63,14 @@ def _train(study: Study, arm: Arm, model: str | Path, recipe: str, seed: int, ou
 def complete(study: Study, seeds: list[int], work: Path, results: Path) -> None:
     """Measure each arm that has no result yet, unless another copy of this command is at it."""
     for seed in seeds:
-        for number, name in enumerate(study.arms):
-            with suppress(Timeout), FileLock(work / f"{study.name}-{number}-{seed}.lock", blocking=False):
+        for name in study.arms:
+            folder = work / "-".join(re.findall(r"\w+", f"{study.name} {name} seed{seed}"))
+            with suppress(Timeout), FileLock(f"{folder}.lock", blocking=False):
                 if (name, seed) not in [(one.name, one.seed) for one in read_results(results, study)]:
-                    line = json.dumps(asdict(measure(study, name, seed, work)))
+                    line = json.dumps(asdict(measure(study, name, seed, folder)))
                     with results.open("a") as file:
                         print(line, file=file)
+                    shutil.rmtree(folder / "runs", ignore_errors=True)  # all of them would take 60 GB
 
 
 def main() -> None:

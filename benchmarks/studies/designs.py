@@ -33,10 +33,6 @@ class Arm:
     settings: Settings = field(default_factory=dict)
     merged: bool = False
 
-    def __str__(self) -> str:
-        settings = (f"{key}={Path(str(value)).name}" for key, value in self.settings.items())
-        return "-".join([*self.shares, *settings]) or "original"
-
 
 _DLER_AND_THEN_DA = Arm({"dler": 0.75, "da-dler": 0.25})  # the paper's split
 
@@ -97,7 +93,7 @@ def _overthinker(work: Path) -> Study:
 
 def _template() -> Study:
     arms = {
-        **_plain("grpo", "lead", "dler", "combined"),
+        **_plain("lead", "dler", "combined"),
         "`da-dler`": _DLER_AND_THEN_DA,
         "`pm4grpo` with room": Arm({"pm4grpo": 1}, _ROOM),
         "`gspo` with room": Arm({"gspo": 1}, _ROOM),

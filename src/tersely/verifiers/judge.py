@@ -17,10 +17,11 @@ from tersely.core.values import Grade, Message, Problem
 from tersely.verifiers.verifier import Isolation, Verifier
 
 _PASSES, _FAILS = "correct|yes|true|pass", "incorrect|not correct|wrong|no|false|fail"
-_VERDICT = re.compile(
-    rf"(?:^\W*|\b(?:verdict|correct)\W*:\W*|\bverdict is\W+)(?:(?P<fails>{_FAILS})|{_PASSES})\W*\Z",
-    re.IGNORECASE | re.MULTILINE,
+_OUTCOME = rf"(?:(?P<fails>{_FAILS})|{_PASSES})"
+_CLOSING_VERDICT = re.compile(
+    rf"(?:^\W*|\b(?:verdict|correct)\W*:\W*|\bverdict is\W+){_OUTCOME}\W*\Z", re.IGNORECASE | re.MULTILINE
 )
+_OPENING_VERDICT = re.compile(rf"[*# ]*verdict\W*:\W*{_OUTCOME}\**[.\n]", re.IGNORECASE)
 
 
 class JudgeVerifier(Verifier, ChatModelSettings):
@@ -120,9 +121,11 @@ def _grade(reply: str, review: Reply) -> Grade:
         return Grade("timeout" if "Timeout" in cause else "error", reason=f"The judge failed: {cause}.")
     if not found["fails"]:
         return Grade("correct", reply.strip())
-    return Grade("wrong", reply.strip(), found.string[: found.start()].strip() or "The judge rejected it.")
+    reason = found.string[: found.start()] + found.string[found.end() :]
+    return Grade("wrong", reply.strip(), reason.strip() or "The judge rejected it.")
 
 
 def _verdict(review: str) -> re.Match[str] | None:
-    """Find the verdict that ends a review. One that it only quotes on the way does not count."""
-    return _VERDICT.search((thinking.reply(review) or "").strip()[-2000:])
+    """Find the verdict that ends a review, or else opens it. One that it quotes on the way does not count."""
+    text = (thinking.reply(review) or "").strip()
+    return _CLOSING_VERDICT.search(text[-2000:]) or _OPENING_VERDICT.match(text[:2000])
