@@ -10,7 +10,7 @@ from statistics import fmean, median
 from tersely.auditing.advice import GOAL
 from tersely.auditing.ledger import TASK_COLUMN
 from tersely.auditing.result import Audit, Option
-from tersely.auditing.tokens import thinking_share
+from tersely.chat.thinking import format_in
 from tersely.config.schema import EvalConfig
 from tersely.core.errors import InputError, ServiceError
 from tersely.core.progress import without_messages
@@ -94,4 +94,5 @@ def _thinking_tokens(row: ResponseRow) -> float:
     """Give a response's thinking, by its share of the text if the server did not count it."""
     if (counted := row.get("thinking_tokens")) is not None:
         return counted
-    return row["tokens"] * thinking_share({"content": row["response"]})
+    reply = format_in(row["response"]).reply(row["response"]) or ""
+    return row["tokens"] * (1 - len(reply) / (len(row["response"]) or 1))

@@ -36,21 +36,10 @@ def tokens_of(call: LoggedCall) -> Usage:
     usage, message = call.answer.usage, call.answer.message
     if usage and (usage.thinking or not message):
         return usage
+    text = reply_text(message or {})
+    reply = len(thinking.reply(text) or "")
+    thoughts = len(str((message or {}).get("reasoning_content", ""))) + len(text) - reply
     if usage:
-        return usage._replace(thinking=round(usage.completion * thinking_share(message or {})))
-    thoughts, reply = _characters(message or {})
+        return usage._replace(thinking=round(usage.completion * thoughts / (thoughts + reply or 1)))
     prompt = sum(len(str(object_in(turn).get("content") or "")) for turn in call.request.get("messages", ()))
     return Usage(*(math.ceil(count / _CHARACTERS_A_TOKEN) for count in (prompt, thoughts + reply, thoughts)))
-
-
-def thinking_share(message: Mapping[str, Any]) -> float:
-    """Give the share of a message's text that is thinking, for when no server has counted its tokens."""
-    thoughts, reply = _characters(message)
-    return thoughts / (thoughts + reply or 1)
-
-
-def _characters(message: Mapping[str, Any]) -> tuple[int, int]:
-    """Count the characters of a message's thinking, and those of its reply."""
-    text = reply_text(message)
-    reply = len(thinking.reply(text) or "")
-    return len(str(message.get("reasoning_content", ""))) + len(text) - reply, reply
