@@ -18,11 +18,9 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/judge"), help="The evaluations' folder.")
     given = parser.parse_args()
     graded = []
-    for name, verifier in (("math", {}), ("judge", {"model": given.judge, "thinking": given.thinking})):
-        out, settings = (
-            given.work / (name + "-thinking" * verifier.get("thinking", False)),
-            {"verifier": {"kind": name, **verifier}},
-        )
+    judge = {"kind": "judge", "model": given.judge, "thinking": given.thinking}
+    for name, verifier in (("math", {"kind": "math"}), ("judge" + "-thinking" * given.thinking, judge)):
+        out, settings = given.work / name, {"verifier": verifier}
         size = {"limit": given.replies, "samples": 1, "max_tokens": 256}
         tersely.evaluate(
             MODEL, given.data, out, extract="last-number", resume=True, settings=settings, **size
